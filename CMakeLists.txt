@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.20)
+project(moejax LANGUAGES CXX)
+
+option(MOEJAX_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# Products are fused only where the source says so: a token's result must not depend on which
+# copy of a loop computed it.
+add_compile_options(-Wall -Wextra -ffp-contract=off -fno-math-errno
+                    $<$<BOOL:${MOEJAX_WERROR}>:-Werror>)
+
+find_package(Threads REQUIRED)
+set(SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/host_ffi/csrc)
+
+# The operations, with no dependence on XLA.
+add_library(operations STATIC
+  ${SOURCE}/attention.cc ${SOURCE}/dense.cc ${SOURCE}/experts.cc ${SOURCE}/isa.cc
+  ${SOURCE}/mapping.cc ${SOURCE}/products.cc ${SOURCE}/stack.cc ${SOURCE}/thread_pool.cc
+  ${SOURCE}/workspace.cc)
+target_link_libraries(operations PUBLIC Threads::Threads)
+
+# Only these objects get instruction-set flags; isa.cc chooses among them at run time.
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT ${SOURCE}/simd/kernels.cc)
+  target_compile_definitions(kernels_${name} PRIVATE MOEJAX_ISA=${name})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_sources(operations PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(AVX2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx2 ${AVX2})
+  add_instruction_set(avx512_vnni ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+endif()
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
+  OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(moejax_host MODULE ${SOURCE}/exports.cc ${SOURCE}/handlers.cc)
+set_target_properties(moejax_host PROPERTIES SUFFIX .so)
+target_include_directories(moejax_host SYSTEM PRIVATE ${JAXLIB}/include)
+target_link_libraries(moejax_host PRIVATE operations)
+install(TARGETS moejax_host LIBRARY DESTINATION host_ffi)

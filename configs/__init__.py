@@ -1,0 +1,1 @@
+"""Recipes and codebooks. This folder is installed as moejax.configs."""

@@ -1,0 +1,231 @@
+// A query's pages are scored one by one and merged in order, whether one thread does all of them
+// or many share them. So the result depends on neither the batch nor the thread count.
+#include "attention.h"
+
+#include <algorithm>
+
+#include "check.h"
+
+namespace moejax {
+namespace {
+
+constexpr int kMaxQueries = 32;  // Queries that take a page while it is in L1.
+
+// Queries of one sequence and one key-value head, at ascending positions. Query q is head
+// q % sharing of token q / sharing, among the heads that share the key-value head.
+struct Bundle {
+  int kv_head, first_query, count, pages;
+};
+
+class Attender {
+ public:
+  Attender(Workspace& workspace, const Attention& job)
+      : workspace_(workspace),
+        job_(job),
+        width_(round_up(job.head_dim, 16)),
+        sharing_(job.heads / job.kv_heads) {}
+
+  void write_cache() const {
+    workspace_.for_each(job_.kv_heads * job_.tokens, 32 * width_, [&](int index) {
+      const int kv_head = index / job_.tokens, token = index % job_.tokens;
+      if (job_.sequences[token] < 0) return;
+      const int slot = job_.positions[token] % kPage;
+      uint16_t* target = page(token, kv_head, job_.positions[token] / kPage);
+      float row[kMaxHeadDim];
+      uint16_t key[kMaxHeadDim];
+      rotate(token, job_.heads + kv_head, 1.0f, row);
+      workspace_.kernels.to_halves(row, width_, key);
+      for (int d = 0; d < width_; ++d) target[(slot / 16 * width_ + d) * 16 + slot % 16] = key[d];
+      std::copy_n(head(token, job_.heads + job_.kv_heads + kv_head), job_.head_dim, row);
+      workspace_.kernels.to_halves(row, width_, target + (kPage + slot) * width_);
+    });
+  }
+
+  std::span<const Bundle> bundle() const {
+    const auto bundles = workspace_.allocate<Bundle>(size_t(job_.tokens) * job_.heads);
+    size_t count = 0;
+    for (int kv_head = 0; kv_head < job_.kv_heads; ++kv_head) {
+      for (int query = 0; query < job_.tokens * sharing_; ++query) {
+        const int token = query / sharing_, previous = (query - 1) / sharing_;
+        if (job_.sequences[token] < 0) continue;
+        if (query == 0 || job_.sequences[token] != job_.sequences[previous] ||
+            job_.positions[token] < job_.positions[previous] ||
+            bundles[count - 1].count == kMaxQueries) {
+          bundles[count++] = {kv_head, query, 0, 0};
+        }
+        ++bundles[count - 1].count;
+        bundles[count - 1].pages = job_.positions[token] / kPage + 1;
+      }
+    }
+    return bundles.first(count);
+  }
+
+  // One task for each bundle.
+  void attend_whole(std::span<const Bundle> bundles) const {
+    const int threads = workspace_.pool().threads();
+    const auto parts = allocate_parts(size_t(threads) * 2 * kMaxQueries);
+    float* all_queries = workspace_.allocate<float>(size_t(threads) * kMaxQueries * width_).data();
+    workspace_.pool().run(bundles.size(), [&](int task, int thread) {
+      const Bundle& bundle = bundles[task];
+      const Bundle& next = bundles[std::min<size_t>(task + 1, bundles.size() - 1)];
+      float* queries = all_queries + thread * kMaxQueries * width_;
+      PartialAttention* whole = &parts[thread * 2 * kMaxQueries];
+      PartialAttention* part = whole + kMaxQueries;
+      load_queries(bundle, queries);
+      for (int index = 0; index < bundle.pages; ++index) {
+        const uint16_t* upcoming =
+            index + 1 < bundle.pages ? page(bundle, index + 1) : page(next, 0);
+        attend_page(bundle, index, upcoming, queries, index == 0 ? whole : part);
+        if (index > 0) merge(bundle, index, part, whole);
+      }
+      finish(bundle, whole);
+    });
+  }
+
+  // One task for each page of each bundle, for when bundles are too few to occupy the threads.
+  void attend_by_page(std::span<const Bundle> bundles) const {
+    const int pages = std::ranges::max(bundles, {}, &Bundle::pages).pages;
+    const size_t count = std::ranges::max(bundles, {}, &Bundle::count).count;
+    const auto parts = allocate_parts(bundles.size() * pages * count);
+    float* queries = workspace_.allocate<float>(bundles.size() * count * width_).data();
+    workspace_.for_each(bundles.size(), count * width_,
+                        [&](int i) { load_queries(bundles[i], queries + i * count * width_); });
+    workspace_.pool().run(bundles.size() * pages, [&](int task, int) {
+      const Bundle& bundle = bundles[task / pages];
+      const int index = task % pages;
+      if (index >= bundle.pages) return;
+      attend_page(bundle, index, page(bundle, std::min(index + 1, bundle.pages - 1)),
+                  queries + task / pages * count * width_, &parts[task * count]);
+    });
+    workspace_.for_each(bundles.size(), pages * count * width_, [&](int i) {
+      PartialAttention* whole = &parts[i * pages * count];
+      for (int index = 1; index < bundles[i].pages; ++index) {
+        merge(bundles[i], index, whole + index * count, whole);
+      }
+      finish(bundles[i], whole);
+    });
+  }
+
+ private:
+  const float* head(int64_t token, int index) const {
+    return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + index) * job_.head_dim;
+  }
+
+  uint16_t* page(int token, int64_t kv_head, int index) const {
+    const int64_t row = int64_t(job_.sequences[token]) * job_.pages_per_sequence;
+    return job_.cache + (kv_head * job_.pages + job_.page_table[row + index]) * 2 * kPage * width_;
+  }
+
+  const uint16_t* page(const Bundle& bundle, int index) const {
+    return page(bundle.first_query / sharing_, bundle.kv_head, index);
+  }
+
+  // How many positions of page `index` a bundle's query sees; 0 or less if it precedes the page.
+  int visible(const Bundle& bundle, int query, int index) const {
+    const int position = job_.positions[(bundle.first_query + query) / sharing_];
+    return std::min(kPage, position + 1 - index * kPage);
+  }
+
+  void rotate(int64_t token, int index, float gain, float* output) const {
+    const int half = job_.head_dim / 2;
+    const float* x = head(token, index);
+    const float *cosines = job_.rotary + token * job_.head_dim, *sines = cosines + half;
+    for (int d = 0; d < half; ++d) {
+      output[d] = (x[d] * cosines[d] - x[half + d] * sines[d]) * gain;
+      output[half + d] = (x[half + d] * cosines[d] + x[d] * sines[d]) * gain;
+    }
+    std::fill(output + job_.head_dim, output + width_, 0.0f);
+  }
+
+  std::span<PartialAttention> allocate_parts(size_t count) const {
+    const auto parts = workspace_.allocate<PartialAttention>(count);
+    float* values = workspace_.allocate<float>(count * width_).data();
+    for (size_t i = 0; i < count; ++i) parts[i].values = values + i * width_;
+    return parts;
+  }
+
+  void load_queries(const Bundle& bundle, float* queries) const {
+    for (int i = 0; i < bundle.count; ++i) {
+      const int query = bundle.first_query + i;
+      rotate(query / sharing_, bundle.kv_head * sharing_ + query % sharing_, job_.scale,
+             queries + i * width_);
+    }
+  }
+
+  void attend_page(const Bundle& bundle, int index, const uint16_t* upcoming, const float* queries,
+                   PartialAttention* results) const {
+    int counts[kMaxQueries], first = 0;
+    for (int i = 0; i < bundle.count; ++i) {
+      counts[i] = visible(bundle, i, index);
+      if (counts[i] <= 0) first = i + 1;
+    }
+    workspace_.kernels.attend_page({page(bundle, index), upcoming, width_, queries + first * width_,
+                                    counts + first, results + first, bundle.count - first});
+  }
+
+  void merge(const Bundle& bundle, int index, const PartialAttention* parts,
+             PartialAttention* whole) const {
+    for (int i = 0; i < bundle.count; ++i) {
+      if (visible(bundle, i, index) <= 0) continue;
+      workspace_.kernels.merge_attention(parts[i], width_, whole[i]);
+    }
+  }
+
+  void finish(const Bundle& bundle, const PartialAttention* whole) const {
+    for (int i = 0; i < bundle.count; ++i) {
+      const int64_t query = bundle.first_query + i;
+      const int64_t row =
+          query / sharing_ * job_.heads + bundle.kv_head * sharing_ + query % sharing_;
+      const float inverse = 1.0f / whole[i].total;
+      for (int d = 0; d < job_.head_dim; ++d) {
+        job_.outputs[row * job_.head_dim + d] = whole[i].values[d] * inverse;
+      }
+    }
+  }
+
+  Workspace& workspace_;
+  const Attention& job_;
+  const int width_, sharing_;
+};
+
+void check_addresses(const Attention& job) {
+  int checked_sequence = -1, checked_pages = 0;
+  for (int token = 0; token < job.tokens; ++token) {
+    const int sequence = job.sequences[token], position = job.positions[token];
+    if (sequence < 0) continue;
+    check(sequence < job.sequence_count, "a token's sequence is not in the cache");
+    check(position >= 0 && position / kPage < job.pages_per_sequence,
+          "a token's position is beyond the cache's capacity");
+    if (sequence != checked_sequence) checked_pages = 0;
+    checked_sequence = sequence;
+    for (; checked_pages <= position / kPage; ++checked_pages) {
+      const int page = job.page_table[int64_t(sequence) * job.pages_per_sequence + checked_pages];
+      check(page >= 0 && page < job.pages, "the page table points outside the cache");
+    }
+  }
+}
+
+}  // namespace
+
+void attend(Workspace& workspace, const Attention& job) {
+  check(job.kv_heads > 0 && job.heads > 0 && job.heads % job.kv_heads == 0,
+        "query heads must be a multiple of key-value heads");
+  check(job.head_dim > 0 && job.head_dim % 2 == 0 && job.head_dim <= kMaxHeadDim,
+        "a head's width must be even and at most 512");
+  check_addresses(job);
+  const int64_t row = int64_t(job.heads) * job.head_dim;
+  for (int token = 0; token < job.tokens; ++token) {
+    if (job.sequences[token] < 0) std::fill_n(job.outputs + token * row, row, 0.0f);
+  }
+  const Attender attender(workspace, job);
+  attender.write_cache();
+  const auto bundles = attender.bundle();
+  if (bundles.empty()) return;
+  if (int(bundles.size()) >= 4 * workspace.pool().threads()) {
+    attender.attend_whole(bundles);
+  } else {
+    attender.attend_by_page(bundles);
+  }
+}
+
+}  // namespace moejax

@@ -1,0 +1,50 @@
+#include "dense.h"
+
+#include "check.h"
+#include "products.h"
+
+namespace moejax {
+
+void embed(Workspace& workspace, const Stack& table, std::span<const int32_t> ids, float* outputs) {
+  for (int32_t id : ids) check(id >= 0 && id < table.rows, "a token id is outside the vocabulary");
+  const uint8_t* matrix = table.matrix(0);
+  workspace.for_each(ids.size(), table.columns, [&](int64_t token) {
+    workspace.kernels.decode_row(table.format, matrix + ids[token] / kTileRows * table.tile_bytes,
+                                 ids[token] % kTileRows, table.columns,
+                                 outputs + token * table.columns);
+  });
+}
+
+void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
+              const float* inputs, int tokens, float* outputs, float* norms) {
+  const int width = gains.size();
+  workspace.for_each(tokens, width, [&](int64_t token) {
+    norms[token] = workspace.kernels.rms_norm(inputs + token * width, gains.data(), width, epsilon,
+                                              outputs + token * width);
+  });
+}
+
+void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
+            float* outputs) {
+  if (tokens == 0) return;
+  const Activations* activations = quantize(workspace, inputs, tokens, stack.columns);
+  const auto operands = workspace.allocate<Operand>(tokens);
+  for (int64_t token = 0; token < tokens; ++token) {
+    operands[token] = {activations + token * stack.groups, outputs + token * stack.rows, 1.0f};
+  }
+  const Term term{&stack, stack.matrix(layer), operands};
+  multiply(workspace, {&term, 1}, Outputs::kOverwrite);
+}
+
+void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
+                  const float* inputs, int tokens, float* outputs) {
+  constexpr int kRows = 8;
+  workspace.for_each(ceil_div(rows, kRows) * tokens, int64_t{kRows} * columns, [&](int index) {
+    const int64_t row = index / tokens * kRows, token = index % tokens;
+    workspace.kernels.multiply_floats(matrix + row * columns, std::min<int>(kRows, rows - row),
+                                      columns, inputs + token * columns,
+                                      outputs + token * rows + row);
+  });
+}
+
+}  // namespace moejax

@@ -1,0 +1,23 @@
+// The operations that every token takes. Inputs and outputs have one row for each token.
+#pragma once
+
+#include <span>
+
+#include "stack.h"
+#include "workspace.h"
+
+namespace moejax {
+
+void embed(Workspace& workspace, const Stack& table, std::span<const int32_t> ids, float* outputs);
+
+// Also writes the norm of each input.
+void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
+              const float* inputs, int tokens, float* outputs, float* norms);
+
+void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
+            float* outputs);
+
+void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
+                  const float* inputs, int tokens, float* outputs);
+
+}  // namespace moejax

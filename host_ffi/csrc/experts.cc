@@ -1,0 +1,107 @@
+#include "experts.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "check.h"
+#include "products.h"
+
+namespace moejax {
+namespace {
+
+// Gathers choices into one term for each expert and action, ordered by expert id. `stack_of` gives
+// an action's weights, or null to leave it out; `operand_of` gives a choice's operand.
+template <typename StackOf, typename OperandOf>
+std::span<const Term> gather(Workspace& workspace, const Choices& choices, StackOf stack_of,
+                             OperandOf operand_of) {
+  const int experts = choices.locations.size();
+  // Actions that share weights share a term, so that those weights are read once.
+  const bool apart = stack_of(kBase) != stack_of(kRefine);
+  const auto key_of = [&](int choice) {
+    const int action = choices.actions[choice], expert = choices.experts[choice];
+    check(action >= kSkip && action <= kRefine, "a gate returned an unknown action");
+    if (action == kSkip || !stack_of(action)) return -1;
+    check(expert >= 0 && expert < experts, "an expert id is out of range");
+    return 2 * expert + (apart && action == kRefine);
+  };
+  const auto cursors = workspace.allocate<int>(2 * experts + 1);
+  std::ranges::fill(cursors, 0);
+  for (int choice = 0; choice < choices.count(); ++choice) {
+    if (const int key = key_of(choice); key >= 0) ++cursors[key + 1];
+  }
+  std::partial_sum(cursors.begin(), cursors.end(), cursors.begin());
+
+  const auto operands = workspace.allocate<Operand>(cursors.back());
+  const auto terms = workspace.allocate<Term>(2 * experts);
+  int term_count = 0;
+  for (int key = 0; key < 2 * experts; ++key) {
+    if (cursors[key] == cursors[key + 1]) continue;
+    const Stack* stack = stack_of(key % 2 ? kRefine : kBase);
+    terms[term_count++] = {stack, stack->matrix(choices.locations[key / 2]),
+                           operands.subspan(cursors[key], cursors[key + 1] - cursors[key])};
+  }
+  for (int choice = 0; choice < choices.count(); ++choice) {
+    if (const int key = key_of(choice); key >= 0) operands[cursors[key]++] = operand_of(choice);
+  }
+  return terms.first(term_count);
+}
+
+// Multiplies each token by gate and up of its choices, for the actions that `stack_of` has.
+template <typename StackOf>
+void project(Workspace& workspace, const Stack& shape, StackOf stack_of, const Choices& choices,
+             const float* inputs, float* gate_up, Outputs outputs) {
+  const Activations* activations = quantize(workspace, inputs, choices.tokens, shape.columns);
+  const auto operand_of = [&](int64_t choice) {
+    return Operand{activations + choice / choices.per_token * shape.groups,
+                   gate_up + choice * shape.rows, 1.0f};
+  };
+  multiply(workspace, gather(workspace, choices, stack_of, operand_of), outputs);
+}
+
+}  // namespace
+
+void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
+                  const float* inputs, float* gate_up, float* norms) {
+  check(base.rows % 2 == 0, "gate and up must have the same number of rows");
+  project(
+      workspace, base, [&](int) { return &base; }, choices, inputs, gate_up, Outputs::kOverwrite);
+  for (int64_t choice = 0; choice < choices.count(); ++choice) {
+    if (choices.actions[choice] == kSkip) std::fill_n(gate_up + choice * base.rows, base.rows, 0.f);
+  }
+  if (!norms) return;
+  workspace.for_each(choices.count(), base.rows, [&](int64_t choice) {
+    norms[choice] = workspace.kernels.swiglu(gate_up + choice * base.rows, base.rows / 2, nullptr);
+  });
+}
+
+void finish_experts(Workspace& workspace, const FinishingWeights& weights, const Choices& choices,
+                    const float* mixing, const float* inputs, float* gate_up, float* outputs) {
+  const Stack& low = weights.down_low;
+  const Stack& high = weights.down_high ? *weights.down_high : low;
+  check(high.rows == low.rows && high.columns == low.columns, "low and high down differ in shape");
+  if (const Stack* residual = weights.residual) {
+    check(residual->rows == 2 * low.columns && residual->columns == low.rows,
+          "the residual and down differ in shape");
+    project(
+        workspace, *residual, [&](int action) { return action == kRefine ? residual : nullptr; },
+        choices, inputs, gate_up, Outputs::kAdd);
+  }
+
+  Activations* hidden =
+      workspace.allocate<Activations>(size_t(choices.count()) * low.groups).data();
+  workspace.for_each(choices.count(), 2 * low.columns, [&](int64_t choice) {
+    if (choices.actions[choice] == kSkip) return;
+    workspace.kernels.swiglu(gate_up + choice * 2 * low.columns, low.columns,
+                             hidden + choice * low.groups);
+  });
+
+  std::fill_n(outputs, size_t(choices.tokens) * low.rows, 0.0f);
+  const auto stack_of = [&](int action) { return action == kRefine ? &high : &low; };
+  const auto operand_of = [&](int64_t choice) {
+    return Operand{hidden + choice * low.groups, outputs + choice / choices.per_token * low.rows,
+                   mixing[choice]};
+  };
+  multiply(workspace, gather(workspace, choices, stack_of, operand_of), Outputs::kMix);
+}
+
+}  // namespace moejax

@@ -1,0 +1,39 @@
+// The two halves of a layer's routed experts. A gate chooses what to refine between them.
+#pragma once
+
+#include <span>
+
+#include "stack.h"
+#include "workspace.h"
+
+namespace moejax {
+
+enum Action : int8_t { kSkip = 0, kBase = 1, kRefine = 2 };
+
+// A choice is one of a token's experts; arrays over choices are [tokens][per_token].
+struct Choices {
+  int tokens, per_token;
+  const int32_t* experts;
+  const int8_t* actions;
+  std::span<const int32_t> locations;  // Each expert's index in the stacks.
+
+  int count() const { return tokens * per_token; }
+};
+
+// Writes base gate and up for each choice, and unless `norms` is null the norm of their SwiGLU.
+// Both are zero for a skipped choice.
+void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
+                  const float* inputs, float* gate_up, float* norms);
+
+struct FinishingWeights {
+  const Stack& down_low;
+  const Stack* residual;  // This and `down_high` are null if the experts are not split.
+  const Stack* down_high;
+};
+
+// Adds the residual to the refined choices' `gate_up`, applies SwiGLU and down, and mixes each
+// token's experts in the order of their ids. Only refined choices read `residual` and `down_high`.
+void finish_experts(Workspace& workspace, const FinishingWeights& weights, const Choices& choices,
+                    const float* mixing, const float* inputs, float* gate_up, float* outputs);
+
+}  // namespace moejax

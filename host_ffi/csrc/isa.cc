@@ -1,0 +1,44 @@
+#include "isa.h"
+
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace moejax {
+
+#define MOEJAX_DECLARE(isa)      \
+  namespace isa {                \
+  extern const Kernels kKernels; \
+  }
+MOEJAX_DECLARE(portable)
+MOEJAX_DECLARE(avx2)
+MOEJAX_DECLARE(avx512_vnni)
+
+static std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  // Every CPU with AVX2 and FMA also has F16C.
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
+  }
+  if (has_avx2) sets.push_back({"avx2", &avx2::kKernels});
+#endif
+  sets.push_back({"portable", &portable::kKernels});
+  return sets;
+}
+
+std::span<const InstructionSet> instruction_sets() {
+  static const auto& sets = *new std::vector(detect());
+  return sets;
+}
+
+const Kernels& kernels_for(std::string_view name) {
+  for (const InstructionSet& set : instruction_sets()) {
+    if (name == set.name) return *set.kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run the instruction set " + std::string(name));
+}
+
+}  // namespace moejax

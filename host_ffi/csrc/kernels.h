@@ -1,0 +1,123 @@
+// What one instruction set provides: single-threaded kernels on arguments already checked.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace moejax {
+
+constexpr int kTileRows = 16;  // Matrix rows that are interleaved in one 64-byte line.
+constexpr int kGroup = 128;    // Columns that share a rotation and a scale.
+constexpr int kPage = 128;     // Positions in one page of the attention cache.
+constexpr int kMaxHeadDim = 512;
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// Every pair of plane rates that has a decoder, in half bits per weight. 0 is no second plane.
+constexpr int kLayouts[][2] = {{3, 0}, {4, 0}, {5, 0}, {6, 0}, {4, 3}, {4, 4},
+                               {4, 5}, {4, 6}, {5, 6}, {4, 8}, {8, 8}};
+constexpr int kLayoutCount = sizeof(kLayouts) / sizeof(kLayouts[0]);
+
+// The largest level a layout may decode to. Narrow levels let AVX2 add products in 16 bits.
+constexpr int level_limit(int first, int second) {
+  return second == 0 ? 31 : first + second < 16 ? 127 : 255;
+}
+
+// A weight is scale * (sum over planes of tables[plane][column % 2][window] - zero).
+// docs/formats.md describes the bytes.
+struct Format {
+  int layout;  // Index into kLayouts.
+  int zero;
+  uint8_t tables[2][2][16];
+};
+
+constexpr int64_t scale_bytes(int groups) { return round_up(groups * kTileRows * 2, 64); }
+constexpr int64_t code_bytes(int half_bits) { return half_bits * kTileRows * kGroup / 16; }
+
+// One token's rotated inputs to one group. Byte 4 * i + j holds input 32 * j + i.
+struct Activations {
+  int32_t codes[kGroup / 4];
+  float scale;
+  int32_t sum;
+};
+
+// One token's part in a product.
+struct Operand {
+  const Activations* input;
+  float* output;
+  float gain;  // Used when accumulating.
+};
+
+// Some consecutive tiles of one packed matrix, times some tokens.
+struct Product {
+  const Format* format;
+  const uint8_t* tiles;
+  const uint8_t* upcoming;  // Where this thread will probably read next; only prefetched.
+  int64_t tile_bytes;
+  int groups;
+  int first_row;
+  int rows;
+  const Operand* operands;
+  int operand_count;
+  bool accumulate;  // output += gain * product, instead of output = product.
+};
+
+// Softmax attention of one query over some positions, not yet normalised.
+struct PartialAttention {
+  float maximum;
+  float total;
+  float* values;  // The head's width, rounded up to 16.
+};
+
+// Queries of one key-value head against one page: keys as [kPage / 16][width][16], then values as
+// [kPage][width], in float16, where width is the head's rounded up to 16.
+struct PageAttention {
+  const uint16_t* page;
+  const uint16_t* upcoming;
+  int width;
+  const float* queries;  // [count][width], already scaled.
+  const int* visible;    // Leading positions each query may see; at least 1.
+  PartialAttention* results;
+  int count;
+};
+
+// Rounds rotated weights to the cheapest path through one or two trellis planes.
+struct Rounding {
+  const float* weights;   // [tiles * kTileRows][groups * kGroup]
+  const float* feedback;  // Null, or [columns / 16][columns][16]: error at i moves target j.
+  const float* levels;    // [plane][column % 2][window], in units of the scale.
+  uint8_t* codes[2];      // [tiles][groups][code_bytes] for each plane.
+  uint16_t* scales;       // [tiles][groups][kTileRows], bfloat16.
+  int32_t tiles;
+  int32_t groups;
+  int32_t half_bits[2];
+  int32_t attempts;   // Scales tried for each group.
+  float base_weight;  // How much the first plane's own error counts beside the sum's.
+  float spread;       // The first scale tried is max(rms / spread, peak / reach).
+  float reach;
+  float scale_step;  // Relative distance between the scales tried.
+};
+
+struct Kernels {
+  // Rotates and rounds `width` inputs, as if padded with zeros to whole groups.
+  void (*quantize)(const float* input, int width, Activations* output);
+  void (*multiply)(const Product& product);
+  // Decodes one row of a tile, undoing the rotation.
+  void (*decode_row)(const Format& format, const uint8_t* tile, int row, int width, float* output);
+  void (*multiply_floats)(const float* matrix, int rows, int width, const float* input,
+                          float* output);
+  // Returns the norm of the input.
+  float (*rms_norm)(const float* input, const float* gains, int width, float epsilon,
+                    float* output);
+  // SiLU(gate) * up of a row that holds gate, then up. Returns the norm of the result, and
+  // quantizes it unless `output` is null.
+  float (*swiglu)(const float* gate_up, int width, Activations* output);
+  void (*to_halves)(const float* input, int width, uint16_t* output);
+  void (*attend_page)(const PageAttention& attention);
+  void (*merge_attention)(const PartialAttention& part, int width, PartialAttention& whole);
+  // `scratch` has 3 * 64 bytes for each column, aligned to 64.
+  void (*round_tile)(const Rounding& rounding, int tile, void* scratch);
+};
+
+}  // namespace moejax

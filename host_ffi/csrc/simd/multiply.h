@@ -1,0 +1,176 @@
+// Packed matrices times int8 activations. A group's products are summed exactly, as integers, and
+// groups are added in order, so the decode and prefill kernels give the same bits.
+#pragma once
+
+#include "decoder.h"
+
+namespace moejax::MOEJAX_ISA {
+
+constexpr int kPrefetchBytes = 4096;
+constexpr int kBlockTiles = kBlockVectors / kTileVectors;
+constexpr int kTokensPerUnpack = 96;  // Their sums and inputs stay in L1 beside the levels.
+
+MOEJAX_INLINE F32 add_group(F32 sum, I32 dot, F32 scales, const Activations& input) {
+  return fma(to_float(dot), scales * input.scale, sum);
+}
+
+// Delivers the kLanes sums that start at `row` of the product.
+MOEJAX_INLINE void emit(const Product& product, const Operand& operand, int row, F32 sum) {
+  const int left = product.rows - row;
+  if (left <= 0) return;
+  float* output = operand.output + product.first_row + row;
+  if (product.accumulate) sum = fma(sum, splat(operand.gain), load_up_to(output, left));
+  store_up_to(output, sum, left);
+}
+
+// Prefetches `Bytes` at `offset` in the product's tiles, running on into the upcoming ones.
+template <int Bytes, int Locality>
+MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t size) {
+  const uintptr_t address = offset < size ? uintptr_t(product.tiles) + offset
+                                          : uintptr_t(product.upcoming) + (offset - size);
+#pragma GCC unroll 32
+  for (int line = 0; line < Bytes; line += 64) {
+    __builtin_prefetch((const void*)(address + line), 0, Locality);
+  }
+}
+
+// Decode: one token, with levels going straight from the decoder into the dot product.
+template <typename Decoder>
+__attribute__((noinline)) void multiply_one(const Product& product, const Decoder decoder) {
+  using Dot = Dot<Decoder::kLimit>;
+  constexpr int kChains = Dot::kDepth < kSteps ? 1 : 4;  // Independent sums hide the latency.
+  const Operand& operand = product.operands[0];
+  const int tiles = ceil_div(product.rows, kTileRows), zero = product.format->zero;
+  const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
+  for (int tile = 0; tile < tiles; ++tile) {
+    const int64_t start = tile * product.tile_bytes;
+    for (int line = 0; line < header; line += 64) {
+      prefetch<64, 3>(product, start + line + kPrefetchBytes, size);
+    }
+    F32 sums[kTileVectors] = {};
+    for (int group = 0; group < product.groups; ++group) {
+      const int64_t offset = start + header + group * Decoder::kGroupBytes;
+      prefetch<Decoder::kGroupBytes, 3>(product, offset + kPrefetchBytes, size);
+      const Activations& input = operand.input[group];
+#pragma GCC unroll 1
+      for (int v = 0; v < kTileVectors; ++v) {
+        const uint8_t* codes = product.tiles + offset + v * sizeof(U32);
+        I32 dot = splat(-zero * input.sum), chains[kChains] = {};
+        unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
+          I32& chain = chains[Step % kChains];
+          chain = Dot::add(chain, decoder.template levels<Step>(codes), splat(input.codes[Step]));
+          if constexpr ((Step + 1) % Dot::kDepth == 0) {
+            for (I32& each : chains) {
+              dot += Dot::total(each);
+              each = I32{};
+            }
+          }
+        });
+        const uint8_t* scales = product.tiles + start + (group * kTileRows + v * kLanes) * 2;
+        sums[v] = add_group(sums[v], dot, load_bfloat16(scales), input);
+      }
+    }
+    for (int v = 0; v < kTileVectors; ++v) {
+      emit(product, operand, tile * kTileRows + v * kLanes, sums[v]);
+    }
+  }
+}
+
+// One group of kBlockTiles tiles, unpacked.
+struct Panel {
+  U32 levels[kSteps][kBlockVectors];
+  F32 scales[kBlockVectors];
+  int group;
+  int zero;
+};
+
+template <int Limit, int Tokens>
+__attribute__((noinline)) void multiply_panel(const Panel& panel, const Operand* operands,
+                                              F32 (*sums)[kBlockVectors]) {
+  using Dot = Dot<Limit>;
+  const Activations* inputs[Tokens];
+  I32 dots[Tokens][kBlockVectors];
+  const auto each = [](auto body) __attribute__((always_inline)) {
+    unroll<Tokens * kBlockVectors>([&]<int I>() __attribute__((always_inline)) {
+      body(I / kBlockVectors, I % kBlockVectors);
+    });
+  };
+  for (int t = 0; t < Tokens; ++t) inputs[t] = operands[t].input + panel.group;
+  each([&](int t, int v) { dots[t][v] = splat(-panel.zero * inputs[t]->sum); });
+  for (int first = 0; first < kSteps; first += Dot::kDepth) {
+    I32 partial[Tokens][kBlockVectors];
+    constexpr bool kWhole = Dot::kDepth == kSteps;
+    each([&](int t, int v) { partial[t][v] = kWhole ? dots[t][v] : I32{}; });
+#pragma GCC unroll 1
+    for (int step = first; step < first + Dot::kDepth; ++step) {
+      each([&](int t, int v) {
+        partial[t][v] =
+            Dot::add(partial[t][v], panel.levels[step][v], splat(inputs[t]->codes[step]));
+      });
+    }
+    each([&](int t, int v) {
+      dots[t][v] = kWhole ? partial[t][v] : dots[t][v] + Dot::total(partial[t][v]);
+    });
+  }
+  each([&](int t, int v) {
+    sums[t][v] = add_group(sums[t][v], dots[t][v], panel.scales[v], *inputs[t]);
+  });
+}
+
+// Prefill: each group is unpacked once into L1, for up to kTokensPerUnpack tokens.
+template <typename Decoder>
+__attribute__((noinline)) void multiply_many(const Product& product, const Decoder decoder) {
+  const int tiles = ceil_div(product.rows, kTileRows);
+  const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
+  const int64_t ahead = kBlockTiles * product.tile_bytes;
+  const int per_pass =
+      ceil_div(product.operand_count, ceil_div(product.operand_count, kTokensPerUnpack));
+  Panel panel;
+  panel.zero = product.format->zero;
+  F32 sums[kTokensPerUnpack][kBlockVectors];
+  for (int first_tile = 0; first_tile < tiles; first_tile += kBlockTiles) {
+    for (int first = 0; first < product.operand_count; first += per_pass) {
+      const Operand* operands = product.operands + first;
+      const int count = smaller(per_pass, product.operand_count - first);
+      std::memset(sums, 0, count * sizeof sums[0]);
+      for (panel.group = 0; panel.group < product.groups; ++panel.group) {
+        for (int v = 0; v < kBlockVectors; ++v) {
+          // Past the last tile the block repeats it, and emit drops those rows.
+          const int64_t start =
+              smaller(first_tile + v / kTileVectors, tiles - 1) * product.tile_bytes;
+          const int64_t codes = start + header + panel.group * Decoder::kGroupBytes;
+          const int row = v % kTileVectors * kLanes;
+          const int64_t scales = start + (panel.group * kTileRows + row) * 2;
+          if (first == 0 && row == 0) {
+            prefetch<64, 2>(product, scales + ahead, size);
+            prefetch<Decoder::kGroupBytes, 2>(product, codes + ahead, size);
+          }
+          decoder.unpack(product.tiles + codes + row * 4, &panel.levels[0][v], kBlockVectors);
+          panel.scales[v] = load_bfloat16(product.tiles + scales);
+        }
+        for (int t = 0; t < count; t += kBlockTokens) {
+          with_constant<kBlockTokens>(smaller(kBlockTokens, count - t), [&]<int Tokens>() {
+            multiply_panel<Decoder::kLimit, Tokens>(panel, operands + t, sums + t);
+          });
+        }
+      }
+      for (int t = 0; t < count; ++t) {
+        for (int v = 0; v < kBlockVectors; ++v) {
+          emit(product, operands[t], first_tile * kTileRows + v * kLanes, sums[t][v]);
+        }
+      }
+    }
+  }
+}
+
+inline void multiply(const Product& product) {
+  with_decoder(*product.format, [&](const auto& decoder) {
+    if (product.operand_count == 1) {
+      multiply_one(product, decoder);
+    } else {
+      multiply_many(product, decoder);
+    }
+  });
+}
+
+}  // namespace moejax::MOEJAX_ISA

@@ -1,0 +1,121 @@
+// Kernels over one token's row of floats: rotation, rounding, norms and SwiGLU.
+#pragma once
+
+#include "vector.h"
+
+namespace moejax::MOEJAX_ISA {
+
+constexpr int kGroupVectors = kGroup / kLanes;
+constexpr float kRotationGain = 0.08838834764831845f;  // 1 / sqrt(kGroup)
+
+// Input i of a group is negated where bit i is set. moejax.resplit.rotation has the same bits.
+constexpr uint32_t kSigns[] = {0x85a308d3, 0x243f6a88, 0x03707344, 0x13198a2e};
+
+MOEJAX_INLINE void flip_signs(F32 (&x)[kGroupVectors]) {
+  for (int v = 0; v < kGroupVectors; ++v) {
+    const U32 bits = (U32{} + kSigns[v * kLanes / 32]) >> U32(lane_numbers() + v * kLanes % 32);
+    x[v] = F32(U32(x[v]) ^ (bits << 31));
+  }
+}
+
+// The Walsh-Hadamard transform, without its gain.
+MOEJAX_INLINE void hadamard(F32 (&x)[kGroupVectors]) {
+  unroll<__builtin_ctz(kLanes)>([&]<int Bit>() {
+    const U32 negate = U32(lane_numbers() >> Bit) << 31;
+    for (F32& v : x) v = exchange<1 << Bit>(v) + F32(U32(v) ^ negate);
+  });
+  unroll<__builtin_ctz(kGroupVectors)>([&]<int Bit>() {
+#pragma GCC unroll 32
+    for (int low = 0; low < kGroupVectors; ++low) {
+      if (low & (1 << Bit)) continue;
+      const F32 a = x[low], b = x[low | 1 << Bit];
+      x[low] = a + b;
+      x[low | 1 << Bit] = a - b;
+    }
+  });
+}
+
+MOEJAX_INLINE void quantize_group(F32 (&x)[kGroupVectors], Activations& output) {
+  flip_signs(x);
+  hadamard(x);
+  F32 peaks{};
+  for (F32 v : x) peaks = max(peaks, abs(v));
+  const float peak = max_lanes(peaks);
+  const float inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
+  constexpr int kQuarter = kGroupVectors / 4;
+  I32 sum{};
+  for (int v = 0; v < kQuarter; ++v) {
+    U32 bytes{};
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      const I32 code = (round_to_int(x[quarter * kQuarter + v] * inverse) << 24) >> 24;
+      sum += code;
+      bytes |= (U32(code) & 0xffu) << (8 * quarter);
+    }
+    store(output.codes + v * kLanes, bytes);
+  }
+  output.scale = peak * (kRotationGain / 127.0f);
+  output.sum = sum_lanes(sum);
+}
+
+inline void quantize(const float* input, int width, Activations* output) {
+  for (int start = 0; start < width; start += kGroup) {
+    F32 x[kGroupVectors];
+    for (int v = 0; v < kGroupVectors; ++v) {
+      const int column = smaller(start + v * kLanes, width);
+      x[v] = load_up_to(input + column, width - column);
+    }
+    quantize_group(x, *output++);
+  }
+}
+
+inline float swiglu(const float* gate_up, int width, Activations* output) {
+  F32 squares{};
+  for (int start = 0; start < width; start += kGroup) {
+    F32 x[kGroupVectors];
+    for (int v = 0; v < kGroupVectors; ++v) {
+      const int column = smaller(start + v * kLanes, width);
+      const F32 gate = load_up_to(gate_up + column, width - column);
+      x[v] = gate / (1.0f + exp(-gate)) * load_up_to(gate_up + width + column, width - column);
+      squares = fma(x[v], x[v], squares);
+    }
+    if (output) quantize_group(x, *output++);
+  }
+  return __builtin_sqrtf(sum_lanes(squares));
+}
+
+// Dot products of `input` with Rows consecutive rows. Each row's sum has one order.
+template <int Rows>
+MOEJAX_INLINE void dot_rows(const float* matrix, int width, const float* input, float* output) {
+  F32 sums[Rows] = {};
+  int column = 0;
+  for (; column + kLanes <= width; column += kLanes) {
+    const F32 x = load(input + column);
+    for (int r = 0; r < Rows; ++r) sums[r] = fma(load(matrix + r * width + column), x, sums[r]);
+  }
+  const F32 x = load_up_to(input + column, width - column);
+  for (int r = 0; r < Rows; ++r) {
+    output[r] = sum_lanes(fma(load_up_to(matrix + r * width + column, width - column), x, sums[r]));
+  }
+}
+
+inline void multiply_floats(const float* matrix, int rows, int width, const float* input,
+                            float* output) {
+  int64_t row = 0;
+  for (; row + 8 <= rows; row += 8) dot_rows<8>(matrix + row * width, width, input, output + row);
+  for (; row < rows; ++row) dot_rows<1>(matrix + row * width, width, input, output + row);
+}
+
+inline float rms_norm(const float* input, const float* gains, int width, float epsilon,
+                      float* output) {
+  float squares;
+  dot_rows<1>(input, width, input, &squares);
+  const float inverse = 1.0f / __builtin_sqrtf(squares / width + epsilon);
+  for (int column = 0; column < width; column += kLanes) {
+    const int left = width - column;
+    const F32 x = load_up_to(input + column, left) * inverse;
+    store_up_to(output + column, x * load_up_to(gains + column, left), left);
+  }
+  return __builtin_sqrtf(squares);
+}
+
+}  // namespace moejax::MOEJAX_ISA

@@ -1,0 +1,145 @@
+// The only code that differs between instruction sets. Everything under simd/ is compiled once for
+// each set, inside the namespace MOEJAX_ISA, so it must not instantiate library templates that
+// the linker could share between sets.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define MOEJAX_INLINE inline __attribute__((always_inline))
+
+namespace moejax::MOEJAX_ISA {
+
+// A register's lanes, and the block of vectors by tokens that prefill keeps in registers.
+#if defined(__AVX512VNNI__)
+constexpr int kLanes = 16, kBlockVectors = 4, kBlockTokens = 6;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kBlockVectors = 2, kBlockTokens = 4;
+#else
+constexpr int kLanes = 4, kBlockVectors = 4, kBlockTokens = 2;
+#endif
+
+using F32 = float __attribute__((vector_size(kLanes * 4)));
+using I32 = int32_t __attribute__((vector_size(kLanes * 4)));
+using U32 = uint32_t __attribute__((vector_size(kLanes * 4)));
+using U16 = uint16_t __attribute__((vector_size(kLanes * 2)));
+
+// Each set defines:
+//   fma(a, b, c)           a * b + c
+//   widen(p)               kLanes 16-bit integers, zero-extended
+//   load_halves, to_halves float16 conversions, for values within its range
+//   load_table, lookup     a 16-entry table, applied to each byte
+//   Dot<Limit>             adds four products of unsigned bytes up to Limit with signed bytes to
+//                          each lane. After kDepth additions, total() must take the partial sum.
+
+#if defined(__AVX512VNNI__)
+
+// The masked forms avoid a false warning about uninitialised values in GCC 12.
+MOEJAX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm512_fmadd_ps(a, b, c); }
+MOEJAX_INLINE U32 widen(const uint16_t* p) {
+  return U32(_mm512_maskz_cvtepu16_epi32(0xffff, _mm256_loadu_si256((const __m256i*)p)));
+}
+MOEJAX_INLINE F32 load_halves(const uint16_t* p) {
+  return _mm512_maskz_cvtph_ps(0xffff, _mm256_loadu_si256((const __m256i*)p));
+}
+MOEJAX_INLINE U16 to_halves(F32 x) {
+  return U16(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+MOEJAX_INLINE U32 load_table(const uint8_t* p) {
+  return U32(_mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128((const __m128i*)p)));
+}
+MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
+  return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+}
+template <int Limit>
+struct Dot {
+  static constexpr int kDepth = 32;
+  static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
+    return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(inputs)));
+  }
+  static MOEJAX_INLINE I32 total(I32 sum) { return sum; }
+};
+
+#elif defined(__AVX2__)
+
+MOEJAX_INLINE F32 fma(F32 a, F32 b, F32 c) { return _mm256_fmadd_ps(a, b, c); }
+MOEJAX_INLINE U32 widen(const uint16_t* p) {
+  return U32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i*)p)));
+}
+MOEJAX_INLINE F32 load_halves(const uint16_t* p) {
+  return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p));
+}
+MOEJAX_INLINE U16 to_halves(F32 x) { return U16(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
+MOEJAX_INLINE U32 load_table(const uint8_t* p) {
+  return U32(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p)));
+}
+MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
+  return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+}
+// The byte multiply adds pairs in 16 bits and saturates, so the levels' range decides how many
+// pairs may be added there: four for 5-bit levels, one for 7-bit, and half of one for 8-bit.
+template <int Limit>
+struct Dot {
+  static constexpr int kDepth = Limit <= 31 ? 4 : 32;
+  static MOEJAX_INLINE __m256i pairs(U32 levels, I32 inputs) {
+    return _mm256_maddubs_epi16(__m256i(levels), __m256i(inputs));
+  }
+  static MOEJAX_INLINE I32 quads(__m256i x) {
+    return I32(_mm256_madd_epi16(x, _mm256_set1_epi16(1)));
+  }
+  static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
+    if constexpr (Limit <= 31) return I32(_mm256_add_epi16(__m256i(sum), pairs(levels, inputs)));
+    if constexpr (Limit <= 127) return sum + quads(pairs(levels, inputs));
+    return sum + quads(pairs(levels & 0x00ff00ffu, inputs)) +
+           quads(pairs(levels & 0xff00ff00u, inputs));
+  }
+  static MOEJAX_INLINE I32 total(I32 sum) { return Limit <= 31 ? quads(__m256i(sum)) : sum; }
+};
+
+#else
+
+MOEJAX_INLINE F32 fma(F32 a, F32 b, F32 c) { return a * b + c; }
+MOEJAX_INLINE U32 widen(const uint16_t* p) { return U32{p[0], p[1], p[2], p[3]}; }
+// Multiplying by 2^112 moves the exponent's bias from float16's to float32's.
+MOEJAX_INLINE F32 load_halves(const uint16_t* p) {
+  const U32 bits = widen(p);
+  return F32(((bits & 0x8000u) << 16) | U32(F32((bits & 0x7fffu) << 13) * 0x1p112f));
+}
+MOEJAX_INLINE U16 to_halves(F32 x) {
+  const U32 magnitude = U32(x) & 0x7fffffffu;
+  const U32 normal = (magnitude - (112u << 23) + 0xfffu + ((magnitude >> 13) & 1u)) >> 13;
+  const U32 subnormal = U32(F32(magnitude) + 0.5f) & 0x7ffu;
+  const U32 bits = magnitude < (113u << 23) ? subnormal : normal;
+  return __builtin_convertvector(bits | ((U32(x) >> 16) & 0x8000u), U16);
+}
+MOEJAX_INLINE U32 load_table(const uint8_t* p) {
+  U32 table;
+  std::memcpy(&table, p, 16);
+  return table;
+}
+inline __attribute__((noinline)) U32 lookup(U32 table, U32 index) {
+  uint8_t entries[16], bytes[16];
+  std::memcpy(entries, &table, 16);
+  std::memcpy(bytes, &index, 16);
+  for (uint8_t& byte : bytes) byte = entries[byte];
+  return load_table(bytes);
+}
+template <int Limit>
+struct Dot {
+  using I16 = int16_t __attribute__((vector_size(16)));
+  static constexpr int kDepth = 32;
+  static MOEJAX_INLINE I32 fold(I16 x) { return ((I32(x) << 16) >> 16) + (I32(x) >> 16); }
+  static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
+    return sum + fold(I16(levels & 0x00ff00ffu) * (I16(U32(inputs) << 8) >> 8)) +
+           fold(I16((levels >> 8) & 0x00ff00ffu) * (I16(inputs) >> 8));
+  }
+  static MOEJAX_INLINE I32 total(I32 sum) { return sum; }
+};
+
+#endif
+
+}  // namespace moejax::MOEJAX_ISA

@@ -1,0 +1,42 @@
+#include "stack.h"
+
+#include <algorithm>
+
+#include "check.h"
+
+namespace moejax {
+
+Stack::Stack(std::span<const int32_t> description, std::span<const uint8_t> bytes) : bytes_(bytes) {
+  check(description.size() == 5 + 64, "a weight format has the wrong length");
+  rows = description[0];
+  columns = description[1];
+  check(rows > 0 && columns > 0 && rows <= 1 << 24 && columns <= 1 << 24,
+        "a matrix must have from 1 to 2^24 rows and columns");
+  const int first = description[2], second = description[3];
+  const auto layout = std::ranges::find_if(
+      kLayouts, [&](const auto& planes) { return planes[0] == first && planes[1] == second; });
+  check(layout != std::end(kLayouts), "no kernel decodes a weight format with these planes");
+  format.layout = layout - kLayouts;
+  format.zero = description[4];
+  int peaks[2] = {};
+  for (int i = 0; i < 64; ++i) {
+    const int level = description[5 + i];
+    check(level >= 0 && level <= 255, "a weight format's levels must be bytes");
+    format.tables[i / 32][i / 16 % 2][i % 16] = level;
+    peaks[i / 32] = std::max(peaks[i / 32], level);
+  }
+  check(peaks[0] + peaks[1] <= level_limit(first, second) && format.zero >= 0 && format.zero <= 255,
+        "a weight format's levels exceed what its kernels can multiply");
+  groups = ceil_div(columns, kGroup);
+  tile_bytes = scale_bytes(groups) + groups * code_bytes(first + second);
+  check(bytes.size() % (tiles() * tile_bytes) == 0, "packed weights do not match their shape");
+}
+
+const uint8_t* Stack::matrix(int64_t index) const {
+  const int64_t size = tiles() * tile_bytes;
+  check(index >= 0 && index < int64_t(bytes_.size()) / size,
+        "a layer or an expert's location is out of range");
+  return bytes_.data() + index * size;
+}
+
+}  // namespace moejax

@@ -1,0 +1,98 @@
+"""Loads the compiled library, and calls its handlers from JAX."""
+
+import ctypes
+import dataclasses
+import functools
+import itertools
+import os
+import weakref
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from host_ffi.cores import available_cores
+
+MAX_THREADS = 1024
+_HANDLERS = (
+    "embed",
+    "rms_norm",
+    "linear",
+    "float_linear",
+    "attend",
+    "base_gate_up",
+    "finish_experts",
+)
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Opens the library and registers its handlers with XLA, once."""
+    loaded = ctypes.CDLL(str(resources.files("host_ffi") / "libmoejax_host.so"))
+    for name in ("instruction_set", "open_mapping", "round"):
+        getattr(loaded, f"moejax_{name}").restype = ctypes.c_char_p
+    for name in _HANDLERS:
+        handler = jax.ffi.pycapsule(getattr(loaded, f"moejax_{name}"))
+        jax.ffi.register_ffi_target(f"moejax_{name}", handler, platform="cpu")
+    return loaded
+
+
+def instruction_sets() -> list[str]:
+    """The instruction sets that this CPU can run, fastest first."""
+    names = map(library().moejax_instruction_set, itertools.count())
+    return [name.decode() for name in itertools.takewhile(bool, names)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Host:
+    """The instruction set and the number of threads that kernels run with."""
+
+    isa: str
+    threads: int
+
+    def __post_init__(self) -> None:
+        if self.isa not in instruction_sets():
+            raise ValueError(
+                f"this CPU cannot run the instruction set {self.isa!r};"
+                f" it has {', '.join(instruction_sets())}"
+            )
+        if not 1 <= self.threads <= MAX_THREADS:
+            raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
+
+    @classmethod
+    def choose(cls, isa: str | None = None, threads: int | None = None) -> "Host":
+        """Defaults to $MOEJAX_ISA or the fastest instruction set, on every available core."""
+        return cls(
+            isa or os.environ.get("MOEJAX_ISA") or instruction_sets()[0],
+            available_cores() if threads is None else threads,
+        )
+
+    def call(
+        self, handler: str, results: Any, *operands: Any, in_place: bool = False, **attributes: Any
+    ) -> Any:
+        """Calls a handler of csrc/handlers.cc. `in_place` makes the first operand the first result."""
+        aliases = {0: 0} if in_place else None
+        call = jax.ffi.ffi_call(
+            f"moejax_{handler}", results, input_output_aliases=aliases, vmap_method="sequential"
+        )
+        return call(*operands, isa=self.isa, threads=np.int32(self.threads), **attributes)
+
+
+class Mapping:
+    """A file mapped by the library. Handlers find it through `handle`, an int32 array of one.
+
+    The file stays mapped while this object lives, and while XLA holds a buffer made from `handle`:
+    the array is aligned so that `jax.device_put` shares it rather than copying it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        storage = np.zeros(32, np.int32)
+        start = -storage.ctypes.data % 64 // storage.itemsize
+        self.handle = storage[start : start + 1]
+        pointer = ctypes.c_void_p(self.handle.ctypes.data)
+        if message := library().moejax_open_mapping(os.fsencode(path), pointer):
+            raise OSError(os.fsdecode(message))
+        close = weakref.finalize(storage, library().moejax_close_mapping, int(self.handle[0]))
+        close.atexit = False

@@ -1,0 +1,1 @@
+"""The home of GPU kernels. There are none yet: every backend runs on the host."""

@@ -1,0 +1,28 @@
+"""Run Mixture-of-Experts models whose experts do not fit on the GPU."""
+
+import importlib
+from typing import Any
+
+# Names load on first use, so that `moejax --help` does not wait for JAX.
+_MODULES = {
+    "errors": ["InputError"],
+    "evaluation.quality": ["evaluate"],
+    "models.batch": ["Batch"],
+    "runtime.loading": ["convert", "load"],
+    "runtime.model": ["Model"],
+    "umia.base": ["BASE", "DECODE", "PREFILL", "REFINE", "SKIP", "Candidates", "Gate"],
+    "umia.gates": ["Threshold", "Top"],
+    "umia.modulators": ["Spatial", "Temporal"],
+}
+__all__ = sorted(name for names in _MODULES.values() for name in names)
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _MODULES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"moejax.{module}"), name)
+    raise AttributeError(f"module 'moejax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

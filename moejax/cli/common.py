@@ -1,0 +1,66 @@
+"""Options and output that commands share."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import rich.console
+import rich.progress
+import typer
+
+from moejax.progress import Progress
+
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a split store.")
+]
+GATE_HELP = "all, none, top:R (refine R experts) or skip:R (and drop the rest)."
+GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP)]
+BackendName = Annotated[
+    str, typer.Option("--backend", help="cpu, or reference (plain JAX; a checkpoint stays whole).")
+]
+Threads = Annotated[int | None, typer.Option(help="Host threads. Default: every available core.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """A bar on standard error or, if that is not a terminal, a line for every tenth of a task."""
+    console = rich.console.Console(stderr=True)
+    bar = rich.progress.Progress(console=console, transient=True, redirect_stdout=False)
+    tasks: dict[str, rich.progress.TaskID] = {}
+    tenths: dict[str, int] = {}
+
+    def draw(task: str, done: int, total: int) -> None:
+        if task not in tasks:
+            bar.start()
+            tasks[task] = bar.add_task(task)
+        bar.update(tasks[task], completed=done, total=total, visible=done < total)
+
+    def log(task: str, done: int, total: int) -> None:
+        if tenths.get(task) != (tenth := 10 * done // total):
+            tenths[task] = tenth
+            print(f"{task}: {done}/{total}", file=sys.stderr, flush=True)
+
+    try:
+        yield draw if console.is_terminal else log
+    finally:
+        if tasks:
+            bar.stop()
+
+
+def report(result: Mapping[str, Any], as_json: bool) -> None:
+    """Prints a result as JSON, or one field to a line."""
+    if as_json:
+        print(json.dumps(result))
+        return
+    width = max(map(len, result))
+    for name, value in result.items():
+        print(f"{name:<{width}}  {cell(value)}")
+
+
+def cell(value: Any) -> str:
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

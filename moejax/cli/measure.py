@@ -1,0 +1,124 @@
+"""`eval` and `bench`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import moejax
+from moejax.cli.common import (
+    GATE_HELP,
+    AsJson,
+    BackendName,
+    GateName,
+    ModelName,
+    Threads,
+    cell,
+    progress_bar,
+    report,
+)
+
+
+def evaluate(
+    model: ModelName,
+    text: Annotated[Path, typer.Option(help="Plain text or JSON Lines.")],
+    reference: Annotated[str, typer.Option(help="The original model.")],
+    gates: Annotated[
+        list[str] | None, typer.Option("--gate", help=f"{GATE_HELP} Repeat it to compare.")
+    ] = None,
+    windows: Annotated[int, typer.Option(min=1, help="How many windows to score, at most.")] = 4,
+    window_size: Annotated[int, typer.Option(min=4, help="Tokens in a window.")] = 512,
+    backend: BackendName = "cpu",
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure KL, perplexity and top-1 agreement against the original model.
+
+    Each gate is scored in prefill and in teacher-forced decode. Further gates also get their
+    difference in KL from the first, with its paired standard error.
+    """
+    from moejax.corpus import read_corpus
+
+    corpus = read_corpus(text)
+    with progress_bar() as progress:
+        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        chosen = {name: loaded.gate(name) for name in gates or [loaded.default_gate]}
+        original = moejax.load(reference, threads=threads)
+        rows: list[dict[str, Any]] = []
+        first: dict[str, Any] = {}
+        for name, gate in chosen.items():
+            phases = {}
+            for phase in ("prefill", "decode"):
+                quality = moejax.evaluate(
+                    loaded,
+                    corpus,
+                    reference=original,
+                    gate=gate,
+                    phase=phase,
+                    windows=windows,
+                    window_size=window_size,
+                    progress=progress,
+                )
+                phases[phase] = quality.summary()
+                if rows:
+                    difference, error = quality.minus(first[phase])
+                    phases[phase] |= {"kl_difference": difference, "kl_difference_error": error}
+                first.setdefault(phase, quality)
+            rows.append({"gate": name, **phases["prefill"], "decode": phases["decode"]})
+    if as_json:
+        report(rows[0] | {"backend": loaded.backend, "gates": rows}, as_json)
+    else:
+        _print_table(rows)
+
+
+def _print_table(rows: list[dict[str, Any]]) -> None:
+    lines = [["gate", "phase", "KL", "perplexity", "top-1", "refined", "host MB", "KL vs first"]]
+    for row in rows:
+        for phase, result in [("prefill", row), ("decode", row["decode"])]:
+            difference = "{kl_difference:+.4f} ± {kl_difference_error:.4f}"
+            lines.append(
+                [
+                    row["gate"],
+                    phase,
+                    "{kl:.4f} ± {kl_error:.4f}".format_map(result),
+                    *(cell(result[key]) for key in ("perplexity", "top1", "mean_refined")),
+                    cell(result["host_bytes_per_token"] / 1e6),
+                    difference.format_map(result) if "kl_difference" in result else "",
+                ]
+            )
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(
+        f"\n{rows[0]['positions']} positions;"
+        f" the reference's perplexity is {cell(rows[0]['reference_perplexity'])}"
+    )
+
+
+def bench(
+    model: ModelName,
+    gate: GateName = None,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
+    decoded_tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
+    repeats: Annotated[int, typer.Option(min=1, help="The result is their median.")] = 5,
+    backend: BackendName = "cpu",
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure prefill and decode rates, each from an empty context."""
+    from moejax.evaluation.speed import measure_speed
+
+    with progress_bar() as progress:
+        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        speed = measure_speed(
+            loaded,
+            gate,
+            prompt_tokens=prompt_tokens,
+            decoded_tokens=decoded_tokens,
+            repeats=repeats,
+            progress=progress,
+        )
+    settings = {"gate": gate or loaded.default_gate, "backend": loaded.backend}
+    if host := getattr(loaded.engine.backend, "host", None):
+        settings |= vars(host)
+    report(vars(speed) | settings, as_json)

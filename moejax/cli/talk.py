@@ -1,0 +1,130 @@
+"""`generate` and `chat`."""
+
+import sys
+from collections.abc import Iterable
+from typing import Annotated
+
+import typer
+
+import moejax
+from moejax.cli.common import (
+    AsJson,
+    BackendName,
+    GateName,
+    ModelName,
+    Threads,
+    progress_bar,
+    report,
+)
+from moejax.errors import InputError
+
+MaxTokens = Annotated[int, typer.Option(min=1, help="The longest reply.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int, typer.Option(help="Sample from the K likeliest tokens; 0 keeps all.")]
+TopP = Annotated[float, typer.Option(help="Sample from the likeliest tokens that hold this mass.")]
+MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the likeliest's odds.")]
+Seed = Annotated[int, typer.Option(help="The same seed gives the same reply.")]
+
+
+def generate(
+    model: ModelName,
+    prompt: Annotated[str, typer.Argument(help="A message, or - to read it from standard input.")],
+    gate: GateName = None,
+    max_tokens: MaxTokens = 512,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    seed: Seed = 0,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue PROMPT, with no template.")] = False,
+    token_ids: Annotated[
+        bool, typer.Option("--token-ids", help="PROMPT is token ids, such as 1,2,3.")
+    ] = False,
+    backend: BackendName = "cpu",
+    threads: Threads = None,
+    as_json: AsJson = False,
+) -> None:
+    """Answer a prompt. A checkpoint is converted on first use, and kept in the cache."""
+    from moejax.corpus import parse_token_ids
+    from moejax.runtime.sampling import Sampling
+
+    sampling = vars(Sampling(temperature, top_k, top_p, min_p, seed))
+    if prompt == "-":
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
+        prompt = sys.stdin.read()
+    with progress_bar() as progress:
+        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+    completion = loaded.stream(
+        parse_token_ids(prompt) if token_ids else prompt,
+        gate=gate,
+        chat=not raw,
+        max_tokens=max_tokens,
+        **sampling,
+    )
+    if as_json:
+        completion.finish()
+        result = {
+            "text": completion.text,
+            "token_ids": completion.token_ids,
+            "finish_reason": "stop" if completion.stopped else "length",
+            "backend": loaded.backend,
+            "mean_refined": completion.mean_refined,
+        }
+        report(result, as_json)
+    elif loaded.has_tokenizer:
+        _show(completion)
+    else:
+        print(",".join(map(str, completion.finish().token_ids)))
+
+
+def chat(
+    model: ModelName,
+    gate: GateName = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    max_tokens: MaxTokens = 512,
+    temperature: Temperature = 0.0,
+    top_k: TopK = 0,
+    top_p: TopP = 1.0,
+    min_p: MinP = 0.0,
+    seed: Seed = 0,
+    backend: BackendName = "cpu",
+    threads: Threads = None,
+) -> None:
+    """Hold a conversation, one message to a line. /clear starts anew; /exit or Ctrl-D ends it."""
+    from moejax.runtime.sampling import Sampling
+
+    sampling = vars(Sampling(temperature, top_k, top_p, min_p, seed))
+    with progress_bar() as progress:
+        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+    if loaded.tokenizer.template is None:
+        raise InputError(f"{model} has no chat template; use `moejax generate`")
+    context = loaded.new_context(gate)
+    opening = [{"role": "system", "content": system}] if system else []
+    messages = opening
+    while (line := _ask()) not in (None, "/exit"):
+        if line == "/clear":
+            messages = opening
+        elif line:
+            asked = [*messages, {"role": "user", "content": line}]
+            try:
+                reply = loaded.stream(asked, gate=context, max_tokens=max_tokens, **sampling)
+            except InputError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(f"error: {error} (/clear starts anew)", file=sys.stderr)
+                continue
+            _show(reply)
+            messages = [*asked, {"role": "assistant", "content": reply.text}]
+
+
+def _ask() -> str | None:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        return None
+
+
+def _show(pieces: Iterable[str]) -> None:
+    for piece in pieces:
+        print(piece, end="", flush=True)
+    print()

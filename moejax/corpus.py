@@ -1,0 +1,101 @@
+"""Users' text for evaluation and calibration: reading it, and cutting it into windows of tokens."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Int
+
+from moejax.errors import InputError
+from moejax.files import read_text
+
+# Only about this much text is tokenized for each token wanted, however long the file is.
+_CHARACTERS_PER_TOKEN = 16
+_LABELS = ("role", "from", "id", "type")
+
+
+def read_corpus(path: Path) -> str:
+    """Plain text, or JSON Lines if the name says so or the first line is a JSON object."""
+    text = read_text(path)
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_object(text):
+        lines = enumerate(text.split("\n"), start=1)
+        rows = (_row_text(path, number, line) for number, line in lines if line.strip())
+        text = "\n\n".join(filter(None, rows))
+    if not text.strip():
+        raise InputError(f"{path} has no text; give plain text, or JSON Lines with a text field")
+    return text
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _row_text(path: Path, number: int, line: str) -> str:
+    try:
+        return "\n".join(_strings(json.loads(line)))
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path}, line {number}, is not JSON ({getattr(error, 'msg', 'nested too deeply')});"
+            " JSON Lines has one whole value on each line"
+        ) from None
+
+
+def _strings(value: Any) -> Iterator[str]:
+    """A row's `text` field or, without one, all its strings but labels and ids."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, dict):
+        fields = {key.lower(): item for key, item in value.items()}
+        for key in ["text"] if "text" in fields else fields:
+            if key not in _LABELS and not key.endswith("_id"):
+                yield from _strings(fields[key])
+
+
+def parse_token_ids(text: str) -> list[int]:
+    """Whole numbers between commas or spaces, with or without brackets."""
+    words = text.strip().strip("[]").replace(",", " ").split()
+    for word in words:
+        if not re.fullmatch(r"-?[0-9]{1,18}", word):
+            raise InputError(f"expected token ids, such as 1,2,3, but found {word[:40]!r}")
+    return [int(word) for word in words]
+
+
+def cut_windows(
+    text: str | Sequence[int] | ArrayLike,
+    encode: Callable[[str], Sequence[int]],
+    count: int,
+    size: int,
+    *,
+    spread: bool = False,
+) -> Int[np.ndarray, "windows size"]:
+    """Up to `count` windows of `size` tokens: the first ones, or ones `spread` over the text."""
+    if count < 1 or size < 4:
+        raise InputError("at least one window is needed, of at least 4 tokens")
+    if isinstance(text, str):
+        reach = size * _CHARACTERS_PER_TOKEN
+        stride = max(reach, len(text) // count) if spread else reach
+        excerpt = "".join(text[start : start + reach] for start in range(0, stride * count, stride))
+        ids = np.asarray(encode(excerpt))
+        if len(ids) < count * size and len(excerpt) < len(text):
+            ids = np.asarray(encode(text))
+    else:
+        ids = np.asarray(text)
+    available = len(ids) // size
+    if not available:
+        raise InputError(
+            f"the text is too short: it has {len(ids)} tokens, and at least {size} are needed"
+            f" (about {size * 3 // 4} words)"
+        )
+    windows = ids[: available * size].reshape(available, size)
+    if spread and available > count:
+        return windows[np.arange(count) * available // count]
+    return windows[:count]

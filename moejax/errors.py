@@ -1,0 +1,24 @@
+"""The one exception that moejax raises for a user's mistake."""
+
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class InputError(ValueError):
+    """Something given to moejax cannot be used. The message names the cause."""
+
+
+def validated(kind: type[T], data: Any, origin: object) -> T:
+    """Builds a pydantic model or a dataclass from parsed data, or names the first bad field."""
+    import pydantic  # Not at the top: `moejax --help` imports this module.
+
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(data)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        if first["type"] == "missing":
+            raise InputError(f"{origin}: {field} is missing") from None
+        found = f"{field} = {first['input']!r:.60} is not supported: " if field else ""
+        raise InputError(f"{origin}: {found}{first['msg'].removeprefix('Value error, ')}") from None

@@ -1,0 +1,130 @@
+"""How close a model's predictions are to the original's, by llama.cpp's protocol.
+
+The text is cut into windows that run independently, and only each window's second half is scored,
+so that every scored token has some context.
+"""
+
+import contextlib
+import dataclasses
+import io
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from moejax.errors import InputError
+from moejax.files import cache_folder, digest, write_atomically
+from moejax.progress import Progress, quietly
+from moejax.runtime.model import GateLike, Model, TokenIds
+
+_BLOCK = 32  # Neighbouring tokens' errors are correlated, so standard errors come from blocks.
+
+
+@dataclasses.dataclass(frozen=True)
+class Quality:
+    kl: float  # Mean KL from the reference to the model, in nats.
+    kl_error: float  # Its standard error.
+    perplexity: float
+    reference_perplexity: float
+    top1: float  # How often both rank the same token first.
+    mean_refined: float  # For each token and layer.
+    host_bytes_per_token: float  # Of residual and high down, read to refine one token.
+    divergences: Float[np.ndarray, "windows positions"] = dataclasses.field(repr=False)
+
+    def minus(self, other: "Quality") -> tuple[float, float]:
+        """The difference in KL on the same text, and its paired standard error."""
+        if self.divergences.shape != other.divergences.shape:
+            raise InputError("only results on the same windows can be paired")
+        return self.kl - other.kl, _standard_error(self.divergences - other.divergences)
+
+    def summary(self) -> dict[str, float]:
+        fields = {name: value for name, value in vars(self).items() if name != "divergences"}
+        return fields | {"positions": self.divergences.size}
+
+
+def evaluate(
+    model: Model,
+    text: str | TokenIds,
+    *,
+    reference: Model,
+    gate: GateLike = None,
+    phase: Literal["prefill", "decode"] = "prefill",
+    windows: int = 4,
+    window_size: int = 512,
+    progress: Progress = quietly,
+) -> Quality:
+    """Scores the first `windows` windows of a text against `reference` with every expert refined.
+
+    With `phase="decode"` the gate sees each second half as teacher-forced decode steps.
+    The reference's results are kept in the cache, so further gates cost only the model's time.
+    """
+    if phase not in ("prefill", "decode"):
+        raise InputError(f"phase must be prefill or decode, not {phase!r}")
+    check_comparable(model, reference)
+    gate = model.gate(gate)
+    cut = model.windows(text, windows, min(window_size, reference.architecture.context))
+    half = cut.shape[1] // 2
+    scores, refined = [], []
+    for done, ids in enumerate(cut):
+        progress("Evaluating", done, len(cut))
+        hidden, routing = model.engine.run(ids, gate, half if phase == "decode" else None)
+        expected = reference.engine.logits(reference_states(reference, ids)[half:-1])
+        scores.append(compare(expected, model.engine.logits(hidden[half:-1]), ids[half + 1 :]))
+        refined.append(routing.refined[:, half:-1].sum(axis=-1))
+    progress("Evaluating", len(cut), len(cut))
+    divergences, surprise, reference_surprise, agree = np.array(scores, np.float64).swapaxes(0, 1)
+    if not np.isfinite(divergences).all():
+        raise InputError("the logits are not finite: a model's weights may be damaged")
+    return Quality(
+        kl=float(divergences.mean()),
+        kl_error=_standard_error(divergences),
+        perplexity=float(np.exp(surprise.mean())),
+        reference_perplexity=float(np.exp(reference_surprise.mean())),
+        top1=float(agree.mean()),
+        mean_refined=float(np.mean(refined)),
+        host_bytes_per_token=float(np.sum(refined, axis=1).mean())
+        * model.params.mixture.pool.refinement_bytes,
+        divergences=divergences,
+    )
+
+
+def check_comparable(model: Model, reference: Model) -> None:
+    ours, theirs = model.architecture.vocabulary, reference.architecture.vocabulary
+    if ours != theirs:
+        raise InputError(
+            f"the reference is another model: its vocabulary has {theirs} tokens, not {ours}"
+        )
+
+
+def reference_states(reference: Model, ids: Int[np.ndarray, " T"]) -> Float[np.ndarray, "T D"]:
+    """The reference's final hidden states, which are far smaller to keep than its logits."""
+    key = digest("states, version 1", reference.identity, reference.engine.backend, ids.tolist())
+    path = cache_folder() / "references" / f"{key}.npy"
+    with contextlib.suppress(OSError, ValueError, EOFError):
+        return np.load(path)
+    hidden, _ = reference.engine.run(ids, reference.gate("all"))
+    np.save(buffer := io.BytesIO(), hidden)
+    with contextlib.suppress(OSError):  # Without a writable cache the next call is only slower.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, buffer.getvalue())
+    return hidden
+
+
+@jax.jit
+def compare(
+    expected: Float[Array, "T V"], actual: Float[Array, "T V"], targets: Int[Array, " T"]
+) -> Float[Array, "4 T"]:
+    """KL, the model's and the reference's surprise at the targets, and top-1 agreement."""
+    log_p, log_q = jax.nn.log_softmax(expected), jax.nn.log_softmax(actual)
+    at_targets = jnp.arange(len(targets)), targets
+    divergence = jnp.sum(jnp.exp(log_p) * (log_p - log_q), axis=-1)
+    agree = (expected.argmax(axis=-1) == actual.argmax(axis=-1)).astype(jnp.float32)
+    return jnp.stack([divergence, -log_q[at_targets], -log_p[at_targets], agree])
+
+
+def _standard_error(values: np.ndarray) -> float:
+    blocks = np.array_split(values.ravel(), max(min(values.size, 8), values.size // _BLOCK))
+    means = [block.mean() for block in blocks]
+    return float(np.std(means) / np.sqrt(max(1, len(means) - 1)))

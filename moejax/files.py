@@ -1,0 +1,59 @@
+"""Reading users' small files, writing ours safely, and where the cache is."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from moejax.errors import InputError
+
+MAX_TEXT_BYTES = 256 * 2**20
+
+
+def cache_folder() -> Path:
+    """Holds converted models and compiled programs. It is safe to delete."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("MOEJAX_CACHE") or shared / "moejax").expanduser().absolute()
+
+
+def digest(*parts: object) -> str:
+    """A short name for values whose `repr` is complete."""
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def read_text(path: Path) -> str:
+    """UTF-8 text, without a byte-order mark, and with every line ending in LF."""
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict):
+        raise InputError(f"{path} must hold a JSON object")
+    return parsed
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """After a crash, `path` has its old content or all of the new."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""One model definition, in Flax NNX, for every backend and family."""

@@ -1,0 +1,95 @@
+"""The backend protocol: how to multiply, attend and run experts.
+
+Weights reach a backend as whole stacks with an index, never as slices, which XLA would copy.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from moejax.models.architecture import Architecture
+from moejax.models.batch import Batch, Cache
+from moejax.resplit.formats import Layout, Packed
+
+# A stack of matrices [N, outputs, inputs]: packed, float32, or the bits of bfloat16 as uint16.
+Weights = Packed | Array
+Index = Int[Array, ""] | int
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ExpertPool:
+    """Every expert's weights, each stack as `Backend.map_experts` returned it.
+
+    Experts that are not split have only `gate_up` and `down`, and refining them changes nothing.
+    """
+
+    gate_up: Any
+    down: Any
+    gate_up_residual: Any = None
+    down_high: Any = None
+
+    @property
+    def refinement_bytes(self) -> int:
+        """What refining one expert reads."""
+        return sum(each.layout.nbytes for each in (self.gate_up_residual, self.down_high) if each)
+
+
+class Choices(NamedTuple):
+    """Each token's experts in one layer, where to find them, and what to do with each."""
+
+    location: Int[Array, "L E"]  # An expert's index in the pool's stacks.
+    layer: Index
+    experts: Int[Array, "T K"]
+    actions: Int[Array, "T K"]
+
+
+class Backend(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    def map_experts(self, path: Path, layout: Layout) -> Any:
+        """Maps a file of packed matrices, and returns a pytree for an `ExpertPool`."""
+
+    def new_pages(self, architecture: Architecture, count: int) -> Array:
+        """Empty pages for a `Cache`."""
+
+    def embed(self, table: Weights, ids: Int[Array, " T"]) -> Float[Array, "T D"]:
+        """Rows of a stack of one matrix."""
+
+    def rms_norm(
+        self, gains: Float[Array, "L D"], index: Index, x: Float[Array, "T D"], epsilon: float
+    ) -> tuple[Float[Array, "T D"], Float[Array, " T"]]:
+        """Returns the normalised input, and the norm it had."""
+
+    def linear(self, weights: Weights, index: Index, x: Float[Array, "T N"]) -> Float[Array, "T M"]:
+        """Multiplies by one matrix of a stack."""
+
+    def attend(
+        self,
+        cache: Cache,
+        layer: Index,
+        batch: Batch,
+        qkv: Float[Array, "T heads_and_kv head_dim"],
+        rotary: Float[Array, "T 2 half_dim"],
+        scale: float,
+    ) -> tuple[Float[Array, "T heads head_dim"], Cache]:
+        """Applies rotary cosines and sines, stores keys and values, and attends causally."""
+
+    def start_experts(
+        self, pool: ExpertPool, choices: Choices, x: Float[Array, "T D"], *, norms: bool
+    ) -> tuple[Float[Array, "T K gate_up"], Float[Array, "T K"] | None]:
+        """Base gate and up of the experts not skipped, and if asked the norms of their SwiGLU."""
+
+    def finish_experts(
+        self,
+        pool: ExpertPool,
+        choices: Choices,
+        x: Float[Array, "T D"],
+        gate_up: Float[Array, "T K gate_up"],
+        mixing: Float[Array, "T K"],
+    ) -> Float[Array, "T D"]:
+        """Refines the experts so marked, applies SwiGLU and down, and mixes."""

@@ -1,0 +1,64 @@
+"""What a step takes and returns: tokens, the cache of their sequences, and their routing."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from moejax.umia.base import DECODE, REFINE
+
+PAGE = 128
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Cache:
+    """Keys and values of S sequences, in pages of `PAGE` positions."""
+
+    pages: Array  # [layers, kv_heads, pages, ...]; the backend chooses the rest.
+    page_table: Int[Array, "S P"]
+    lengths: Int[Array, " S"]
+
+    @property
+    def capacity(self) -> int:
+        """Positions that each sequence can hold."""
+        return self.page_table.shape[1] * PAGE
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """T tokens of any sequences. Each sees its sequence's cache up to its own position."""
+
+    ids: Int[Array, " T"]
+    sequence: Int[Array, " T"]  # Negative marks padding, which changes nothing.
+    position: Int[Array, " T"]
+    phase: Int[Array, " T"]  # PREFILL or DECODE; only gates look at it.
+    outputs: Int[Array, " N"] | None = None  # The tokens whose logits are wanted; default all.
+
+    @classmethod
+    def continuing(cls, cache: Cache, ids: Int[Array, " S"]) -> "Batch":
+        """One decode token for each sequence of the cache."""
+        ids = jnp.asarray(ids, jnp.int32)
+        if ids.shape != cache.lengths.shape:
+            raise ValueError(
+                f"expected one token for each of the cache's {len(cache.lengths)} sequences,"
+                f" not an array of shape {ids.shape}"
+            )
+        sequences = jnp.arange(len(ids), dtype=jnp.int32)
+        return cls(ids, sequences, cache.lengths, jnp.full_like(ids, DECODE))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Routing:
+    """What the router and the gate chose, in the L layers that have experts."""
+
+    experts: Int[Array, "L T K"]
+    weights: Float[Array, "L T K"]
+    actions: Int[Array, "L T K"]
+
+    @property
+    def refined(self) -> Bool[Array, "L T K"]:
+        return self.actions == REFINE

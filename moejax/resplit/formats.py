@@ -1,0 +1,125 @@
+"""The packed weight format and its plain decoder. docs/formats.md describes the bytes."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt8
+
+from moejax.resplit.rotation import GROUP
+
+TILE_ROWS = 16
+_LINE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Plane:
+    """A bit stream with `half_bits / 2` bits for each weight.
+
+    A weight's level is `tables[column % 2][window]`, where the window is the last four bits of the
+    stream up to and including its own. Windows overlap, which makes the stream a trellis code.
+    """
+
+    half_bits: int
+    tables: tuple[tuple[int, ...], tuple[int, ...]]
+
+    @property
+    def group_bytes(self) -> int:
+        """Bytes for one group of one tile."""
+        return self.half_bits * TILE_ROWS * GROUP // 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Format:
+    """A rotated weight is its group's scale times the sum of its planes' levels, less `zero`."""
+
+    planes: tuple[Plane, ...]
+    zero: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """The shape and format of a packed matrix, which maps `columns` inputs to `rows` outputs."""
+
+    rows: int
+    columns: int
+    format: Format
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.rows // TILE_ROWS)
+
+    @property
+    def groups(self) -> int:
+        return -(-self.columns // GROUP)
+
+    @property
+    def scale_bytes(self) -> int:
+        """Bytes at the head of a tile that hold its scales, padded to whole cache lines."""
+        return -(-self.groups * TILE_ROWS * 2 // _LINE) * _LINE
+
+    @property
+    def tile_bytes(self) -> int:
+        return self.scale_bytes + self.groups * sum(p.group_bytes for p in self.format.planes)
+
+    @property
+    def nbytes(self) -> int:
+        return self.tiles * self.tile_bytes
+
+    def describe(self) -> Int[np.ndarray, " 69"]:
+        """The form in which kernels take a layout."""
+        half_bits, tables = np.zeros(2), np.zeros((2, 2, 16))
+        for index, plane in enumerate(self.format.planes):
+            half_bits[index], tables[index] = plane.half_bits, plane.tables
+        fields = [self.rows, self.columns, *half_bits, self.format.zero, *tables.ravel()]
+        return np.array(fields, np.int32)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    """A stack of packed matrices in an array."""
+
+    data: UInt8[Array, "N tiles tile_bytes"]
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+
+def assemble(
+    layout: Layout, codes: Sequence[np.ndarray], scales: Float[np.ndarray, "tiles groups 16"]
+) -> UInt8[np.ndarray, "tiles tile_bytes"]:
+    """Lays out each plane's codes, [tiles, groups, bytes], and their bfloat16 scales as tiles."""
+    tiles = np.zeros((len(scales), layout.tile_bytes), np.uint8)
+    header = scales.reshape(len(scales), -1).view(np.uint8)
+    tiles[:, : header.shape[1]] = header
+    tiles[:, layout.scale_bytes :] = np.concatenate(codes, axis=-1).reshape(len(scales), -1)
+    return tiles
+
+
+def windows(codes: UInt8[Array, "tiles groups bytes"]) -> UInt8[Array, "tiles 16 groups 128"]:
+    """Each weight's window into one plane."""
+    tiles, groups, size = codes.shape
+    # Line n holds byte n of each quarter of each row's stream. A stream starts after zeros.
+    lines = codes.reshape(tiles, groups, size // _LINE, TILE_ROWS, 4)
+    streams = lines.transpose(0, 3, 1, 4, 2).reshape(tiles, TILE_ROWS, groups, -1)
+    streams = jnp.pad(streams, [(0, 0)] * 3 + [(1, 1)]).astype(jnp.uint16)
+    pairs = streams[..., :-1] | streams[..., 1:] << 8
+    first_bit = 8 + np.arange(1, GROUP + 1) * (size // GROUP) // 2 - 4
+    shifts = (first_bit % 8).astype(np.uint16)[None, None, None]
+    return (pairs[..., first_bit // 8] >> shifts & 15).astype(jnp.uint8)
+
+
+def decode(layout: Layout, tiles: UInt8[Array, "tiles tile_bytes"]) -> Float[Array, "R N"]:
+    """The rotated weights that some tiles hold, padding included."""
+    count, groups = len(tiles), layout.groups
+    header = tiles[:, : groups * TILE_ROWS * 2].reshape(count, groups, TILE_ROWS, 2)
+    scales = jax.lax.bitcast_convert_type(header, jnp.bfloat16).astype(jnp.float32)
+    codes = tiles[:, layout.scale_bytes :].reshape(count, groups, -1)
+    parity = (np.arange(GROUP) % 2 * 16).astype(np.uint8)[None, None, None]
+    levels, start = jnp.float32(-layout.format.zero), 0
+    for plane in layout.format.planes:
+        table = jnp.array(plane.tables, jnp.float32).ravel()
+        levels += table[parity + windows(codes[..., start : start + plane.group_bytes])]
+        start += plane.group_bytes
+    return (levels * scales.swapaxes(1, 2)[..., None]).reshape(count * TILE_ROWS, -1)

@@ -1,0 +1,72 @@
+"""A recipe says how many bits each kind of weight gets."""
+
+import tomllib
+from importlib import resources
+from pathlib import Path
+from typing import Literal, Self
+
+import pydantic
+
+from moejax.errors import InputError, validated
+from moejax.files import read_text
+from moejax.resplit.codebooks import Codebook, codebooks
+
+
+class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """Bits for each weight, without the 0.125 that scales add. docs/formats.md lists the choices."""
+
+    version: Literal[1] = 1
+    base: float  # Gate and up, for every expert.
+    residual: float | None = None  # Gate and up, for refined experts. None leaves experts unsplit.
+    down_low: float
+    down_high: float | None = None
+    dense: float  # Attention, and the SwiGLU of dense layers.
+    vocabulary: float  # The embedding and the output head.
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.residual is None) != (self.down_high is None):
+            raise ValueError("give both residual and down_high, or neither")
+        for stack in ("gate_up", "down", "qkv", "head"):
+            self.codebooks(stack)
+        return self
+
+    def codebooks(self, stack: str) -> dict[tuple[str, ...], Codebook]:
+        """How to round one of the model's stacks: each codebook, by the stored stacks it yields."""
+        if stack == "gate_up" and self.residual is not None:
+            return {("gate_up", "gate_up_residual"): _codebook(self.base, self.residual)}
+        if stack == "down" and self.down_high is not None:
+            return {("down",): _codebook(self.down_low), ("down_high",): _codebook(self.down_high)}
+        bits = {
+            "gate_up": self.base,
+            "down": self.down_low,
+            "embedding": self.vocabulary,
+            "head": self.vocabulary,
+        }
+        return {(stack,): _codebook(bits.get(stack, self.dense))}
+
+
+def _codebook(*bits: float) -> Codebook:
+    name = "+".join(f"{part:g}" for part in bits)
+    if name not in codebooks():
+        alike = [other for other in codebooks() if other.count("+") == name.count("+")]
+        raise ValueError(f"there is no format of {name} bits; choose from {', '.join(alike)}")
+    return codebooks()[name]
+
+
+def load_recipe(name: str | Path) -> Recipe:
+    """A shipped recipe by its name, or a user's by the path of its TOML file."""
+    folder = resources.files("moejax.configs") / "recipes"
+    shipped = {file.name.removesuffix(".toml"): file for file in folder.iterdir()}
+    if str(name).lower() in shipped:
+        text = shipped[str(name).lower()].read_text(encoding="utf-8")
+    elif Path(name).exists():
+        text = read_text(Path(name))
+    else:
+        raise InputError(
+            f"no recipe {str(name)!r}; choose {', '.join(sorted(shipped))}, or a TOML file"
+        )
+    try:
+        return validated(Recipe, tomllib.loads(text), name)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{name} is not valid TOML: {error}") from None

@@ -1,0 +1,1 @@
+"""Backends, the loaded model, and generation."""

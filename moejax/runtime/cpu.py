@@ -1,0 +1,137 @@
+"""The `cpu` backend: every sum runs in the SIMD kernels, in an order that no batch can change."""
+
+import dataclasses
+from pathlib import Path
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from host_ffi import Host, Mapping
+from moejax.models.architecture import Architecture
+from moejax.models.backend import Choices, ExpertPool, Index, Weights
+from moejax.models.batch import PAGE, Batch, Cache
+from moejax.resplit.formats import Layout, Packed
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Mapped:
+    """A stack of packed matrices in the host pool.
+
+    Programs take only its handle, as an array, so one compiled program serves every process.
+    The mapping is part of the pytree's structure, and so lives as long as they do.
+    """
+
+    handle: Int[Array, " 1"]
+    layout: Layout = dataclasses.field(metadata={"static": True})
+    mapping: Mapping = dataclasses.field(metadata={"static": True})
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _ints(*values: Array | int) -> list[Array]:
+    return [jnp.asarray(value, jnp.int32) for value in values]
+
+
+def _operands(choices: Choices) -> list[Array]:
+    *indices, actions = choices
+    return [*_ints(*indices), jnp.asarray(actions, jnp.int8)]
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuBackend:
+    """Implements `Backend` for split stores."""
+
+    host: Host
+    name: ClassVar[str] = "cpu"
+
+    def map_experts(self, path: Path, layout: Layout) -> Mapped:
+        mapping = Mapping(path)
+        return Mapped(jax.device_put(mapping.handle), layout, mapping)
+
+    def new_pages(self, architecture: Architecture, count: int) -> Array:
+        # The bits of float16: XLA's CPU backend would widen and copy a float16 array.
+        attention = architecture.attention
+        width = -(-attention.head_dim // 16) * 16
+        shape = (architecture.depth, attention.kv_heads, count, 2, PAGE, width)
+        return jnp.zeros(shape, jnp.uint16)
+
+    def embed(self, table: Weights, ids: Array) -> Array:
+        assert isinstance(table, Packed)
+        result = _floats(len(ids), table.layout.columns)
+        return self.host.call(
+            "embed", result, table.data, *_ints(ids), format=table.layout.describe()
+        )
+
+    def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
+        results = _floats(*x.shape), _floats(len(x))
+        return self.host.call(
+            "rms_norm", results, gains, *_ints(index), x, epsilon=np.float32(epsilon)
+        )
+
+    def linear(self, weights: Weights, index: Index, x: Array) -> Array:
+        if not isinstance(weights, Packed):
+            result = _floats(len(x), weights.shape[1])
+            return self.host.call("float_linear", result, weights, *_ints(index), x)
+        result = _floats(len(x), weights.layout.rows)
+        return self.host.call(
+            "linear", result, weights.data, *_ints(index), x, format=weights.layout.describe()
+        )
+
+    def attend(
+        self, cache: Cache, layer: Index, batch: Batch, qkv: Array, rotary: Array, scale: float
+    ) -> tuple[Array, Cache]:
+        tokens, all_heads, head_dim = qkv.shape
+        pages, heads = self.host.call(
+            "attend",
+            (cache.pages, _floats(tokens, all_heads - 2 * cache.pages.shape[1], head_dim)),
+            cache.pages,
+            *_ints(cache.page_table, layer),
+            qkv,
+            rotary,
+            *_ints(batch.sequence, batch.position),
+            in_place=True,
+            scale=np.float32(scale),
+        )
+        return heads, dataclasses.replace(cache, pages=pages)
+
+    def start_experts(
+        self, pool: ExpertPool, choices: Choices, x: Array, *, norms: bool
+    ) -> tuple[Array, Array | None]:
+        tokens, per_token = choices.experts.shape
+        base = pool.gate_up
+        gate_up, activation_norms = self.host.call(
+            "base_gate_up",
+            (_floats(tokens, per_token, base.layout.rows), _floats(tokens, per_token * norms)),
+            base.handle,
+            *_operands(choices),
+            x,
+            format=base.layout.describe(),
+        )
+        return gate_up, activation_norms if norms else None
+
+    def finish_experts(
+        self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
+    ) -> Array:
+        stacks = {"low": pool.down, "residual": pool.gate_up_residual, "high": pool.down_high}
+        formats = {
+            f"{name}_format": stack.layout.describe() if stack else np.zeros(0, np.int32)
+            for name, stack in stacks.items()
+        }
+        _, mixed = self.host.call(
+            "finish_experts",
+            (gate_up, x),
+            gate_up,
+            *[(stack or pool.down).handle for stack in stacks.values()],
+            *_operands(choices),
+            mixing,
+            x,
+            in_place=True,
+            **formats,
+        )
+        return mixed

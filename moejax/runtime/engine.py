@@ -1,0 +1,185 @@
+"""A model's pure step, and the few jitted programs that run prompts and decode with it."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from moejax.errors import InputError
+from moejax.models.backend import Backend
+from moejax.models.batch import PAGE, Batch, Cache, Routing
+from moejax.models.decoder import Decoder
+from moejax.runtime.sampling import sample
+from moejax.umia.base import DECODE, PREFILL, Gate
+
+CHUNKS = (32, 128, 512)  # Prompts run in steps of these sizes, so few programs are compiled.
+MAX_RUN = 32  # The most tokens that one call of the decode loop yields.
+
+
+class Decoded(NamedTuple):
+    """The state of the decode loop. The first `length` tokens are in the cache."""
+
+    cache: Cache
+    logits: Float[Array, " V"]
+    tokens: Int[Array, " MAX_RUN"]
+    refined: Int[Array, "MAX_RUN L"]
+    length: Int[Array, ""]
+    stopped: Bool[Array, ""]
+
+
+class Engine:
+    """Its programs belong to one model, so that dropping the model frees them and its weights."""
+
+    def __init__(self, backend: Backend, params: Decoder) -> None:
+        self.backend, self.params = backend, params
+        self.architecture = params.architecture
+        self._layers = jax.jit(
+            lambda params, cache, batch, gate: params(backend, cache, batch, gate), donate_argnums=1
+        )
+        self._head = jax.jit(lambda params, hidden: params.logits(backend, hidden))
+        self.decode = jax.jit(self._decode, donate_argnames="cache")
+
+    def step(
+        self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
+    ) -> tuple[Float[Array, "N V"], Cache, Routing]:
+        hidden, cache, routing = params(self.backend, cache, batch, gate)
+        return params.logits(self.backend, hidden), cache, routing
+
+    def new_cache(self, sequences: int, capacity: int) -> Cache:
+        if sequences < 1 or capacity < 1:
+            raise InputError("a cache needs at least one sequence and one position")
+        pages = sequences * -(-capacity // PAGE)
+        return Cache(
+            self.backend.new_pages(self.architecture, pages),
+            jax.device_put(np.arange(pages, dtype=np.int32).reshape(sequences, -1)),
+            jax.device_put(np.zeros(sequences, np.int32)),
+        )
+
+    def with_room(self, cache: Cache | None, length: int) -> Cache:
+        """A cache of one sequence that can hold `length` tokens. It grows by doubling."""
+        if cache is not None and cache.capacity >= length:
+            return cache
+        larger = self.new_cache(1, _capacity_for(length, 1024))
+        if cache is None:
+            return larger
+        pages = _copy_pages(larger.pages, cache.pages)
+        return dataclasses.replace(larger, pages=pages, lengths=cache.lengths)
+
+    def checked(self, ids: Sequence[int] | np.ndarray | Array) -> Int[np.ndarray, " T"]:
+        """Token ids as an array, once they are known to fit the vocabulary and the context."""
+        if not len(ids):
+            raise InputError("the prompt is empty")
+        array, vocabulary = np.asarray(ids), self.architecture.vocabulary
+        huge = array.dtype.kind in "Of" and all(isinstance(token, int) for token in ids)
+        if array.ndim != 1 or not (array.dtype.kind in "iu" or huge):
+            raise InputError("token ids must be one flat list of whole numbers")
+        if len(outside := array[(array < 0) | (array >= vocabulary)]):
+            raise InputError(
+                f"token id {outside[0]} is outside the vocabulary, which runs from 0 to"
+                f" {vocabulary - 1}"
+            )
+        if len(array) > self.architecture.context:
+            raise InputError(
+                f"the prompt has {len(array)} tokens, more than the model's context of"
+                f" {self.architecture.context}"
+            )
+        return array.astype(np.int32)
+
+    def feed(
+        self,
+        cache: Cache,
+        ids: Int[np.ndarray, " T"],
+        gate: Gate,
+        *,
+        sequence: int = 0,
+        start: int = 0,
+        decode_from: int | None = None,
+    ) -> Iterator[tuple[Float[np.ndarray, "C D"], Cache, Routing]]:
+        """Runs tokens that begin at position `start`, in chunks, consuming the cache given.
+
+        Yields each chunk's final hidden states, the cache after it, and its routing.
+        """
+        while len(ids):
+            # Experts skip padding, so a chunk that is half full costs little more than its tokens.
+            size = max((size for size in CHUNKS if size < 2 * len(ids)), default=CHUNKS[0])
+            count, position = min(size, len(ids)), np.arange(start, start + size, dtype=np.int32)
+            decoding = position >= (np.inf if decode_from is None else decode_from)
+            fields = (
+                np.pad(ids[:count], (0, size - count)),
+                np.where(np.arange(size) < count, sequence, -1),
+                position,
+                np.where(decoding, DECODE, PREFILL),
+            )
+            batch = Batch(*(jnp.asarray(field.astype(np.int32)) for field in fields))
+            hidden, cache, routing = self._layers(self.params, cache, batch, gate)
+            routing = Routing(*(np.asarray(each)[:, :count] for each in jax.tree.leaves(routing)))
+            yield np.asarray(hidden)[:count], cache, routing
+            ids, start = ids[count:], start + count
+
+    def run(
+        self, ids: Int[np.ndarray, " T"], gate: Gate, decode_from: int | None = None
+    ) -> tuple[Float[np.ndarray, "T D"], Routing]:
+        """The final hidden states and the routing of one whole sequence."""
+        cache = self.new_cache(1, _capacity_for(len(ids), CHUNKS[-1]))
+        hidden, _, routings = zip(
+            *self.feed(cache, ids, gate, decode_from=decode_from), strict=True
+        )
+        return np.concatenate(hidden), jax.tree.map(lambda *r: np.concatenate(r, 1), *routings)
+
+    def logits(self, hidden: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N V"]:
+        """Applies the output head."""
+        if len(hidden) == 1:
+            return np.array(self._head(self.params, hidden))
+        size = CHUNKS[1]
+        logits = np.empty((len(hidden), self.architecture.vocabulary), np.float32)
+        padded = np.pad(hidden, [(0, -len(hidden) % size), (0, 0)])
+        for start in range(0, len(hidden), size):
+            chunk = np.asarray(self._head(self.params, padded[start : start + size]))
+            logits[start : start + size] = chunk[: len(hidden) - start]
+        return logits
+
+    def _decode(
+        self,
+        params: Decoder,
+        cache: Cache,
+        logits: Float[Array, " V"],
+        gate: Gate,
+        sampling: dict[str, Array],
+        stops: Int[Array, " N"],
+        limit: Int[Array, ""],
+    ) -> Decoded:
+        """Samples and runs up to `limit` tokens of one sequence. A stop token is the last."""
+
+        def advance(state: Decoded) -> Decoded:
+            token = sample(state.logits, state.cache.lengths[0], sampling)
+            batch = Batch.continuing(state.cache, token[None])
+            logits, cache, routing = self.step(params, state.cache, batch, gate)
+            refined = routing.refined[:, 0].sum(axis=-1, dtype=jnp.int32)
+            return Decoded(
+                cache,
+                logits[0],
+                state.tokens.at[state.length].set(token),
+                state.refined.at[state.length].set(refined),
+                state.length + 1,
+                jnp.any(token == stops),
+            )
+
+        tokens = jnp.zeros(MAX_RUN, jnp.int32)
+        refined = jnp.zeros((MAX_RUN, len(self.architecture.sparse_layers)), jnp.int32)
+        state = Decoded(cache, logits, tokens, refined, jnp.int32(0), jnp.bool(False))
+        return jax.lax.while_loop(lambda s: (s.length < limit) & ~s.stopped, advance, state)
+
+
+def _capacity_for(length: int, least: int) -> int:
+    """A power of two, because each capacity is compiled for."""
+    return max(least, 1 << (length - 1).bit_length())
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _copy_pages(larger: Array, pages: Array) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(larger, pages, 0, axis=2)

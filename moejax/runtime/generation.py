@@ -1,0 +1,105 @@
+"""Generates tokens for one sequence, and streams them as text."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Collection, Iterator
+from typing import Self
+
+import jax
+import numpy as np
+from jaxtyping import Int
+
+from moejax.errors import InputError
+from moejax.models.batch import Cache
+from moejax.runtime.engine import MAX_RUN, Engine
+from moejax.runtime.sampling import Sampling
+from moejax.umia.base import Gate
+
+_RUN_SECONDS = 0.1  # How long the jitted loop may keep text, and Ctrl-C, waiting.
+
+# A token, and how many experts each layer refined for it.
+Step = tuple[int, Int[np.ndarray, " L"]]
+
+
+class Context:
+    """One sequence's cache under one gate. A prompt that extends the last one reuses it."""
+
+    def __init__(self, engine: Engine, gate: Gate) -> None:
+        self._engine, self._gate = engine, gate
+        self._cache: Cache | None = None
+        self._ids: list[int] = []
+
+    def generate(
+        self, prompt: np.ndarray, max_tokens: int, sampling: Sampling, stops: Collection[int]
+    ) -> Iterator[Step]:
+        """Yields up to `max_tokens` tokens, ending after the first that is in `stops`."""
+        engine, ids = self._engine, prompt.tolist()
+        # The last token always runs again, for its logits.
+        pairs = zip(self._ids, ids[:-1], strict=False)
+        kept = next((i for i, (old, new) in enumerate(pairs) if old != new), None)
+        kept = min(len(self._ids), len(ids) - 1) if kept is None else kept
+        cache = engine.with_room(self._take_cache(), len(ids))
+        cache = dataclasses.replace(cache, lengths=jax.device_put(np.array([kept], np.int32)))
+        for chunk in engine.feed(cache, prompt[kept:], self._gate, start=kept):
+            hidden, cache, _ = chunk
+        logits = engine.logits(hidden[-1:])[0]
+
+        settings, stop_ids = sampling.arrays(), np.array([-1, *sorted(stops)], np.int32)
+        run, end, stopped = 1, len(ids) + max_tokens, False
+        while len(ids) < end and not stopped:
+            if not np.isfinite(logits).all():
+                raise InputError("the model's logits are not finite: its weights may be damaged")
+            run, started = min(run, end - len(ids)), time.perf_counter()
+            cache = engine.with_room(self._take_cache() or cache, len(ids) + run)
+            cache, *results = engine.decode(
+                engine.params, cache, logits, self._gate, settings, stop_ids, np.int32(run)
+            )
+            logits, tokens, refined, count, stopped = map(np.asarray, results)
+            run = int(np.clip(_RUN_SECONDS * count / (time.perf_counter() - started), 1, MAX_RUN))
+            ids += tokens[:count].tolist()
+            self._cache, self._ids = cache, ids
+            yield from zip(tokens[:count].tolist(), refined, strict=False)
+
+    def _take_cache(self) -> Cache | None:
+        """A program consumes its cache, so an interrupted one must not leave it here."""
+        cache, self._cache, self._ids = self._cache, None, []
+        return cache
+
+
+class Completion:
+    """A reply in the making. Iterating it generates, and yields text in whole characters."""
+
+    def __init__(
+        self, steps: Iterator[Step], stops: Collection[int], decode: Callable[[int], str]
+    ) -> None:
+        self._steps, self._stops, self._decode = steps, stops, decode
+        self._refined: list[np.ndarray] = []
+        self.text = ""
+        self.token_ids: list[int] = []  # Without the stop token.
+        self.stopped = False  # By a stop token, rather than at the length limit.
+
+    def __iter__(self) -> Iterator[str]:
+        for token, refined in self._steps:
+            self._refined.append(refined)
+            if token in self._stops:
+                self.stopped = True
+                return
+            self.token_ids.append(token)
+            if piece := self._decode(token):
+                self.text += piece
+                yield piece
+
+    def finish(self) -> Self:
+        """Generates whatever is left."""
+        for _ in self:
+            pass
+        return self
+
+    @property
+    def refined(self) -> Int[np.ndarray, "steps L"]:
+        """Experts refined for each generated token, a stop token included, in each layer."""
+        return np.array(self._refined)
+
+    @property
+    def mean_refined(self) -> float:
+        return float(self.refined.mean()) if self._refined else 0.0

@@ -1,0 +1,195 @@
+"""A loaded model: what `moejax.load` returns."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast, overload
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from moejax.corpus import cut_windows, parse_token_ids
+from moejax.errors import InputError
+from moejax.models.backend import Backend
+from moejax.models.batch import Batch, Cache, Routing
+from moejax.models.decoder import Decoder
+from moejax.runtime.engine import Engine
+from moejax.runtime.generation import Completion, Context
+from moejax.runtime.sampling import Sampling
+from moejax.runtime.tokenizer import Messages, Tokenizer, stop_tokens
+from moejax.umia.base import Candidates, Function, Gate, as_pytree
+from moejax.umia.names import parse_gate
+
+GateLike = str | Gate | Callable[[Candidates], Array] | None
+TokenIds = Sequence[int] | np.ndarray | Array
+Prompt = str | Messages | TokenIds
+
+DEFAULT_MAX_TOKENS = 512
+# No tokenizer packs more characters than this into a token, on average.
+_MAX_CHARACTERS_PER_TOKEN = 256
+
+
+class Model:
+    """Wherever a gate is taken, it may be a name, a `Gate`, a function, or None for the default."""
+
+    def __init__(self, folder: Path, identity: str, backend: Backend, params: Decoder) -> None:
+        self.folder = folder
+        self.identity = identity  # Differs between models whose weights do.
+        self.engine = Engine(backend, params)
+        self.architecture = params.architecture
+
+    @property
+    def params(self) -> Decoder:
+        """All weights, as a pytree. Pass it to jitted functions rather than closing over it."""
+        return self.engine.params
+
+    @property
+    def backend(self) -> str:
+        return self.engine.backend.name
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return (self.folder / "tokenizer.json").exists()
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        if not self.has_tokenizer:
+            raise InputError(f"{self.folder} has no tokenizer.json, so it runs only on token ids")
+        return Tokenizer(self.folder)
+
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return stop_tokens(self.folder, self.tokenizer if self.has_tokenizer else None)
+
+    @property
+    def default_gate(self) -> str:
+        return "all"
+
+    def gate(self, gate: GateLike = None) -> Gate:
+        """A gate as a pytree, which can be an argument of a jitted function."""
+        if gate is None or isinstance(gate, str):
+            return parse_gate(
+                self.default_gate if gate is None else gate, self.architecture.experts.per_token
+            )
+        if not callable(gate):
+            raise InputError(f"a gate is a name, a Gate or a function, not {gate!r}")
+        return gate if isinstance(gate, Gate) else Function(as_pytree(gate))
+
+    def new_cache(self, sequences: int = 1, capacity: int = 1024) -> Cache:
+        """An empty cache in which each sequence can hold at least `capacity` tokens."""
+        return self.engine.new_cache(sequences, capacity)
+
+    def step(
+        self, params: Decoder, cache: Cache, tokens: Batch | Int[Array, " S"], gate: GateLike = None
+    ) -> tuple[Float[Array, "N V"], Cache, Routing]:
+        """One pure step, for use under `jit` and `scan`. Donate the cache, or it is copied.
+
+        `tokens` is the next token of every sequence in the cache, or any `Batch`.
+        """
+        batch = tokens if isinstance(tokens, Batch) else Batch.continuing(cache, tokens)
+        return self.engine.step(params, cache, batch, self.gate(gate))
+
+    def prefill(
+        self, cache: Cache, prompts: Sequence[Prompt], gate: GateLike = None
+    ) -> tuple[Float[np.ndarray, "S V"], Cache]:
+        """Appends a prompt to each sequence, consuming `cache`. Returns each one's next logits."""
+        lengths, gate = np.array(cache.lengths), self.gate(gate)
+        if isinstance(prompts, str) or len(prompts) != len(lengths):
+            raise InputError(f"give a list of {len(lengths)} prompts, one for each sequence")
+        encoded = [self.encode(prompt) for prompt in prompts]
+        if (longest := max(lengths + [len(ids) for ids in encoded])) > cache.capacity:
+            raise InputError(f"{longest} tokens do not fit a cache of capacity {cache.capacity}")
+        logits = []
+        for index, ids in enumerate(encoded):
+            for chunk in self.engine.feed(cache, ids, gate, sequence=index, start=lengths[index]):
+                hidden, cache, _ = chunk
+            logits.append(self.engine.logits(hidden[-1:])[0])
+        return np.stack(logits), cache
+
+    def logits(
+        self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
+    ) -> Float[np.ndarray, "T V"]:
+        """The logits after each token. Gates see those from `decode_from` on as decode steps."""
+        hidden, _ = self.engine.run(self.engine.checked(token_ids), self.gate(gate), decode_from)
+        return self.engine.logits(hidden)
+
+    def tokenize(self, text: str, *, chat: bool = False) -> list[int]:
+        """With `chat`, the text is a user's message in the model's template, if it has one.
+
+        A model without a tokenizer reads the text as token ids, such as "1,2,3".
+        """
+        if not self.has_tokenizer:
+            try:
+                return parse_token_ids(text)
+            except InputError as error:
+                raise InputError(f"the model has no tokenizer.json, so it {error}") from None
+        if not text:
+            return []
+        if chat and self.tokenizer.template is not None:
+            return self.tokenizer.encode_chat([{"role": "user", "content": text}])
+        return self.tokenizer.encode(text)
+
+    def encode(self, prompt: Prompt, *, chat: bool = True) -> Int[np.ndarray, " T"]:
+        """The token ids of a prompt, checked against the vocabulary and the context."""
+        if isinstance(prompt, str):
+            if len(prompt) > self.architecture.context * _MAX_CHARACTERS_PER_TOKEN:
+                raise InputError(
+                    f"the prompt's {len(prompt)} characters are more than the model's context of"
+                    f" {self.architecture.context} tokens can hold"
+                )
+            prompt = self.tokenize(prompt, chat=chat)
+        elif _is_messages(prompt):
+            prompt = self.tokenizer.encode_chat(cast(Messages, prompt))
+        return self.engine.checked(cast(TokenIds, prompt))
+
+    def windows(
+        self, text: str | TokenIds, count: int, size: int, *, spread: bool = False
+    ) -> Int[np.ndarray, "windows size"]:
+        """Up to `count` windows of a text, each no longer than the context."""
+        size = min(size, self.architecture.context)
+        cut = cut_windows(text, self.tokenize, count, size, spread=spread)
+        return np.stack([self.engine.checked(ids) for ids in cut])
+
+    def new_context(self, gate: GateLike = None) -> Context:
+        """Pass it to `stream` in place of a gate, and a conversation's earlier turns are kept."""
+        return Context(self.engine, self.gate(gate))
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        gate: GateLike | Context = None,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        chat: bool = True,
+        ignore_stop: bool = False,
+        **sampling: Any,
+    ) -> Completion:
+        """Starts a reply, which ends at a stop token, at `max_tokens` or with the context.
+
+        `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`; the default is greedy.
+        """
+        if max_tokens < 1:
+            raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
+        ids = self.encode(prompt, chat=chat)
+        if len(ids) == self.architecture.context:
+            raise InputError(f"the prompt fills the model's context of {len(ids)} tokens")
+        context = gate if isinstance(gate, Context) else self.new_context(gate)
+        stops = frozenset() if ignore_stop else self.stop_tokens
+        limit = min(max_tokens, self.architecture.context - len(ids))
+        steps = context.generate(ids, limit, Sampling(**sampling), stops)
+        decode = self.tokenizer.decoder(ids.tolist()) if self.has_tokenizer else lambda _: ""
+        return Completion(steps, stops, decode)
+
+    @overload
+    def generate(self, prompt: str | Messages, **options: Any) -> str: ...
+    @overload
+    def generate(self, prompt: TokenIds, **options: Any) -> list[int]: ...
+    def generate(self, prompt: Prompt, **options: Any) -> str | list[int]:
+        """A whole reply: text for text or messages, ids for ids. `options` are those of `stream`."""
+        completion = self.stream(prompt, **options).finish()
+        is_text = isinstance(prompt, str) or _is_messages(prompt)
+        return completion.text if is_text else completion.token_ids
+
+
+def _is_messages(prompt: Prompt) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)

@@ -1,0 +1,180 @@
+"""The `reference` backend: plain, differentiable JAX in float32. It is every other backend's twin."""
+
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from moejax.models.architecture import Architecture
+from moejax.models.backend import Choices, ExpertPool, Index, Weights
+from moejax.models.batch import PAGE, Batch, Cache
+from moejax.models.layers import swiglu
+from moejax.resplit.formats import TILE_ROWS, Layout, Packed, decode
+from moejax.resplit.rotation import GROUP, rotate, unrotate
+from moejax.umia.base import REFINE, SKIP
+
+
+@dataclasses.dataclass(frozen=True)
+class ReferenceBackend:
+    """Implements `Backend` for split stores and for unquantized checkpoints.
+
+    With `emulate_rounding` it rounds activations to int8 and the cache to float16, as `cpu` does;
+    gradients pass straight through. A token id or position out of range gives NaN.
+    """
+
+    emulate_rounding: bool = False
+    name: ClassVar[str] = "reference"
+
+    def map_experts(self, path: Path, layout: Layout) -> Packed:
+        data = np.memmap(path, np.uint8, "r").reshape(-1, layout.tiles, layout.tile_bytes)
+        return Packed(jax.device_put(data), layout)
+
+    def new_pages(self, architecture: Architecture, count: int) -> Array:
+        attention = architecture.attention
+        shape = (architecture.depth, attention.kv_heads, count, 2, PAGE, attention.head_dim)
+        return jnp.zeros(shape, jnp.float32)
+
+    def embed(self, table: Weights, ids: Array) -> Array:
+        if isinstance(table, Packed):
+            count, tiles = table.layout.rows, table.data[0, ids // TILE_ROWS]
+            rows = decode(table.layout, tiles)[jnp.arange(len(ids)) * TILE_ROWS + ids % TILE_ROWS]
+            rows = unrotate(rows, table.layout.columns)
+        else:
+            count, rows = table.shape[1], _widen(table[0, ids])
+        return jnp.where(((ids >= 0) & (ids < count))[:, None], rows, jnp.nan)
+
+    def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
+        squares = jnp.sum(x * x, axis=-1, keepdims=True)
+        normalised = x * jax.lax.rsqrt(squares / x.shape[-1] + epsilon)
+        return normalised * gains[index][None], jnp.sqrt(jax.lax.stop_gradient(squares[:, 0]))
+
+    def linear(self, weights: Weights, index: Index, x: Array) -> Array:
+        if isinstance(weights, Packed):
+            matrix = decode(weights.layout, weights.data[index])[: weights.layout.rows]
+            x = _through(rotate(x), _round_to_int8) if self.emulate_rounding else rotate(x)
+        else:
+            matrix = _widen(weights[index])
+        return jnp.einsum("tn,mn->tm", x, matrix, precision="highest")
+
+    def attend(
+        self, cache: Cache, layer: Index, batch: Batch, qkv: Array, rotary: Array, scale: float
+    ) -> tuple[Array, Cache]:
+        _, kv_heads, page_count, _, _, head_dim = cache.pages.shape
+        queries, keys, values = qkv[:, : -2 * kv_heads], *jnp.split(qkv[:, -2 * kv_heads :], 2, 1)
+        entries = jnp.stack([_apply_rotary(keys, rotary), values], axis=2)
+        if self.emulate_rounding:
+            entries = _through(entries, _round_to_float16)
+
+        live, table = batch.sequence >= 0, cache.page_table[batch.sequence]
+        fits = (batch.position >= 0) & (batch.position < cache.capacity)
+        fits &= batch.sequence < len(cache.page_table)
+        page = table[jnp.arange(len(table)), batch.position // PAGE]
+        page = jnp.where(live & fits, page, page_count)
+        pages = cache.pages.at[layer, :, page, :, batch.position % PAGE].set(entries, mode="drop")
+
+        # Every token scores every page, and masks those that are not in its sequence's past.
+        starts = jnp.full((len(table), page_count), cache.capacity)
+        starts = starts.at[jnp.arange(len(table))[:, None], table].min(
+            jnp.arange(0, cache.capacity, PAGE)[None]
+        )
+        positions = (starts[:, :, None] + jnp.arange(PAGE)[None, None]).reshape(len(table), -1)
+        visible = (positions <= batch.position[:, None])[None, :, None]
+        keys, values = (pages[layer, :, :, i].reshape(kv_heads, -1, head_dim) for i in (0, 1))
+        queries = _apply_rotary(queries, rotary).reshape(len(table), kv_heads, -1, head_dim)
+        scores = jnp.einsum("thgd,hcd->htgc", queries * scale, keys, precision="highest")
+        weights = jax.nn.softmax(scores, where=visible)
+        heads = jnp.einsum("htgc,hcd->thgd", weights, values, precision="highest")
+        heads = jnp.where(fits[:, None, None], heads.reshape(len(table), -1, head_dim), jnp.nan)
+        return jnp.where(live[:, None, None], heads, 0), dataclasses.replace(cache, pages=pages)
+
+    def start_experts(
+        self, pool: ExpertPool, choices: Choices, x: Array, *, norms: bool
+    ) -> tuple[Array, Array | None]:
+        gate_up = self._by_expert(pool.gate_up, choices, choices.actions != SKIP, x[:, None])
+        return gate_up, jnp.linalg.norm(swiglu(gate_up), axis=-1) if norms else None
+
+    def finish_experts(
+        self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
+    ) -> Array:
+        used = choices.actions != SKIP
+        if pool.gate_up_residual is None:
+            outputs = self._by_expert(pool.down, choices, used, swiglu(gate_up))
+        else:
+            refined = choices.actions == REFINE
+            gate_up += self._by_expert(pool.gate_up_residual, choices, refined, x[:, None])
+            outputs = self._by_expert(pool.down, choices, used & ~refined, swiglu(gate_up))
+            outputs += self._by_expert(pool.down_high, choices, refined, swiglu(gate_up))
+        return jnp.sum(outputs * mixing[..., None], axis=1)
+
+    def _by_expert(
+        self, weights: Weights, choices: Choices, wanted: Bool[Array, "T K"], x: Array
+    ) -> Float[Array, "T K M"]:
+        """Multiplies each wanted choice's input by its expert's matrix. The others give zeros."""
+        locations = choices.location[choices.layer]
+        members, owners, places = _blocks(choices.experts, wanted, len(locations))
+        rows = x.reshape(-1, x.shape[-1])
+        sharing = choices.experts.size // len(rows)
+
+        def multiply(block: tuple[Array, Array]) -> Array:
+            return self.linear(weights, locations[block[1]], rows[block[0] // sharing])
+
+        def multiply_if_used(block: tuple[Array, Array]) -> Array:
+            shape = jax.eval_shape(multiply, block)
+            return jax.lax.cond(
+                block[1] < len(locations), multiply, lambda _: jnp.zeros_like(shape), block
+            )
+
+        products = jax.lax.map(multiply_if_used, (members, owners))
+        return jnp.where(wanted[..., None], products.reshape(members.size, -1)[places], 0)
+
+
+def _blocks(
+    experts: Int[Array, "T K"], wanted: Bool[Array, "T K"], count: int
+) -> tuple[Int[Array, "B size"], Int[Array, " B"], Int[Array, "T K"]]:
+    """Sorts the wanted choices into equal blocks that each have one expert.
+
+    Returns each block's choices, its expert (`count` if it is unused), and each choice's place.
+    """
+    size = min(128, -(-experts.size // count))
+    blocks = min(experts.size, experts.size // size + count)
+    chosen = (experts.reshape(-1, 1) == jnp.arange(count)[None]) & wanted.reshape(-1, 1)
+    ranks = jnp.cumsum(chosen, axis=0)
+    needed = -(-ranks[-1] // size)
+    ends = jnp.cumsum(needed)
+    places = jnp.sum(chosen * (((ends - needed) * size)[None] + ranks - 1), axis=1)
+    places = jnp.where(wanted.ravel(), places, blocks * size)
+    members = jnp.zeros(blocks * size, int).at[places].set(jnp.arange(experts.size), mode="drop")
+    owners = jnp.searchsorted(ends, jnp.arange(blocks), side="right", method="compare_all")
+    return members.reshape(blocks, size), owners, places.reshape(experts.shape)
+
+
+def _widen(weights: Array) -> Array:
+    if weights.dtype != jnp.uint16:
+        return weights
+    return jax.lax.bitcast_convert_type(weights.astype(jnp.uint32) << 16, jnp.float32)
+
+
+def _apply_rotary(x: Float[Array, "T H d"], rotary: Float[Array, "T 2 half"]) -> Array:
+    cosines, sines = rotary[:, :1], rotary[:, 1:]
+    low, high = jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([low * cosines - high * sines, high * cosines + low * sines], axis=-1)
+
+
+def _through(x: Array, rounding: Callable[[Array], Array]) -> Array:
+    fixed = jax.lax.stop_gradient(x)
+    return rounding(fixed) + (x - fixed)
+
+
+def _round_to_int8(x: Array) -> Array:
+    groups = x.reshape(-1, GROUP)
+    step = jnp.max(jnp.abs(groups), axis=1, keepdims=True) / 127
+    return (jnp.round(groups / jnp.where(step > 0, step, 1)) * step).reshape(x.shape)
+
+
+def _round_to_float16(x: Array) -> Array:
+    return jnp.clip(x, -65504, 65504).astype(jnp.float16).astype(jnp.float32)

@@ -1,0 +1,127 @@
+"""Text to tokens and back, with the model's chat template and stop tokens."""
+
+import functools
+import re
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from moejax.errors import InputError
+from moejax.files import read_json, read_text
+from moejax.runtime.template import render_chat
+
+Messages = Sequence[Mapping[str, str]]
+
+
+def _optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        self._source = read_text(folder / "tokenizer.json")
+        try:
+            self._tokenizer = self._parse()
+        except Exception as error:  # The library raises plain Exception.
+            raise InputError(f"{folder / 'tokenizer.json'} cannot be read: {error}") from None
+        settings = _optional_json(folder / "tokenizer_config.json")
+        # Special tokens are saved as strings or as objects, in either file.
+        self._special_tokens: dict[str, str] = {}
+        self.stop_tokens: set[int] = set()
+        for file in (_optional_json(folder / "special_tokens_map.json"), settings):
+            for name, value in file.items():
+                token = value.get("content") if isinstance(value, dict) else value
+                if name.endswith("_token") and isinstance(token, str):
+                    self._special_tokens[name] = token
+                    if name in ("eos_token", "eot_token"):
+                        self.stop_tokens |= {self._tokenizer.token_to_id(token)} - {None}
+        self.template = _find_template(folder, settings)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise InputError("the text is not valid Unicode; pass it as UTF-8") from None
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The prompt for the assistant's next turn.
+
+        A special token's name inside a message stays text: it cannot end a turn or forge a role.
+        """
+        if self.template is None:
+            raise InputError("the model has no chat template; give it plain text to continue")
+        added = self._tokenizer.get_added_tokens_decoder().values()
+        names = [re.escape(token.content) for token in added if token.special]
+        special, marker = re.compile("|".join(names) or "(?!)"), uuid.uuid4().hex
+        masked = []
+        for message in messages:
+            if not isinstance(message, Mapping) or not all(
+                isinstance(message.get(key), str) for key in ("role", "content")
+            ):
+                raise InputError("each message needs a role and a content, both text")
+            content = special.sub(
+                lambda match: marker + match[0].encode().hex() + marker, message["content"]
+            )
+            masked.append({**message, "content": content})
+        ids = []
+        pieces = render_chat(self.template, masked, self._special_tokens).split(marker)
+        for index, piece in enumerate(pieces):
+            if index % 2:
+                name = bytes.fromhex(piece).decode()
+                ids += self._literal.encode(name, add_special_tokens=False).ids
+            else:
+                ids += self.encode(piece, add_special_tokens=False)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(list(ids))
+
+    def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
+        """A function from each next token to its text, holding back unfinished characters.
+
+        With a `prompt`, the text continues it: some vocabularies drop a first word's space.
+        """
+        tail = list(prompt[-1:])
+        whole = "\ufffd" not in self.decode(tail)
+        stream = DecodeStream(ids=tail if whole else [], skip_special_tokens=True)
+        return lambda token: stream.step(self._tokenizer, token) or ""
+
+    def _parse(self) -> tokenizers.Tokenizer:
+        tokenizer = tokenizers.Tokenizer.from_str(self._source)
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @functools.cached_property
+    def _literal(self) -> tokenizers.Tokenizer:
+        """A twin that spells special tokens out."""
+        tokenizer = self._parse()
+        tokenizer.encode_special_tokens = True
+        return tokenizer
+
+
+def _find_template(folder: Path, settings: Mapping[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    found = _optional_json(folder / "chat_template.json").get("chat_template")
+    found = found or settings.get("chat_template")
+    if isinstance(found, list):
+        return next((each["template"] for each in found if each["name"] == "default"), None)
+    return found
+
+
+def stop_tokens(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
+    """Every token that the config, the generation config or the tokenizer says ends a reply."""
+    stops = set(tokenizer.stop_tokens) if tokenizer else set()
+    for name in ("config.json", "generation_config.json"):
+        named = _optional_json(folder / name).get("eos_token_id")
+        ids = named if isinstance(named, list) else [] if named is None else [named]
+        if not all(isinstance(token, int) for token in ids):
+            raise InputError(f"{folder / name}: eos_token_id must be a token id or a list of them")
+        stops.update(ids)
+    return frozenset(stops)

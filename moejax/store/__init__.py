@@ -1,0 +1,1 @@
+"""Reading Hugging Face checkpoints, and writing and mapping split stores."""

@@ -1,0 +1,72 @@
+"""A split store's table of contents. It is written last, so a store that has one is whole."""
+
+from pathlib import Path
+from typing import Literal
+
+import pydantic
+
+from moejax.errors import InputError, validated
+from moejax.files import read_json
+from moejax.resplit.formats import Layout
+from moejax.resplit.recipe import Recipe
+
+KIND, VERSION = "moejax split store", 1
+MANIFEST, JOURNAL, LOCK = "manifest.json", "unfinished.json", ".moejax-lock"
+DENSE, EXPERTS = "dense", "experts"
+
+
+class Origin(pydantic.BaseModel, frozen=True):
+    """Everything that decides a store's content."""
+
+    source: str  # The hub id or folder.
+    fingerprint: str
+    recipe: Recipe
+
+
+class Manifest(pydantic.BaseModel, frozen=True):
+    kind: Literal["moejax split store"]
+    version: Literal[1]
+    origin: Origin
+    experts: dict[str, Layout]  # Each is a file of matrices, ordered by layer and then expert.
+    dense: dict[str, Layout]  # Each is an array in Orbax, beside the norms and routers.
+    files: dict[str, int]  # The size of every other file.
+
+    def bits(self, *stacks: str) -> float:
+        """Stored bits for each weight of some expert stacks, scales and padding included."""
+        layouts = [self.experts[name] for name in stacks if name in self.experts]
+        weights = sum(layout.rows * layout.columns for layout in layouts)
+        return 8 * sum(layout.nbytes for layout in layouts) / max(1, weights)
+
+
+def is_store(folder: Path) -> bool:
+    """Whether a folder is meant to be a split store, even a broken or unfinished one."""
+    if any((folder / name).exists() for name in (JOURNAL, LOCK, f"{EXPERTS}/gate_up.bin")):
+        return True
+    manifest = folder / MANIFEST
+    return manifest.is_file() and KIND.encode() in manifest.read_bytes()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Reads a store's manifest, and checks that every file it lists is there in full."""
+    if not (folder / MANIFEST).exists():
+        raise InputError(
+            f"{folder} is a half-written store; run the same `moejax convert` again to finish it"
+        )
+    data = read_json(folder / MANIFEST)
+    if isinstance(version := data.get("version"), int) and version > VERSION:
+        raise InputError(
+            f"{folder} is a version {version} store, from a newer moejax; this one reads up to"
+            f" version {VERSION}, so upgrade it"
+        )
+    manifest = validated(Manifest, data, folder / MANIFEST)
+    for name, size in manifest.files.items():
+        if not (folder / name).is_file():
+            raise damaged(folder, f"{name} is missing")
+        # Users may edit the settings and the chat template, which lie at the top.
+        if "/" in name and (found := (folder / name).stat().st_size) != size:
+            raise damaged(folder, f"{name} is truncated or altered ({found} bytes, not {size})")
+    return manifest
+
+
+def damaged(folder: Path, problem: str) -> InputError:
+    return InputError(f"the store {folder} is damaged: {problem}; delete it and convert again")

@@ -1,0 +1,62 @@
+"""Opens a split store."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from moejax.files import read_json
+from moejax.models.backend import Backend, ExpertPool
+from moejax.models.decoder import Decoder
+from moejax.models.families import family_of
+from moejax.resplit.formats import Packed
+from moejax.store.arrays import load_arrays
+from moejax.store.manifest import DENSE, EXPERTS, damaged, read_manifest
+
+
+class SplitStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.manifest = read_manifest(folder)
+        config = read_json(folder / "config.json")
+        self.architecture = family_of(config).architecture(config)
+
+    def summary(self) -> dict[str, Any]:
+        """Bits for each weight are those that the files hold, scales and padding included."""
+        manifest, stacks = self.manifest, self.architecture.stacks
+        dense = [(stacks[name].count, layout) for name, layout in manifest.dense.items()]
+        dense_weights = sum(count * layout.rows * layout.columns for count, layout in dense)
+        return {
+            "path": str(self.folder),
+            "base_bits": manifest.bits("gate_up", "down"),
+            "residual_bits": manifest.bits("gate_up_residual"),
+            "high_down_bits": manifest.bits("down_high"),
+            "dense_bits": 8 * sum(count * layout.nbytes for count, layout in dense) / dense_weights,
+            "bytes": sum(manifest.files.values()),
+        }
+
+    def load(self, backend: Backend) -> Decoder:
+        """Reads the dense weights, and has the backend map the experts."""
+        try:
+            arrays = load_arrays(self.folder / DENSE)
+        except Exception as error:  # Orbax raises plain Exception for data it cannot read.
+            raise damaged(self.folder, "its dense weights cannot be read") from error
+        weights: dict[str, Any] = {}
+        for name, stack in self.architecture.stacks.items():
+            layout = self.manifest.experts.get(name) or self.manifest.dense.get(name)
+            if stack.kind == "expert":
+                size = self.manifest.files.get(f"{EXPERTS}/{name}.bin")
+                fits = layout is not None and size == stack.count * layout.nbytes
+            else:
+                entry = stack.shape if layout is None else (layout.tiles, layout.tile_bytes)
+                fits = name in arrays and arrays[name].shape == (stack.count, *entry)
+            if not fits or (layout and (layout.rows, layout.columns) != stack.shape):
+                raise damaged(self.folder, f"its {name} weights do not match config.json")
+            if stack.kind != "expert":
+                data = jax.device_put(arrays.pop(name))
+                weights[name] = data if layout is None else Packed(data, layout)
+        pool = {
+            name: backend.map_experts(self.folder / EXPERTS / f"{name}.bin", layout)
+            for name, layout in self.manifest.experts.items()
+        }
+        return Decoder(self.architecture, weights, ExpertPool(**pool))

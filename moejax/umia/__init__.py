@@ -1,0 +1,1 @@
+"""UMIA: gates, which choose for each token and layer the experts to refine."""
