@@ -51,7 +51,7 @@ class Fit:
     def round(
         self, levels: np.ndarray, weights: np.ndarray, attempts: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the entry of the flattened levels that each plane chose, and each weight's scale."""
+        """Returns each plane's choices among the flattened levels, and each weight's scale."""
         codes, scales = round_weights(
             host,
             weights,

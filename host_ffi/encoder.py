@@ -42,7 +42,7 @@ def round_weights(
     """Rounds whole tiles and groups of rotated weights; `Rounding` in kernels.h has the settings.
 
     `feedback[i, j]` is how far column i's error moves the target of a column j in a later block.
-    Returns each plane's codes, uint8 [tiles, groups, bytes], and bfloat16 scales [tiles, groups, 16].
+    Returns each plane's codes [tiles, groups, bytes], and bfloat16 scales [tiles, groups, 16].
     """
     rows, columns = weights.shape
     if rows % _TILE_ROWS or columns % _GROUP:

@@ -72,7 +72,7 @@ class Host:
     def call(
         self, handler: str, results: Any, *operands: Any, in_place: bool = False, **attributes: Any
     ) -> Any:
-        """Calls a handler of csrc/handlers.cc. `in_place` makes the first operand the first result."""
+        """Calls a handler of csrc/handlers.cc. `in_place` aliases the first operand and result."""
         aliases = {0: 0} if in_place else None
         call = jax.ffi.ffi_call(
             f"moejax_{handler}", results, input_output_aliases=aliases, vmap_method="sequential"

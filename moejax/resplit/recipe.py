@@ -13,7 +13,7 @@ from moejax.resplit.codebooks import Codebook, codebooks
 
 
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
-    """Bits for each weight, without the 0.125 that scales add. docs/formats.md lists the choices."""
+    """Bits for each weight, without the 0.125 that scales add."""
 
     version: Literal[1] = 1
     base: float  # Gate and up, for every expert.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -117,7 +118,7 @@ class Engine:
             )
             batch = Batch(*(jnp.asarray(field.astype(np.int32)) for field in fields))
             hidden, cache, routing = self._layers(self.params, cache, batch, gate)
-            routing = Routing(*(np.asarray(each)[:, :count] for each in jax.tree.leaves(routing)))
+            routing = jax.tree.map(operator.itemgetter(np.s_[:, :count]), jax.device_get(routing))
             yield np.asarray(hidden)[:count], cache, routing
             ids, start = ids[count:], start + count
 

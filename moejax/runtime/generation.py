@@ -45,12 +45,12 @@ class Context:
         logits = engine.logits(hidden[-1:])[0]
 
         settings, stop_ids = sampling.arrays(), np.array([-1, *sorted(stops)], np.int32)
-        run, end, stopped = 1, len(ids) + max_tokens, False
-        while len(ids) < end and not stopped:
+        run, end = 1, len(ids) + max_tokens
+        while True:
             if not np.isfinite(logits).all():
                 raise InputError("the model's logits are not finite: its weights may be damaged")
             run, started = min(run, end - len(ids)), time.perf_counter()
-            cache = engine.with_room(self._take_cache() or cache, len(ids) + run)
+            cache = engine.with_room(cache, len(ids) + run)
             cache, *results = engine.decode(
                 engine.params, cache, logits, self._gate, settings, stop_ids, np.int32(run)
             )
@@ -59,6 +59,11 @@ class Context:
             ids += tokens[:count].tolist()
             self._cache, self._ids = cache, ids
             yield from zip(tokens[:count].tolist(), refined, strict=False)
+            if stopped or len(ids) == end:
+                return
+            if self._cache is not cache:
+                raise InputError("a later reply has taken over this context")
+            self._take_cache()
 
     def _take_cache(self) -> Cache | None:
         """A program consumes its cache, so an interrupted one must not leave it here."""

@@ -90,6 +90,6 @@ def _backend(name: str, threads: int | None) -> Backend:
 
 def _cache_programs_on_disk() -> None:
     """Turns on JAX's persistent cache, unless the user has configured it."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -185,7 +185,7 @@ class Model:
     @overload
     def generate(self, prompt: TokenIds, **options: Any) -> list[int]: ...
     def generate(self, prompt: Prompt, **options: Any) -> str | list[int]:
-        """A whole reply: text for text or messages, ids for ids. `options` are those of `stream`."""
+        """A whole reply: text for text or messages, ids for ids. `stream` has the options."""
         completion = self.stream(prompt, **options).finish()
         is_text = isinstance(prompt, str) or _is_messages(prompt)
         return completion.text if is_text else completion.token_ids

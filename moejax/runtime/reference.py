@@ -1,4 +1,4 @@
-"""The `reference` backend: plain, differentiable JAX in float32. It is every other backend's twin."""
+"""The `reference` backend: plain, differentiable JAX in float32, and every other's twin."""
 
 import dataclasses
 from collections.abc import Callable

@@ -37,8 +37,9 @@ class Tokenizer:
                 token = value.get("content") if isinstance(value, dict) else value
                 if name.endswith("_token") and isinstance(token, str):
                     self._special_tokens[name] = token
-                    if name in ("eos_token", "eot_token"):
-                        self.stop_tokens |= {self._tokenizer.token_to_id(token)} - {None}
+                    token_id = self._tokenizer.token_to_id(token)
+                    if name in ("eos_token", "eot_token") and token_id is not None:
+                        self.stop_tokens.add(token_id)
         self.template = _find_template(folder, settings)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

@@ -15,7 +15,7 @@ def save_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
         with ocp.Checkpointer(handler) as checkpointer:
             checkpointer.save(folder, dict(arrays), force=True)
     except ValueError as error:  # This is how TensorStore reports a failed write.
-        raise OSError(f"cannot write {folder}: {str(error).split(' [')[0]}") from None
+        raise OSError(str(error).split(" [")[0]) from None
 
 
 def load_arrays(folder: Path) -> dict[str, np.ndarray]:

@@ -1,7 +1,7 @@
 """A split store's table of contents. It is written last, so a store that has one is whole."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Final, Literal
 
 import pydantic
 
@@ -10,7 +10,8 @@ from moejax.files import read_json
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import Recipe
 
-KIND, VERSION = "moejax split store", 1
+KIND: Final = "moejax split store"
+VERSION: Final = 1
 MANIFEST, JOURNAL, LOCK = "manifest.json", "unfinished.json", ".moejax-lock"
 DENSE, EXPERTS = "dense", "experts"
 

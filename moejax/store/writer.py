@@ -66,6 +66,10 @@ def claim(folder: Path, progress: Progress) -> Iterator[None]:
         lock.acquire()
     try:
         yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write {folder}: {error.strerror or error}; mend that and run again to resume"
+        ) from None
     finally:
         lock.release()
 

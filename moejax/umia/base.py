@@ -18,7 +18,7 @@ class Parameters:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in vars(cls))(cls)
-        names = [field.name for field in dataclasses.fields(cls)]
+        names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
 
         def rebuild(_: None, values: Any) -> Parameters:
             # JAX rebuilds pytrees around tracers and placeholders, which must bypass __init__.

@@ -6,7 +6,8 @@
 namespace moejax::MOEJAX_ISA {
 
 constexpr int kQueryBlock = 4;
-constexpr int kAttendVectors = kLanes == 16 ? 4 : 2;
+constexpr int kAttendVectors = kLanes == 8 ? 2 : 4;
+static_assert(kAttendVectors * kLanes % 16 == 0, "keys are stored in blocks of 16 positions");
 
 // Saturates: an infinity in the cache would poison every later token.
 inline void store_halves(const float* input, int width, uint16_t* output) {

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Why is the sky blue?
+export MODEL PROMPT
+
+BIN := $(VENV)/bin
+CXX_SOURCES := $(shell find host_ffi tests -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test test-granite lint format
+
+demo: $(VENV)/.built
+	@$(BIN)/moejax generate -- "$$MODEL" "$$PROMPT"
+
+test: $(VENV)/.built $(VENV)/.test
+	$(BIN)/pytest -n 2
+
+test-granite: $(VENV)/.built $(VENV)/.test
+	$(BIN)/pytest -m granite
+
+lint: $(VENV)/.built $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.lint
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'pip>=25.1'
+
+$(VENV)/.built: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | $(BIN)/python
+	@echo "Building moejax and installing its dependencies into $(VENV)"
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/.built
+	$(BIN)/pip install --quiet --group $*
+	@touch $@

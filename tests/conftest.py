@@ -1,0 +1,55 @@
+import os
+
+import hypothesis
+import jax
+import pytest
+import tiny
+
+import moejax
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["MOEJAX_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoint")
+    tiny.granite().save_pretrained(folder)
+    tiny.add_tokenizer(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def store(checkpoint, tmp_path_factory):
+    return moejax.convert(checkpoint, tmp_path_factory.mktemp("store")).folder
+
+
+@pytest.fixture(scope="session")
+def original(checkpoint):
+    return moejax.load(checkpoint)
+
+
+@pytest.fixture(scope="session")
+def model(store):
+    return moejax.load(store, "cpu", threads=2)
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that XLA is asked for during the test."""
+    names = []
+
+    def record(event, duration, fun_name=None, **_):
+        if event.endswith("backend_compile_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(record)
