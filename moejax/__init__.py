@@ -6,12 +6,14 @@ from typing import Any
 # Names load on first use, so that `moejax --help` does not wait for JAX.
 _MODULES = {
     "errors": ["InputError"],
+    "evaluation.calibrate": ["calibrate"],
+    "evaluation.fitting": ["fit"],
     "evaluation.quality": ["evaluate"],
     "models.batch": ["Batch"],
     "runtime.loading": ["convert", "load"],
     "runtime.model": ["Model"],
     "umia.base": ["BASE", "DECODE", "PREFILL", "REFINE", "SKIP", "Candidates", "Gate"],
-    "umia.gates": ["Threshold", "Top"],
+    "umia.gates": ["Averaged", "Impact", "Threshold", "Top"],
     "umia.modulators": ["Spatial", "Temporal"],
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)

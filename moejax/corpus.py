@@ -12,6 +12,7 @@ from jaxtyping import ArrayLike, Int
 from moejax.errors import InputError
 from moejax.files import read_text
 
+WINDOW, MAX_WINDOWS = 512, 4096
 # Only about this much text is tokenized for each token wanted, however long the file is.
 _CHARACTERS_PER_TOKEN = 16
 _LABELS = ("role", "from", "id", "type")
@@ -78,8 +79,8 @@ def cut_windows(
     spread: bool = False,
 ) -> Int[np.ndarray, "windows size"]:
     """Up to `count` windows of `size` tokens: the first ones, or ones `spread` over the text."""
-    if count < 1 or size < 4:
-        raise InputError("at least one window is needed, of at least 4 tokens")
+    if not 1 <= count <= MAX_WINDOWS or size < 4:
+        raise InputError(f"choose from 1 to {MAX_WINDOWS} windows, of at least 4 tokens")
     if isinstance(text, str):
         reach = size * _CHARACTERS_PER_TOKEN
         stride = max(reach, len(text) // count) if spread else reach

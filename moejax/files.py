@@ -1,14 +1,21 @@
 """Reading users' small files, writing ours safely, and where the cache is."""
 
+import contextlib
 import hashlib
 import json
 import os
+import tomllib
 import uuid
+from collections.abc import Iterator
+from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
-from moejax.errors import InputError
+import pydantic
 
+from moejax.errors import InputError, validated
+
+T = TypeVar("T")
 MAX_TEXT_BYTES = 256 * 2**20
 
 
@@ -46,14 +53,39 @@ def read_json(path: Path) -> dict[str, Any]:
     return parsed
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    """After a crash, `path` has its old content or all of the new."""
+def read_settings(kind: type[T], folder: str, name: str | Path) -> T:
+    """A TOML file: one shipped in a folder of configs/, by its name, or a user's, by its path."""
+    files = (resources.files("moejax.configs") / folder).iterdir()
+    shipped = {file.name.removesuffix(".toml"): file for file in files}
+    if str(name).lower() in shipped:
+        text = shipped[str(name).lower()].read_text(encoding="utf-8")
+    elif Path(name).exists():
+        text = read_text(Path(name))
+    else:
+        raise InputError(
+            f"{str(name)!r} is neither a TOML file nor one of {', '.join(sorted(shipped))}"
+        )
+    try:
+        settings = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{name} is not valid TOML: {error}") from None
+    return validated(kind, settings, name)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file to write. Even after a crash, `path` has its old content or all of the new."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, model: pydantic.BaseModel) -> None:
+    with replacing(path) as file:
+        file.write(model.model_dump_json().encode())

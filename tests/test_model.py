@@ -102,13 +102,13 @@ def test_reference_is_differentiable(store):
 
     def loss(gains):
         params = jax.tree.map(lambda leaf: leaf, twin.params)
-        params.attention_norm.gains = gains
+        params.layers.attention_norm.gains = gains
         ids = jnp.arange(3)
         return twin.step(params, twin.new_cache(1, 8), moejax.Batch(ids, 0 * ids, ids, ids))[
             0
         ].sum()
 
-    gradient = jax.jit(jax.grad(loss))(twin.params.attention_norm.gains)
+    gradient = jax.jit(jax.grad(loss))(twin.params.layers.attention_norm.gains)
     assert np.isfinite(gradient).all() and np.all(gradient != 0)
 
 
@@ -169,7 +169,7 @@ def test_the_compiled_step_copies_neither_cache_nor_weights(model):
     cache = model.new_cache(1, 4096)
     step = jax.jit(model.step, donate_argnums=1)
     compiled = step.lower(model.params, cache, jnp.array([1])).compile()
-    smallest = min(cache.pages.nbytes // 3, model.params.attention.qkv.weights.data.nbytes)
+    smallest = min(cache.pages.nbytes // 3, model.params.layers.attention.qkv.weights.data.nbytes)
     assert compiled.memory_analysis().temp_size_in_bytes < smallest
     assert "callback" not in compiled.as_text()
 

@@ -18,6 +18,7 @@ app = typer.Typer(
 app.command()(talk.generate)
 app.command()(talk.chat)
 app.command()(prepare.convert)
+app.command()(prepare.calibrate)
 app.command("eval")(measure.evaluate)
 app.command()(measure.bench)
 

@@ -15,7 +15,10 @@ from moejax.progress import Progress
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a split store.")
 ]
-GATE_HELP = "all, none, top:R (refine R experts) or skip:R (and drop the rest)."
+GATE_HELP = (
+    "all, none, top:R (refine R experts), skip:R (and drop the rest) or, once calibrated,"
+    " impact:R or umia:R (R on average)."
+)
 GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP)]
 BackendName = Annotated[
     str, typer.Option("--backend", help="cpu, or reference (plain JAX; a checkpoint stays whole).")
@@ -61,6 +64,8 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
 
 
 def cell(value: Any) -> str:
+    if isinstance(value, list):
+        return " ".join(map(cell, value))
     if not isinstance(value, float):
         return str(value)
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

@@ -6,7 +6,6 @@ so that every scored token has some context.
 
 import contextlib
 import dataclasses
-import io
 from typing import Literal
 
 import jax
@@ -15,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from moejax.errors import InputError
-from moejax.files import cache_folder, digest, write_atomically
+from moejax.files import cache_folder, digest, replacing
 from moejax.progress import Progress, quietly
 from moejax.runtime.model import GateLike, Model, TokenIds
 
@@ -85,7 +84,7 @@ def evaluate(
         top1=float(agree.mean()),
         mean_refined=float(np.mean(refined)),
         host_bytes_per_token=float(np.sum(refined, axis=1).mean())
-        * model.params.mixture.pool.refinement_bytes,
+        * model.params.layers.mixture.pool.refinement_bytes,
         divergences=divergences,
     )
 
@@ -105,10 +104,10 @@ def reference_states(reference: Model, ids: Int[np.ndarray, " T"]) -> Float[np.n
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(path)
     hidden, _ = reference.engine.run(ids, reference.gate("all"))
-    np.save(buffer := io.BytesIO(), hidden)
     with contextlib.suppress(OSError):  # Without a writable cache the next call is only slower.
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, buffer.getvalue())
+        with replacing(path) as file:
+            np.save(file, hidden)
     return hidden
 
 

@@ -4,9 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from moejax.umia.base import DECODE, REFINE
+from moejax.umia.base import DECODE, PREFILL, REFINE
 
 PAGE = 128
 
@@ -19,6 +20,12 @@ class Cache:
     pages: Array  # [layers, kv_heads, pages, ...]; the backend chooses the rest.
     page_table: Int[Array, "S P"]
     lengths: Int[Array, " S"]
+
+    @classmethod
+    def around(cls, pages: Array, sequences: int) -> "Cache":
+        """Empty sequences that share out the pages equally."""
+        table = np.arange(pages.shape[2], dtype=np.int32).reshape(sequences, -1)
+        return cls(pages, *jax.device_put((table, np.zeros(sequences, np.int32))))
 
     @property
     def capacity(self) -> int:
@@ -36,6 +43,12 @@ class Batch:
     position: Int[Array, " T"]
     phase: Int[Array, " T"]  # PREFILL or DECODE; only gates look at it.
     outputs: Int[Array, " N"] | None = None  # The tokens whose logits are wanted; default all.
+
+    @classmethod
+    def prompt(cls, ids: Int[Array, " T"]) -> "Batch":
+        """The first tokens of sequence 0."""
+        zeros = jnp.zeros(len(ids), jnp.int32)
+        return cls(ids, zeros, jnp.arange(len(ids), dtype=jnp.int32), zeros + PREFILL)
 
     @classmethod
     def continuing(cls, cache: Cache, ids: Int[Array, " S"]) -> "Batch":
@@ -58,6 +71,8 @@ class Routing:
     experts: Int[Array, "L T K"]
     weights: Float[Array, "L T K"]
     actions: Int[Array, "L T K"]
+    stream_norm: Float[Array, "L T"]
+    activation_norms: Float[Array, "L T K"] | None  # If the gate asked for them.
 
     @property
     def refined(self) -> Bool[Array, "L T K"]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,59 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from moejax.models.architecture import Architecture, Run
-from moejax.models.backend import Backend, ExpertPool
+from moejax.models.backend import Backend, ExpertPool, Index
 from moejax.models.batch import Batch, Cache, Routing
 from moejax.models.layers import Attention, FeedForward, Linear, RmsNorm
 from moejax.models.mixture import Mixture
 from moejax.umia.base import Gate
 
-State = tuple[Float[Array, "T D"], Cache]
+State = tuple[Float[Array, "T D"], Cache]  # The residual stream, and the cache.
+
+
+class Step(NamedTuple):
+    """What all layers of one step share."""
+
+    batch: Batch
+    rotary: Float[Array, "T 2 half_dim"]
+    gate: Gate
+
+
+class Layers(nnx.Module):
+    """Any number of layers, of either kind, each run by its index."""
+
+    def __init__(
+        self, architecture: Architecture, weights: Mapping[str, Any], pool: ExpertPool
+    ) -> None:
+        self.multiplier, epsilon = architecture.residual_multiplier, architecture.norm_epsilon
+        self.attention_norm = RmsNorm(weights["attention_norm"], epsilon)
+        self.attention = Attention(architecture.attention, weights["qkv"], weights["attention_out"])
+        self.feed_forward_norm = RmsNorm(weights["feed_forward_norm"], epsilon)
+        if "router" in weights:
+            self.mixture = Mixture(architecture.experts, weights["router"], pool)
+        if "dense_gate_up" in weights:
+            self.feed_forward = FeedForward(weights["dense_gate_up"], weights["dense_down"])
+
+    def __call__(
+        self,
+        backend: Backend,
+        step: Step,
+        state: State,
+        layer: Index,
+        index_of_kind: Index,
+        *,
+        sparse: bool,
+    ) -> tuple[State, Routing | None]:
+        stream, cache = state
+        x, _ = self.attention_norm(backend, layer, stream)
+        update, cache = self.attention(backend, layer, x, cache, step.batch, step.rotary)
+        stream += update * self.multiplier
+
+        x, norm = self.feed_forward_norm(backend, layer, stream)
+        if sparse:
+            update, routing = self.mixture(backend, index_of_kind, x, norm, step.batch, step.gate)
+        else:
+            update, routing = self.feed_forward(backend, index_of_kind, x), None
+        return (stream + update * self.multiplier, cache), routing
 
 
 class Decoder(nnx.Module):
@@ -27,15 +73,9 @@ class Decoder(nnx.Module):
         self, architecture: Architecture, weights: Mapping[str, Any], pool: ExpertPool
     ) -> None:
         self.architecture = architecture
-        epsilon = architecture.norm_epsilon
         self.embedding = Linear(weights["embedding"])
-        self.attention_norm = RmsNorm(weights["attention_norm"], epsilon)
-        self.attention = Attention(architecture.attention, weights["qkv"], weights["attention_out"])
-        self.feed_forward_norm = RmsNorm(weights["feed_forward_norm"], epsilon)
-        self.mixture = Mixture(architecture.experts, weights["router"], pool)
-        if architecture.dense_layers:
-            self.feed_forward = FeedForward(weights["dense_gate_up"], weights["dense_down"])
-        self.final_norm = RmsNorm(weights["final_norm"], epsilon)
+        self.layers = Layers(architecture, weights, pool)
+        self.final_norm = RmsNorm(weights["final_norm"], architecture.norm_epsilon)
         if not architecture.tied_head:
             self.head = Linear(weights["head"])
 
@@ -45,12 +85,17 @@ class Decoder(nnx.Module):
         """Runs every layer. Returns what `logits` needs, for the batch's outputs."""
         stream = backend.embed(self.embedding.weights, batch.ids)
         stream *= self.architecture.embedding_multiplier
-        rotary = self.attention.rotary(batch.position)
+        step = Step(batch, self.layers.attention.rotary(batch.position), gate)
+
+        def layer(run: Run, state: State, offset: Array) -> tuple[State, Routing | None]:
+            indices = run.first + offset, run.first_of_kind + offset
+            return self.layers(backend, step, state, *indices, sparse=run.sparse)
+
         routings = []
         for run in self.architecture.runs:
-            layer = functools.partial(self._layer, backend, batch, rotary, gate, run)
             offsets = jnp.arange(run.length, dtype=jnp.int32)
-            (stream, cache), routing = jax.lax.scan(layer, (stream, cache), offsets)
+            body = functools.partial(layer, run)
+            (stream, cache), routing = jax.lax.scan(body, (stream, cache), offsets)
             if routing is not None:
                 routings.append(routing)
 
@@ -67,26 +112,3 @@ class Decoder(nnx.Module):
     def logits(self, backend: Backend, hidden: Float[Array, "N D"]) -> Float[Array, "N V"]:
         head = self.embedding if self.architecture.tied_head else self.head
         return head(backend, 0, hidden) / self.architecture.logits_divisor
-
-    def _layer(
-        self,
-        backend: Backend,
-        batch: Batch,
-        rotary: Array,
-        gate: Gate,
-        run: Run,
-        state: State,
-        offset: Array,
-    ) -> tuple[State, Routing | None]:
-        stream, cache = state
-        layer, index = run.first + offset, run.first_of_kind + offset
-        x, _ = self.attention_norm(backend, layer, stream)
-        update, cache = self.attention(backend, layer, x, cache, batch, rotary)
-        stream += update * self.architecture.residual_multiplier
-
-        x, stream_norm = self.feed_forward_norm(backend, layer, stream)
-        if run.sparse:
-            update, routing = self.mixture(backend, index, x, stream_norm, batch, gate)
-        else:
-            update, routing = self.feed_forward(backend, index, x), None
-        return (stream + update * self.architecture.residual_multiplier, cache), routing

@@ -52,6 +52,7 @@ class Mixture(nnx.Module):
             batch.position,
             batch.sequence,
             stream_norm,
+            layers=len(self.location),
         )
         first_gate = Top(0) if gate.needs_norms else gate
         choices = Choices(self.location, index, experts, decide(first_gate, candidates))
@@ -60,4 +61,4 @@ class Mixture(nnx.Module):
             actions = decide(gate, candidates.replace(activation_norms=norms))
             choices = choices._replace(actions=actions)
         mixed = backend.finish_experts(self.pool, choices, x, gate_up, weights)
-        return mixed, Routing(experts, weights, choices.actions)
+        return mixed, Routing(experts, weights, choices.actions, stream_norm, norms)

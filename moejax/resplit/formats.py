@@ -110,11 +110,21 @@ def windows(codes: UInt8[Array, "tiles groups bytes"]) -> UInt8[Array, "tiles 16
     return (pairs[..., first_bit // 8] >> shifts & 15).astype(jnp.uint8)
 
 
+def scales_of(
+    layout: Layout, tiles: UInt8[Array, "tiles tile_bytes"]
+) -> Float[Array, "tiles 16 groups"]:
+    header = tiles[:, : layout.groups * TILE_ROWS * 2].reshape(len(tiles), -1, TILE_ROWS, 2)
+    return jax.lax.bitcast_convert_type(header, jnp.bfloat16).astype(jnp.float32).swapaxes(1, 2)
+
+
+def with_scales(tiles: Array, scales: Float[Array, "tiles 16 groups"]) -> Array:
+    header = jax.lax.bitcast_convert_type(scales.swapaxes(1, 2).astype(jnp.bfloat16), jnp.uint8)
+    return jax.lax.dynamic_update_slice(tiles, header.reshape(len(tiles), -1), (0, 0))
+
+
 def decode(layout: Layout, tiles: UInt8[Array, "tiles tile_bytes"]) -> Float[Array, "R N"]:
     """The rotated weights that some tiles hold, padding included."""
     count, groups = len(tiles), layout.groups
-    header = tiles[:, : groups * TILE_ROWS * 2].reshape(count, groups, TILE_ROWS, 2)
-    scales = jax.lax.bitcast_convert_type(header, jnp.bfloat16).astype(jnp.float32)
     codes = tiles[:, layout.scale_bytes :].reshape(count, groups, -1)
     parity = (np.arange(GROUP) % 2 * 16).astype(np.uint8)[None, None, None]
     levels, start = jnp.float32(-layout.format.zero), 0
@@ -122,4 +132,4 @@ def decode(layout: Layout, tiles: UInt8[Array, "tiles tile_bytes"]) -> Float[Arr
         table = jnp.array(plane.tables, jnp.float32).ravel()
         levels += table[parity + windows(codes[..., start : start + plane.group_bytes])]
         start += plane.group_bytes
-    return (levels * scales.swapaxes(1, 2)[..., None]).reshape(count * TILE_ROWS, -1)
+    return (levels * scales_of(layout, tiles)[..., None]).reshape(count * TILE_ROWS, -1)

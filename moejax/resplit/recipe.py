@@ -1,14 +1,11 @@
 """A recipe says how many bits each kind of weight gets."""
 
-import tomllib
-from importlib import resources
 from pathlib import Path
 from typing import Literal, Self
 
 import pydantic
 
-from moejax.errors import InputError, validated
-from moejax.files import read_text
+from moejax.files import read_settings
 from moejax.resplit.codebooks import Codebook, codebooks
 
 
@@ -56,17 +53,4 @@ def _codebook(*bits: float) -> Codebook:
 
 def load_recipe(name: str | Path) -> Recipe:
     """A shipped recipe by its name, or a user's by the path of its TOML file."""
-    folder = resources.files("moejax.configs") / "recipes"
-    shipped = {file.name.removesuffix(".toml"): file for file in folder.iterdir()}
-    if str(name).lower() in shipped:
-        text = shipped[str(name).lower()].read_text(encoding="utf-8")
-    elif Path(name).exists():
-        text = read_text(Path(name))
-    else:
-        raise InputError(
-            f"no recipe {str(name)!r}; choose {', '.join(sorted(shipped))}, or a TOML file"
-        )
-    try:
-        return validated(Recipe, tomllib.loads(text), name)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{name} is not valid TOML: {error}") from None
+    return read_settings(Recipe, "recipes", name)

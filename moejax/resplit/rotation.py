@@ -1,19 +1,15 @@
 """The signed Hadamard rotation, which makes each group of weights and inputs nearly Gaussian."""
 
 import functools
-from typing import TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 GROUP = 128
 
 # Input i of a group is negated where bit i is set. The C++ kernels have the same bits.
 _SIGNS = 0x13198A2E_03707344_243F6A88_85A308D3
-
-ArrayT = TypeVar("ArrayT", np.ndarray, jax.Array)
 
 
 @functools.cache
@@ -24,20 +20,16 @@ def _matrix() -> Float[np.ndarray, "128 128"]:
     return (signs[:, None] * hadamard / np.sqrt(GROUP)).astype(np.float32)
 
 
-def _times(x: ArrayT, matrix: np.ndarray) -> ArrayT:
-    groups = x.reshape(-1, GROUP)
-    if isinstance(groups, np.ndarray):
-        return (groups @ matrix).reshape(x.shape)
-    return jnp.matmul(groups, matrix, precision="highest").reshape(x.shape)
+def _times(x: Array, matrix: np.ndarray) -> Array:
+    return jnp.matmul(x.reshape(-1, GROUP), matrix, precision="highest").reshape(x.shape)
 
 
-def rotate(x: ArrayT) -> ArrayT:
+def rotate(x: Float[Array, "... N"]) -> Float[Array, "... padded"]:
     """Pads the last axis with zeros to whole groups and rotates each. Dot products are kept."""
-    if missing := -x.shape[-1] % GROUP:
-        x = x.__array_namespace__().pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
-    return _times(x, _matrix())
+    padding = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % GROUP)]
+    return _times(jnp.pad(x, padding), _matrix())
 
 
-def unrotate(x: ArrayT, width: int) -> ArrayT:
+def unrotate(x: Float[Array, "... padded"], width: int) -> Float[Array, "... N"]:
     """The inverse of `rotate`, for a last axis that had `width` entries."""
     return _times(x, _matrix().T)[..., :width]

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moejax.errors import InputError
+from moejax.models.architecture import Architecture
 from moejax.models.backend import Backend
 from moejax.models.batch import PAGE, Batch, Cache, Routing
 from moejax.models.decoder import Decoder
@@ -55,11 +56,7 @@ class Engine:
         if sequences < 1 or capacity < 1:
             raise InputError("a cache needs at least one sequence and one position")
         pages = sequences * -(-capacity // PAGE)
-        return Cache(
-            self.backend.new_pages(self.architecture, pages),
-            jax.device_put(np.arange(pages, dtype=np.int32).reshape(sequences, -1)),
-            jax.device_put(np.zeros(sequences, np.int32)),
-        )
+        return Cache.around(self.backend.new_pages(self.architecture, pages), sequences)
 
     def with_room(self, cache: Cache | None, length: int) -> Cache:
         """A cache of one sequence that can hold `length` tokens. It grows by doubling."""
@@ -70,26 +67,6 @@ class Engine:
             return larger
         pages = _copy_pages(larger.pages, cache.pages)
         return dataclasses.replace(larger, pages=pages, lengths=cache.lengths)
-
-    def checked(self, ids: Sequence[int] | np.ndarray | Array) -> Int[np.ndarray, " T"]:
-        """Token ids as an array, once they are known to fit the vocabulary and the context."""
-        if not len(ids):
-            raise InputError("the prompt is empty")
-        array, vocabulary = np.asarray(ids), self.architecture.vocabulary
-        huge = array.dtype.kind in "Of" and all(isinstance(token, int) for token in ids)
-        if array.ndim != 1 or not (array.dtype.kind in "iu" or huge):
-            raise InputError("token ids must be one flat list of whole numbers")
-        if len(outside := array[(array < 0) | (array >= vocabulary)]):
-            raise InputError(
-                f"token id {outside[0]} is outside the vocabulary, which runs from 0 to"
-                f" {vocabulary - 1}"
-            )
-        if len(array) > self.architecture.context:
-            raise InputError(
-                f"the prompt has {len(array)} tokens, more than the model's context of"
-                f" {self.architecture.context}"
-            )
-        return array.astype(np.int32)
 
     def feed(
         self,
@@ -174,6 +151,29 @@ class Engine:
         refined = jnp.zeros((MAX_RUN, len(self.architecture.sparse_layers)), jnp.int32)
         state = Decoded(cache, logits, tokens, refined, jnp.int32(0), jnp.bool(False))
         return jax.lax.while_loop(lambda s: (s.length < limit) & ~s.stopped, advance, state)
+
+
+def checked_ids(
+    architecture: Architecture, ids: Sequence[int] | np.ndarray | Array
+) -> Int[np.ndarray, " T"]:
+    """Token ids as an array, once they are known to fit the vocabulary and the context."""
+    if not len(ids):
+        raise InputError("the prompt is empty")
+    array, vocabulary = np.asarray(ids), architecture.vocabulary
+    huge = array.dtype.kind in "Of" and all(isinstance(token, int) for token in ids)
+    if array.ndim != 1 or not (array.dtype.kind in "iu" or huge):
+        raise InputError("token ids must be one flat list of whole numbers")
+    if len(outside := array[(array < 0) | (array >= vocabulary)]):
+        raise InputError(
+            f"token id {outside[0]} is outside the vocabulary, which runs from 0 to"
+            f" {vocabulary - 1}"
+        )
+    if len(array) > architecture.context:
+        raise InputError(
+            f"the prompt has {len(array)} tokens, more than the model's context of"
+            f" {architecture.context}"
+        )
+    return array.astype(np.int32)
 
 
 def _capacity_for(length: int, least: int) -> int:

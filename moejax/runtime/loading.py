@@ -4,16 +4,22 @@ import re
 from pathlib import Path
 
 import jax
+import numpy as np
 
 from host_ffi import Host
+from moejax.corpus import MAX_WINDOWS, WINDOW, cut_windows, parse_token_ids, read_corpus
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest
 from moejax.models.backend import Backend
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.runtime.cpu import CpuBackend
+from moejax.runtime.engine import checked_ids
 from moejax.runtime.model import Model
+from moejax.runtime.own_text import write_windows
 from moejax.runtime.reference import ReferenceBackend
+from moejax.runtime.tokenizer import Tokenizer, has_tokenizer
+from moejax.store.activations import Sample
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.convert import write_store
 from moejax.store.hub import locate
@@ -40,9 +46,17 @@ def load(
         checkpoint, chosen = Checkpoint(folder), chosen or ReferenceBackend()
         if isinstance(chosen, ReferenceBackend):
             return Model(folder, checkpoint.fingerprint, chosen, checkpoint.load())
-        origin = _origin(str(folder), checkpoint, "default")
+        origin = Origin(
+            source=_source(model, folder),
+            fingerprint=checkpoint.fingerprint,
+            recipe=load_recipe("default"),
+        )
         name = re.sub(r"[^\w.-]+", "-", Path(model).name)[:64]
-        folder = cache_folder() / "stores" / f"{name}-{digest(VERSION, origin)}"
+        folder = (
+            cache_folder()
+            / "stores"
+            / f"{name}-{digest(VERSION, origin.fingerprint, origin.recipe)}"
+        )
         if not (folder / MANIFEST).exists():
             write_store(checkpoint, origin, folder, _host(threads), progress)
     store, chosen = SplitStore(folder), chosen or _backend("cpu", threads)
@@ -54,21 +68,49 @@ def convert(
     output: str | Path,
     recipe: str | Path = "default",
     *,
+    calibration: str | Path | None = None,
+    calibration_windows: int = 64,
     threads: int | None = None,
     progress: Progress = quietly,
 ) -> SplitStore:
-    """Writes a split store of a Hugging Face folder or a hub id. Run it again to resume."""
-    host, folder = _host(threads), locate(model)
-    if is_store(folder):
+    """Writes a split store of a Hugging Face folder or a hub id. Run it again to resume.
+
+    `calibration` is a file of text, or "auto" to have the model write its own.
+    """
+    host, chosen = _host(threads), load_recipe(recipe)
+    if not 1 <= calibration_windows <= MAX_WINDOWS:
+        raise InputError(f"calibration takes from 1 to {MAX_WINDOWS} windows")
+    text = None if calibration in (None, "auto") else read_corpus(Path(calibration or ""))
+    if is_store(folder := locate(model)):
         raise InputError(f"{model} is already a split store; convert the original checkpoint")
     checkpoint, output = Checkpoint(folder), Path(output).expanduser().resolve()
-    source = str(folder if Path(model).expanduser().is_dir() else model)
-    write_store(checkpoint, _origin(source, checkpoint, recipe), output, host, progress)
+    size = min(WINDOW, checkpoint.architecture.context)
+    name, sample = None, None
+    if text is not None:
+        tokenize = Tokenizer(folder).encode if has_tokenizer(folder) else parse_token_ids
+        cut = cut_windows(text.strip(), tokenize, calibration_windows, size, spread=True)
+        windows = np.stack([checked_ids(checkpoint.architecture, ids) for ids in cut])
+        name, sample = digest(windows.tolist()), Sample(lambda: windows, ReferenceBackend())
+    elif calibration:
+
+        def write() -> np.ndarray:
+            writer = load(model, "cpu", threads=threads, progress=progress)
+            return write_windows(writer, calibration_windows, size, progress)
+
+        name, sample = f"auto:{calibration_windows}", Sample(write, ReferenceBackend())
+    origin = Origin(
+        source=_source(model, folder),
+        fingerprint=checkpoint.fingerprint,
+        recipe=chosen,
+        calibration=name,
+    )
+    _cache_programs_on_disk()
+    write_store(checkpoint, origin, output, host, progress, sample)
     return SplitStore(output)
 
 
-def _origin(source: str, checkpoint: Checkpoint, recipe: str | Path) -> Origin:
-    return Origin(source=source, fingerprint=checkpoint.fingerprint, recipe=load_recipe(recipe))
+def _source(model: str | Path, folder: Path) -> str:
+    return str(folder if Path(model).expanduser().is_dir() else model)
 
 
 def _host(threads: int | None) -> Host:

@@ -13,14 +13,16 @@ from moejax.errors import InputError
 from moejax.models.backend import Backend
 from moejax.models.batch import Batch, Cache, Routing
 from moejax.models.decoder import Decoder
-from moejax.runtime.engine import Engine
+from moejax.runtime.engine import Engine, checked_ids
 from moejax.runtime.generation import Completion, Context
 from moejax.runtime.sampling import Sampling
-from moejax.runtime.tokenizer import Messages, Tokenizer, stop_tokens
-from moejax.umia.base import Candidates, Function, Gate, as_pytree
+from moejax.runtime.tokenizer import Messages, Tokenizer, has_tokenizer, stop_tokens
+from moejax.store.calibration import RECORD, read_calibration
+from moejax.umia.base import Gate, as_gate, with_measurements, with_plain_numbers
+from moejax.umia.calibration import Calibration
 from moejax.umia.names import parse_gate
 
-GateLike = str | Gate | Callable[[Candidates], Array] | None
+GateLike = str | Gate | Callable[..., Array] | None
 TokenIds = Sequence[int] | np.ndarray | Array
 Prompt = str | Messages | TokenIds
 
@@ -37,6 +39,7 @@ class Model:
         self.identity = identity  # Differs between models whose weights do.
         self.engine = Engine(backend, params)
         self.architecture = params.architecture
+        self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by the text.
 
     @property
     def params(self) -> Decoder:
@@ -49,7 +52,7 @@ class Model:
 
     @property
     def has_tokenizer(self) -> bool:
-        return (self.folder / "tokenizer.json").exists()
+        return has_tokenizer(self.folder)
 
     @functools.cached_property
     def tokenizer(self) -> Tokenizer:
@@ -62,18 +65,25 @@ class Model:
         return stop_tokens(self.folder, self.tokenizer if self.has_tokenizer else None)
 
     @property
+    def is_calibrated(self) -> bool:
+        return (self.folder / RECORD).exists()
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        return read_calibration(self.folder)
+
+    @property
     def default_gate(self) -> str:
-        return "all"
+        """Once calibrated, `impact` with three in eight experts refined; until then, `all`."""
+        budget = self.architecture.experts.per_token * 3 / 8
+        return f"impact:{budget:g}" if self.is_calibrated else "all"
 
     def gate(self, gate: GateLike = None) -> Gate:
         """A gate as a pytree, which can be an argument of a jitted function."""
         if gate is None or isinstance(gate, str):
-            return parse_gate(
-                self.default_gate if gate is None else gate, self.architecture.experts.per_token
-            )
-        if not callable(gate):
-            raise InputError(f"a gate is a name, a Gate or a function, not {gate!r}")
-        return gate if isinstance(gate, Gate) else Function(as_pytree(gate))
+            name = self.default_gate if gate is None else gate
+            gate = parse_gate(name, self.architecture.experts.per_token, lambda: self.calibration)
+        return with_plain_numbers(with_measurements(as_gate(gate), lambda: self.calibration))
 
     def new_cache(self, sequences: int = 1, capacity: int = 1024) -> Cache:
         """An empty cache in which each sequence can hold at least `capacity` tokens."""
@@ -110,7 +120,9 @@ class Model:
         self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
     ) -> Float[np.ndarray, "T V"]:
         """The logits after each token. Gates see those from `decode_from` on as decode steps."""
-        hidden, _ = self.engine.run(self.engine.checked(token_ids), self.gate(gate), decode_from)
+        hidden, _ = self.engine.run(
+            checked_ids(self.architecture, token_ids), self.gate(gate), decode_from
+        )
         return self.engine.logits(hidden)
 
     def tokenize(self, text: str, *, chat: bool = False) -> list[int]:
@@ -140,7 +152,7 @@ class Model:
             prompt = self.tokenize(prompt, chat=chat)
         elif _is_messages(prompt):
             prompt = self.tokenizer.encode_chat(cast(Messages, prompt))
-        return self.engine.checked(cast(TokenIds, prompt))
+        return checked_ids(self.architecture, cast(TokenIds, prompt))
 
     def windows(
         self, text: str | TokenIds, count: int, size: int, *, spread: bool = False
@@ -148,7 +160,7 @@ class Model:
         """Up to `count` windows of a text, each no longer than the context."""
         size = min(size, self.architecture.context)
         cut = cut_windows(text, self.tokenize, count, size, spread=spread)
-        return np.stack([self.engine.checked(ids) for ids in cut])
+        return np.stack([checked_ids(self.architecture, ids) for ids in cut])
 
     def new_context(self, gate: GateLike = None) -> Context:
         """Pass it to `stream` in place of a gate, and a conversation's earlier turns are kept."""

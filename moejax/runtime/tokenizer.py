@@ -21,6 +21,10 @@ def _optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").exists()
+
+
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self._source = read_text(folder / "tokenizer.json")

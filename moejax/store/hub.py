@@ -1,5 +1,6 @@
 """Finds the folder that a model's name stands for, downloading it if it is a hub id."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -17,6 +18,7 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
+_FILES = [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"]
 
 
 def locate(model: str | Path) -> Path:
@@ -28,17 +30,30 @@ def locate(model: str | Path) -> Path:
     if isinstance(model, Path) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise InputError(f"no model {str(model)!r}: it is neither a folder nor a hub id")
     # The config comes first, so that an unsupported model is refused before its weights arrive.
-    config = read_json(_download(model, ["config.json"]) / "config.json")
+    folder = _download(model, ["config.json"], quiet=True)
+    config = read_json(folder / "config.json")
     family_of(config).architecture(config)
-    return _download(model, [*SIDE_FILES, "model*.safetensors", "model.safetensors.index.json"])
+    return _download(model, _FILES, quiet=any(folder.glob("*.safetensors")))
 
 
-def _download(model: str, patterns: list[str]) -> Path:
+def find_locally(model: str) -> Path | None:
+    """A folder, or a hub model's snapshot if it has been downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(model).is_absolute():
+        return Path(model) if Path(model).is_dir() else None
+    config = try_to_load_from_cache(model, "config.json")
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _download(model: str, patterns: list[str], *, quiet: bool) -> Path:
     # Not at the top: the import is slow, and a local model does not need it.
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
 
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        with disable_progress_bars() if quiet else contextlib.nullcontext():
+            return Path(snapshot_download(model, allow_patterns=patterns))
     except errors.GatedRepoError:
         raise InputError(f"{model} is gated: accept its terms, then run `hf auth login`") from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):

@@ -1,7 +1,7 @@
 """A split store's table of contents. It is written last, so a store that has one is whole."""
 
 from pathlib import Path
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import pydantic
 
@@ -22,12 +22,21 @@ class Origin(pydantic.BaseModel, frozen=True):
     source: str  # The hub id or folder.
     fingerprint: str
     recipe: Recipe
+    calibration: str | None = None  # A digest of the calibration tokens, or how they were made.
+
+
+class Coverage(pydantic.BaseModel, frozen=True):
+    """How far the calibration text reached."""
+
+    calibration_tokens: int = 0
+    unreached_experts: int = 0  # These are rounded as if there were no text.
 
 
 class Manifest(pydantic.BaseModel, frozen=True):
     kind: Literal["moejax split store"]
     version: Literal[1]
     origin: Origin
+    coverage: Coverage
     experts: dict[str, Layout]  # Each is a file of matrices, ordered by layer and then expert.
     dense: dict[str, Layout]  # Each is an array in Orbax, beside the norms and routers.
     files: dict[str, int]  # The size of every other file.
@@ -54,11 +63,7 @@ def read_manifest(folder: Path) -> Manifest:
             f"{folder} is a half-written store; run the same `moejax convert` again to finish it"
         )
     data = read_json(folder / MANIFEST)
-    if isinstance(version := data.get("version"), int) and version > VERSION:
-        raise InputError(
-            f"{folder} is a version {version} store, from a newer moejax; this one reads up to"
-            f" version {VERSION}, so upgrade it"
-        )
+    check_version(folder, data, VERSION)
     manifest = validated(Manifest, data, folder / MANIFEST)
     for name, size in manifest.files.items():
         if not (folder / name).is_file():
@@ -67,6 +72,14 @@ def read_manifest(folder: Path) -> Manifest:
         if "/" in name and (found := (folder / name).stat().st_size) != size:
             raise damaged(folder, f"{name} is truncated or altered ({found} bytes, not {size})")
     return manifest
+
+
+def check_version(path: Path, data: dict[str, Any], newest: int) -> None:
+    if isinstance(version := data.get("version"), int) and version > newest:
+        raise InputError(
+            f"{path} has format version {version}, from a newer moejax; this one reads up to"
+            f" version {newest}, so upgrade it"
+        )
 
 
 def damaged(folder: Path, problem: str) -> InputError:

@@ -33,7 +33,7 @@ class SplitStore:
             "high_down_bits": manifest.bits("down_high"),
             "dense_bits": 8 * sum(count * layout.nbytes for count, layout in dense) / dense_weights,
             "bytes": sum(manifest.files.values()),
-        }
+        } | manifest.coverage.model_dump()
 
     def load(self, backend: Backend) -> Decoder:
         """Reads the dense weights, and has the backend map the experts."""

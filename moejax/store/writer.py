@@ -13,7 +13,7 @@ import numpy as np
 import pydantic
 
 from moejax.errors import InputError, validated
-from moejax.files import read_json, write_atomically
+from moejax.files import read_json, write_json
 from moejax.models.architecture import Architecture
 from moejax.progress import Progress
 from moejax.resplit.formats import Layout
@@ -26,6 +26,7 @@ from moejax.store.manifest import (
     LOCK,
     MANIFEST,
     VERSION,
+    Coverage,
     Manifest,
     Origin,
     is_store,
@@ -38,6 +39,7 @@ class _Journal(pydantic.BaseModel):
     version: Literal[1] = 1
     origin: Origin
     steps_done: int = 0
+    coverage: Coverage = Coverage()
 
 
 class _File(NamedTuple):
@@ -94,7 +96,8 @@ class StoreWriter:
                     self._layouts[stack.kind][stored] = layout
                     self._files[stored] = _File(home / f"{stored}.bin", shape, np.uint8)
         self._check_space()
-        self.steps_done = self._resume()
+        journal = self._resume() or _Journal(origin=origin)
+        self.steps_done, self.coverage = journal.steps_done, journal.coverage
         self._write_journal()
         for file in self._files.values():
             file.path.parent.mkdir(exist_ok=True)
@@ -132,20 +135,21 @@ class StoreWriter:
             kind=KIND,
             version=VERSION,
             origin=self._origin,
+            coverage=self.coverage,
             experts=self._layouts["expert"],
             dense=self._layouts["dense"],
             files={path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files},
         )
-        write_atomically(self.folder / MANIFEST, manifest.model_dump_json().encode())
+        write_json(self.folder / MANIFEST, manifest)
         shutil.rmtree(self.work_folder)
         (self.folder / JOURNAL).unlink()
         return manifest
 
-    def _resume(self) -> int:
+    def _resume(self) -> _Journal | None:
         if not (self.folder / JOURNAL).exists():
             if any(not path.name.startswith(".") for path in self.folder.iterdir()):
                 raise InputError(f"{self.folder} holds something else; choose another folder")
-            return 0
+            return None
         journal = validated(_Journal, read_json(self.folder / JOURNAL), self.folder / JOURNAL)
         # If only the source's files changed, what was converted from the old ones is worthless.
         if (
@@ -160,11 +164,11 @@ class StoreWriter:
             file.path.exists() and file.path.stat().st_size == file.nbytes
             for file in self._files.values()
         )
-        return journal.steps_done if intact and journal.origin == self._origin else 0
+        return journal if intact and journal.origin == self._origin else None
 
     def _write_journal(self) -> None:
-        journal = _Journal(origin=self._origin, steps_done=self.steps_done)
-        write_atomically(self.folder / JOURNAL, journal.model_dump_json().encode())
+        journal = _Journal(origin=self._origin, steps_done=self.steps_done, coverage=self.coverage)
+        write_json(self.folder / JOURNAL, journal)
 
     def _check_space(self) -> None:
         needed = 0

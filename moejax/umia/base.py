@@ -1,13 +1,18 @@
 """What a gate is: a pure function from a layer's routing to an action for each chosen expert."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, dataclass_transform
+from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
+from moejax.errors import InputError
+
+T = TypeVar("T")
 SKIP, BASE, REFINE = 0, 1, 2
 PREFILL, DECODE = 0, 1
 
@@ -18,17 +23,20 @@ class Parameters:
 
     def __init_subclass__(cls) -> None:
         dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in vars(cls))(cls)
-        names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+        fields = dataclasses.fields(cls)  # type: ignore[arg-type]
+        static = [field.name for field in fields if field.metadata.get("static")]
+        dynamic = [field.name for field in fields if field.name not in static]
 
-        def rebuild(_: None, values: Any) -> Parameters:
+        def take_apart(self: Parameters) -> tuple[list[Any], tuple[Any, ...]]:
+            return [getattr(self, n) for n in dynamic], tuple(getattr(self, n) for n in static)
+
+        def rebuild(constants: tuple[Any, ...], values: Any) -> Parameters:
             # JAX rebuilds pytrees around tracers and placeholders, which must bypass __init__.
             instance = object.__new__(cls)
-            vars(instance).update(zip(names, values, strict=True))
+            vars(instance).update(zip(dynamic + static, (*values, *constants), strict=True))
             return instance
 
-        jax.tree_util.register_pytree_node(
-            cls, lambda self: ([getattr(self, name) for name in names], None), rebuild
-        )
+        jax.tree_util.register_pytree_node(cls, take_apart, rebuild)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
@@ -50,6 +58,16 @@ class Candidates(Parameters):
     sequence: Int[Array, " T"]  # Negative for padding, whose actions are ignored.
     stream_norm: Float[Array, " T"]  # Of the residual stream that enters the experts' block.
     activation_norms: Float[Array, "T K"] | None = None  # Of base SwiGLU, if the gate asks.
+    layers: int = dataclasses.field(default=0, metadata={"static": True})  # That have experts.
+
+    def at_layer(self, table: ArrayLike) -> Array:
+        """This layer's entry of a table that has one for each layer, or one for all."""
+        table = jnp.asarray(table)
+        if len(table) not in (1, self.layers):
+            raise InputError(
+                f"the gate has figures for {len(table)} layers, but {self.layers} have experts"
+            )
+        return table[self.layer if len(table) > 1 else 0]
 
 
 class Gate(Parameters):
@@ -67,12 +85,60 @@ class Gate(Parameters):
 
 
 class Function(Gate):
-    """Makes a gate of a plain function of `Candidates`."""
+    """Makes a gate of a plain function of `Candidates`, or of `Candidates` and a level."""
 
-    rule: Callable[[Candidates], Array]
+    rule: Callable[..., Array]
+    level: ArrayLike | None
 
     def __call__(self, candidates: Candidates) -> Array:
-        return self.rule(candidates)
+        return self.rule(candidates) if self.level is None else self.rule(candidates, self.level)
+
+
+def as_gate(gate: Gate | Callable[..., Array]) -> Gate:
+    if isinstance(gate, Gate):
+        return gate
+    if not callable(gate) or isinstance(gate, type):
+        raise InputError(f"a gate is a name, an instance of Gate or a function, not {gate!r}")
+    _, *others = inspect.signature(gate).parameters.values()
+    if not others or (others[0].name != "level" and others[0].default is not others[0].empty):
+        return Function(as_pytree(gate), None)
+    default = others[0].default
+    return Function(as_pytree(gate), 1.0 if default is others[0].empty else float(default))
+
+
+def with_measurements(node: T, source: Callable[[], Any]) -> T:
+    """Fills in each field called `layer_kl` or `gains` that is None, in a gate and its parts."""
+    if type(node) is tuple:
+        return cast(T, tuple(with_measurements(each, source) for each in node))
+    if not isinstance(node, Parameters):
+        return node
+    changes = {}
+    for name, value in vars(node).items():
+        if name in ("layer_kl", "gains") and value is None:
+            changes[name] = getattr(source(), name)
+        elif isinstance(value, Parameters) or type(value) is tuple:
+            changes[name] = with_measurements(value, source)
+    return cast(T, node.replace(**changes))
+
+
+def with_plain_numbers(node: T) -> T:
+    """Gives numbers one type each, since 0.3, float32(0.3) and a level of 1 would each compile."""
+
+    def plain(leaf: Any) -> Any:
+        return leaf.item() if isinstance(leaf, np.generic) else leaf
+
+    node = jax.tree.map(plain, node)
+    if isinstance(node, Parameters) and isinstance(level := getattr(node, "level", None), int):
+        return cast(T, node.replace(level=float(level)))
+    return node
+
+
+def measured(value: ArrayLike | None, user: str) -> Array:
+    if value is None:
+        raise InputError(
+            f"{user} needs measurements: pass the gate to `model.gate` or `moejax.fit`"
+        )
+    return jnp.asarray(value)
 
 
 def as_pytree(function: Callable[..., Array]) -> Callable[..., Array]:

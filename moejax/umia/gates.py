@@ -1,32 +1,63 @@
-"""The built-in gates."""
+"""The built-in gates.
+
+Each takes modulators: functions from `Candidates` to a factor, which is a scalar, [T] or [T, K].
+Factors multiply, and a larger one refines fewer experts.
+"""
 
 from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from moejax.umia.base import BASE, REFINE, Candidates, Gate, as_pytree
+from moejax.errors import InputError
+from moejax.umia.base import BASE, DECODE, REFINE, Candidates, Gate, as_pytree, measured
 
 Modulator = Callable[[Candidates], Array]
 
 
+def _factor(modulators: tuple[Modulator, ...], candidates: Candidates) -> Float[Array, "T K"]:
+    product = jnp.ones(candidates.weights.shape)
+    for modulator in modulators:
+        factor = jnp.asarray(modulator(candidates))
+        product *= factor[:, None] if factor.ndim == 1 else factor
+    return product
+
+
 class Top(Gate):
-    """Refines each token's `count` heaviest experts; the others get the action `rest`."""
+    """Refines each token's heaviest experts; the others get the action `rest`.
+
+    It refines `level · count / Π modulators` of them, rounded. `count` is a number, one for each
+    layer [L], or one for each layer and phase [L, 2] or [1, 2].
+    """
 
     count: ArrayLike
-    rest: ArrayLike = BASE
+    modulators: tuple[Modulator, ...]
+    rest: ArrayLike
+    level: ArrayLike
+
+    def __init__(self, count: Any, *modulators: Modulator, rest: ArrayLike = BASE) -> None:
+        count = count if isinstance(count, int | float) else jnp.asarray(count, jnp.float32)
+        pytrees = tuple(map(as_pytree, modulators))
+        vars(self).update(count=count * 1.0, modulators=pytrees, rest=rest, level=1.0)
 
     def __call__(self, candidates: Candidates) -> Int[Array, "T K"]:
+        count = jnp.asarray(self.count)
+        if count.ndim > 2 or count.shape[1:] not in [(), (2,)]:
+            raise InputError(
+                f"counts must have shape [], [layers] or [layers, 2], not {count.shape}"
+            )
+        if count.ndim:
+            count = candidates.at_layer(count)
+        if count.ndim:
+            count = count[candidates.phase][:, None]
         rank = jnp.arange(candidates.experts.shape[1])[None]
-        actions = jnp.where(rank < self.count, REFINE, self.rest)
-        return jnp.broadcast_to(actions, candidates.experts.shape)
+        wanted = self.level * count / _factor(self.modulators, candidates)
+        return jnp.where(rank + 0.5 <= wanted, REFINE, self.rest)
 
 
 class Threshold(Gate):
-    """UMIA's rule (RapidMoE, Equation 4): refines expert e when g_e ≥ level · Π modulators.
-
-    A modulator maps `Candidates` to a factor: a scalar, [T] or [T, K].
-    """
+    """UMIA's rule (RapidMoE, Equation 4): refines expert e when g_e ≥ level · Π modulators."""
 
     modulators: tuple[Modulator, ...]
     level: ArrayLike
@@ -34,12 +65,67 @@ class Threshold(Gate):
     def __init__(self, *modulators: Modulator, level: ArrayLike = 0.125) -> None:
         vars(self).update(modulators=tuple(map(as_pytree, modulators)), level=level)
 
-    def thresholds(self, candidates: Candidates) -> Float[Array, "T K"]:
-        product = jnp.full(candidates.weights.shape, self.level, jnp.float32)
-        for modulator in self.modulators:
-            factor = jnp.asarray(modulator(candidates))
-            product *= factor[:, None] if factor.ndim == 1 else factor
-        return product
+    def importance(self, candidates: Candidates) -> Float[Array, "T K"]:
+        return candidates.weights
+
+    def scores(self, candidates: Candidates) -> Float[Array, "T K"]:
+        """The highest level at which each expert is refined."""
+        return self.importance(candidates) / _factor(self.modulators, candidates)
 
     def __call__(self, candidates: Candidates) -> Bool[Array, "T K"]:
-        return candidates.weights >= self.thresholds(candidates)
+        return self.scores(candidates) >= self.level
+
+
+class Impact(Threshold):
+    """Refines expert e when g_e · c_e · ‖a_e‖ / ‖h‖ ≥ level · Π modulators.
+
+    a_e is its base activation and h the residual stream. The calibrated gain c_e makes the left
+    side the square root of the KL that leaving the expert unrefined is expected to cost.
+    """
+
+    gains: Float[ArrayLike, "L E"] | None
+    needs_norms: ClassVar[bool] = True
+
+    def __init__(
+        self, *modulators: Modulator, level: ArrayLike = 0.03, gains: ArrayLike | None = None
+    ) -> None:
+        super().__init__(*modulators, level=level)
+        vars(self).update(gains=gains)
+
+    def importance(self, candidates: Candidates) -> Float[Array, "T K"]:
+        gains = candidates.at_layer(measured(self.gains, "Impact"))[candidates.experts]
+        stream = jnp.maximum(candidates.stream_norm[:, None], 1e-30)
+        return candidates.weights * gains * candidates.activation_norms / stream
+
+
+class Averaged(Gate):
+    """The paper's rule for batches: `gate` sees each rank's weight averaged over the tokens.
+
+    A step's prefill tokens are averaged together, and so are the tokens that are decoded together.
+    So a token's result depends on its batch mates, later ones included.
+    """
+
+    gate: Gate
+
+    @property
+    def needs_norms(self) -> bool:  # type: ignore[override]
+        return self.gate.needs_norms
+
+    @property
+    def level(self) -> ArrayLike:
+        return self.gate.level  # type: ignore[attr-defined]
+
+    def replace(self, **changes: Any) -> Self:
+        if "level" in changes:
+            changes["gate"] = changes.get("gate", self.gate).replace(level=changes.pop("level"))
+        return super().replace(**changes)
+
+    def __call__(self, candidates: Candidates) -> Array:
+        sequence, position = candidates.sequence, candidates.position
+        decoding = candidates.phase == DECODE
+        # Teacher forcing puts several decode steps of a sequence in one batch.
+        earlier = (sequence[:, None] == sequence[None]) & (position[:, None] > position[None])
+        step = jnp.where(decoding, jnp.sum(earlier & decoding[None], axis=1), -1)
+        together = (step[:, None] == step[None]) & (sequence >= 0)[None]
+        means = together @ candidates.weights / jnp.maximum(together.sum(1, keepdims=True), 1)
+        return self.gate(candidates.replace(weights=means))

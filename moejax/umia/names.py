@@ -1,19 +1,37 @@
 """Gates by name, as the command line writes them."""
 
+import re
+from collections.abc import Callable
+
 from moejax.errors import InputError
 from moejax.umia.base import BASE, SKIP, Gate
+from moejax.umia.calibration import Calibration
 from moejax.umia.gates import Top
 
 
-def parse_gate(name: str, per_token: int) -> Gate:
+def parse_gate(name: str, per_token: int, calibration: Callable[[], Calibration]) -> Gate:
     """The gate called `name`, for a model that routes each token to `per_token` experts."""
-    kind, colon, budget = name.strip().lower().partition(":")
+    kind, colon, number = (part.strip() for part in name.lower().partition(":"))
     if kind in ("all", "none") and not colon:
         return Top(per_token if kind == "all" else 0)
-    if kind not in ("top", "skip"):
-        raise InputError(f"unknown gate {name!r}; choose all, none, top:R or skip:R")
-    if not (budget.isascii() and budget.isdigit() and len(budget) < 10):
-        raise InputError(f"gate {name!r} needs a whole number of experts, as in {kind}:2")
-    if int(budget) > per_token:
+    if kind == "umia" and not colon:
+        if (target := calibration().target) is None:
+            raise InputError(
+                "gate 'umia' needs latency limits: run `moejax calibrate` with --prefill-latency"
+                " and --decode-latency, or give a budget, as in umia:2"
+            )
+        return calibration().umia_at(target)
+    if kind not in ("top", "skip", "umia", "impact"):
+        raise InputError(
+            f"unknown gate {name!r}; choose all, none, top:R, skip:R, umia:R or impact:R"
+        )
+    whole = kind in ("top", "skip")
+    if not re.fullmatch(r"[0-9]+" if whole else r"[0-9]*\.?[0-9]+", number):
+        raise InputError(
+            f"gate {name!r} needs a {'whole ' * whole}number of experts, as in {kind}:2"
+        )
+    if (budget := float(number)) > per_token:
         raise InputError(f"gate {name!r} is above the model's {per_token} experts per token")
-    return Top(int(budget), BASE if kind == "top" else SKIP)
+    if whole:
+        return Top(budget, rest=BASE if kind == "top" else SKIP)
+    return calibration().umia(budget) if kind == "umia" else calibration().impact(budget)

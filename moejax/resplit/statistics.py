@@ -1,0 +1,51 @@
+"""What rounding needs to know about a matrix's inputs."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from host_ffi import FEEDBACK_BLOCK
+from moejax.resplit.rotation import GROUP, rotate
+
+
+class Inputs(NamedTuple):
+    """Both are for the rotated, padded inputs."""
+
+    moments: Float[Array, "N N"]  # H = E[x xᵀ], up to a factor.
+    feedback: Float[Array, "N N"]
+
+
+def outer_sum(a: Float[Array, "T M"], b: Float[Array, "T N"]) -> Float[Array, "M N"]:
+    """In float32: summed in bfloat16, moments are not positive definite."""
+    return jnp.einsum("tm,tn->mn", a, b, precision="highest")
+
+
+def ridge(moments: Float[Array, "N N"], share: Array | float) -> Float[Array, "N N"]:
+    """What to add to moments, as if that share of the inputs were white noise.
+
+    Text other than the sample has inputs in directions that the sample lacks, and rounding must
+    not hide its errors there. The median ignores the few channels with massive activations.
+    """
+    diagonal = jnp.diag(moments)
+    typical = jnp.maximum(jnp.median(diagonal), 1e-4 * diagonal.max())
+    return jnp.where(typical > 0, share * typical, 1.0) * jnp.eye(len(moments))
+
+
+@jax.jit
+def describe_inputs(moments: Float[Array, "N N"]) -> Inputs:
+    """Factors H = (I + A) D (I + A)ᵀ, with D block diagonal and A above it (block LDLQ).
+
+    Rounding column j toward w_j + Σ_i (w_i − q_i) A_ij then leaves only D to weigh its error.
+    """
+    floor = jnp.diag(moments).min()
+    padding = (0, -len(moments) % GROUP)
+    diagonal = jnp.pad(jnp.zeros(len(moments)), padding, constant_values=floor)
+    rotated = rotate(rotate(jnp.pad(moments, padding) + jnp.diag(diagonal)).T)
+    upper = jnp.linalg.cholesky(rotated[::-1, ::-1])[::-1, ::-1]
+    size, blocks = len(rotated), jnp.arange(len(rotated) // FEEDBACK_BLOCK)
+    columns = upper.reshape(size, -1, FEEDBACK_BLOCK)
+    on_diagonal = columns.reshape(-1, FEEDBACK_BLOCK, *columns.shape[1:])[blocks, :, blocks]
+    unit = jnp.einsum("ibj,bjk->ibk", columns, jnp.linalg.inv(on_diagonal), precision="highest")
+    return Inputs(rotated, unit.reshape(size, size))

@@ -1,0 +1,160 @@
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+from packing import unpack
+
+import moejax
+from host_ffi import Host, instruction_sets
+from moejax import InputError
+from moejax.resplit import quantize as rounding
+from moejax.resplit.codebooks import codebooks
+from moejax.resplit.formats import Layout
+from moejax.resplit.recipe import load_recipe
+from moejax.resplit.statistics import describe_inputs, ridge
+from moejax.store.split import SplitStore
+
+GENERATOR = np.random.default_rng(0)
+WEIGHTS = GENERATOR.standard_normal((50, 300), np.float32)
+INPUTS = GENERATOR.standard_normal((2000, 300)) @ (
+    GENERATOR.standard_normal((300, 300)) / np.arange(1, 301)[:, None] ** 0.7
+)
+MOMENTS = jnp.array(INPUTS.T @ INPUTS / 2000)
+
+
+def output_errors(name, inputs, isa=None):
+    codebook = codebooks()[name]
+    tiles = rounding.quantize(Host.choose(isa), WEIGHTS, codebook, inputs)
+    parts = [unpack(Layout(50, 300, f), t) for f, t in zip(codebook.formats, tiles, strict=True)]
+    return np.sum(((np.cumsum(parts, axis=0) - WEIGHTS) @ INPUTS.T) ** 2, axis=(1, 2))
+
+
+@pytest.mark.parametrize("isa", instruction_sets())
+@pytest.mark.parametrize("name", ["2+2", "1.5", "6"])
+def test_feedback_helps_base_and_sum_and_tuning_helps_further(name, isa, monkeypatch):
+    inputs = describe_inputs(MOMENTS + ridge(MOMENTS, 0.01))
+    tuned = output_errors(name, inputs, isa)
+    monkeypatch.setattr(rounding, "tune_scales", lambda layouts, tiles, *_: tiles)
+    untuned = output_errors(name, inputs, isa)
+    assert (untuned < 0.4 * output_errors(name, None, isa)).all()
+    shares = [0.15, 1][-len(tuned) :]
+    assert tuned @ shares < 0.99 * untuned @ shares
+
+
+@pytest.fixture(scope="module")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "calibration.txt"
+    path.write_text(tiny.text(900))
+    return path
+
+
+@pytest.fixture(scope="module")
+def calibrated(checkpoint, text_file, tmp_path_factory):
+    return moejax.convert(checkpoint, tmp_path_factory.mktemp("store"), calibration=text_file)
+
+
+def test_calibration_lowers_kl_on_other_text_in_the_same_format(calibrated, model, original):
+    better, text = moejax.load(calibrated.folder), tiny.text(900)[::-1]
+    for gate in ("all", "none"):
+        ours, plain = (
+            moejax.evaluate(m, text, gate=gate, reference=original) for m in (better, model)
+        )
+        difference, error = ours.minus(plain)
+        assert difference < -2 * error
+    assert calibrated.manifest.experts == SplitStore(model.folder).manifest.experts
+    assert calibrated.summary()["calibration_tokens"] == 8 * 512
+
+
+def test_an_interrupted_run_resumes_to_the_same_bytes(checkpoint, calibrated, text_file, tmp_path):
+    def interrupt(task, done, total):
+        if done == 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        moejax.convert(checkpoint, tmp_path / "store", calibration=text_file, progress=interrupt)
+    windows = tmp_path / "windows.txt"
+    windows.write_bytes(b"\xef\xbb\xbf\r\n" + text_file.read_bytes().replace(b"\n", b"\r\n"))
+    resumed = moejax.convert(checkpoint, tmp_path / "store", calibration=windows)
+    assert resumed.manifest.coverage == calibrated.manifest.coverage
+    experts = [
+        sorted(tiny.snapshot(each.folder / "experts").values()) for each in (resumed, calibrated)
+    ]
+    assert experts[0] == experts[1]
+
+
+def test_unreached_experts_are_counted_and_rounded_plainly(checkpoint, store, tmp_path):
+    (text := tmp_path / "same.txt").write_text("a" * 512)  # One token, so one routing.
+    result = moejax.convert(checkpoint, tmp_path / "store", calibration=text)
+    assert result.summary()["unreached_experts"] == 3 * (7 - 4)
+    for name in result.manifest.experts:
+        ours, plain = (
+            np.fromfile(folder / f"experts/{name}.bin", np.uint8).reshape(21, -1)
+            for folder in (result.folder, store)
+        )
+        assert (ours == plain).all(axis=1).sum() == 9
+    assert np.isfinite(moejax.load(result.folder).logits(tiny.tokens(64))).all()
+
+
+def test_the_model_can_write_its_own_calibration_text(checkpoint, model, original, tmp_path):
+    result = moejax.convert(checkpoint, tmp_path, calibration="auto", calibration_windows=8)
+    assert result.summary()["calibration_tokens"] == 8 * 512
+    ours, plain = (
+        moejax.evaluate(m, tiny.tokens(2048), gate="none", reference=original)
+        for m in (moejax.load(tmp_path), model)
+    )
+    assert ours.kl < plain.kl
+
+
+def test_text_that_is_too_short_or_overflows(checkpoint, text_file, tmp_path):
+    (short := tmp_path / "short.txt").write_text("Too short.")
+    with pytest.raises(InputError, match="at least 512 are needed"):
+        moejax.convert(checkpoint, tmp_path / "store", calibration=short)
+    assert not (tmp_path / "store").exists()
+    source, name = tiny.copy(checkpoint, tmp_path), "model.layers.0.input_layernorm.weight"
+    tiny.edit_tensors(source, lambda tensors: tensors.update({name: tensors[name] * 1e30}))
+    with pytest.raises(InputError, match=r"not finite.*other text"):
+        moejax.convert(source, tmp_path / "store", calibration=text_file)
+
+
+@pytest.fixture(scope="module")
+def aligned(tmp_path_factory):
+    """Widths of whole cache lines of scales, as real models have, so that nothing is padded."""
+    folder = tmp_path_factory.mktemp("aligned")
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 304}
+    tiny.granite(**sizes, num_hidden_layers=1, num_local_experts=4).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("recipe", "base", "total", "dense"),
+    [
+        ("default", 2.25, 4.4, 6.5),
+        ("paper", 1.75, 4.3, 8.125),
+        ("quality", 2.25, 4.84, 8.125),
+        ("unsplit", 4.125, 4.125, 6.5),
+    ],
+)
+def test_shipped_recipes_keep_their_budgets_and_run(aligned, tmp_path, recipe, base, total, dense):
+    bits = moejax.convert(aligned, tmp_path, recipe).summary()
+    assert bits["base_bits"] <= base and bits["dense_bits"] <= dense
+    assert bits["high_down_bits"] <= bits["base_bits"] + bits["residual_bits"] <= total
+    ids = tiny.tokens(16)
+    expected, actual = moejax.load(aligned).logits(ids), moejax.load(tmp_path).logits(ids)
+    assert np.linalg.norm(actual - expected) < 0.3 * np.linalg.norm(expected)
+
+
+def test_a_users_recipe(tmp_path):
+    text = "base = 2\nresidual = 3\ndown_low = 2.5\ndown_high = 5\ndense = 8\nvocabulary = 6\n"
+    (path := tmp_path / "mine.toml").write_bytes(("\ufeff" + text).replace("\n", "\r\n").encode())
+    assert load_recipe(path).residual == 3
+    for old, new, message in [
+        ("residual = 3", "residual = 7", r"no format of 2\+7 bits; choose from 1\.5\+2"),
+        ("down_high = 5", "", "both residual and down_high"),
+        ("dense", "dence", "dense is missing"),
+        ("= 2\n", "= \n", "not valid TOML"),
+    ]:
+        path.write_text(text.replace(old, new))
+        with pytest.raises(InputError, match=message):
+            load_recipe(path)
+    with pytest.raises(InputError, match="default, paper, quality, unsplit"):
+        load_recipe("best")

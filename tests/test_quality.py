@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+import scipy.special
+import tiny
+
+import moejax
+
+
+def test_figures_follow_the_protocol(model, original):
+    ids = tiny.tokens(300)
+    result = moejax.evaluate(model, ids, gate="top:1", reference=original, window_size=128)
+    windows = ids[:256].reshape(2, 128)
+    p, q = (
+        scipy.special.softmax(np.float64([m.logits(w, g)[64:-1] for w in windows]), axis=-1)
+        for m, g in [(original, "all"), (model, "top:1")]
+    )
+    divergences = scipy.special.rel_entr(p, q).sum(axis=-1)
+    likelihoods = np.take_along_axis(q, windows[:, 65:, None], axis=-1)
+    assert result.kl == pytest.approx(divergences.mean(), rel=1e-3)
+    assert result.kl_error == pytest.approx(divergences.std() / np.sqrt(126), rel=0.6)
+    assert result.perplexity == pytest.approx(np.exp(-np.log(likelihoods).mean()), rel=1e-4)
+    assert result.top1 == np.mean(p.argmax(-1) == q.argmax(-1))
+    files = [model.folder / f"experts/{name}.bin" for name in ("gate_up_residual", "down_high")]
+    assert result.host_bytes_per_token == sum(file.stat().st_size for file in files) / 7
+
+
+def test_the_reference_runs_once_for_all_gates(model, original, monkeypatch):
+    ids = tiny.tokens(512, seed=5)
+    first = moejax.evaluate(model, ids, gate="all", reference=original)
+    monkeypatch.setattr(original.engine, "run", None)
+    again, worse = (
+        moejax.evaluate(model, ids, gate=g, reference=original) for g in ("all", "none")
+    )
+    assert again.minus(first) == (0, 0)
+    assert worse.minus(first)[0] > 0
+
+
+def test_decode_is_teacher_forced(model, original):
+    gate = moejax.Top([[4, 1]])
+    prefill, decode = (
+        moejax.evaluate(model, tiny.tokens(512), gate=gate, reference=original, phase=phase)
+        for phase in ("prefill", "decode")
+    )
+    assert (prefill.mean_refined, decode.mean_refined) == (4, 1)
+    assert prefill.kl < decode.kl
