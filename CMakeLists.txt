@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(moejax LANGUAGES CXX)
 
 option(MOEJAX_WERROR "Treat warnings as errors" OFF)
+option(MOEJAX_NATIVE_TESTS "Build the C++ tests instead of the library" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -19,8 +20,8 @@ set(SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/host_ffi/csrc)
 # The operations, with no dependence on XLA.
 add_library(operations STATIC
   ${SOURCE}/attention.cc ${SOURCE}/dense.cc ${SOURCE}/experts.cc ${SOURCE}/isa.cc
-  ${SOURCE}/mapping.cc ${SOURCE}/products.cc ${SOURCE}/stack.cc ${SOURCE}/thread_pool.cc
-  ${SOURCE}/workspace.cc)
+  ${SOURCE}/mapping.cc ${SOURCE}/numa.cc ${SOURCE}/products.cc ${SOURCE}/stack.cc
+  ${SOURCE}/stages.cc ${SOURCE}/thread_pool.cc ${SOURCE}/workspace.cc)
 target_link_libraries(operations PUBLIC Threads::Threads)
 
 # Only these objects get instruction-set flags; isa.cc chooses among them at run time.
@@ -36,6 +37,21 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${AVX2})
   add_instruction_set(avx512_vnni ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
+  if(HAS_AVX_VNNI)
+    add_instruction_set(avx_vnni ${AVX2} -mavxvnni)
+    target_compile_definitions(operations PRIVATE MOEJAX_HAS_AVX_VNNI)
+  endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_instruction_set(neon_dotprod -march=armv8.2-a+dotprod)
+endif()
+
+if(MOEJAX_NATIVE_TESTS)
+  add_executable(native_tests tests/native/operations_test.cc)
+  target_include_directories(native_tests PRIVATE ${SOURCE})
+  target_link_libraries(native_tests PRIVATE operations)
+  return()
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)

@@ -31,7 +31,7 @@ _HANDLERS = (
 def library() -> ctypes.CDLL:
     """Opens the library and registers its handlers with XLA, once."""
     loaded = ctypes.CDLL(str(resources.files("host_ffi") / "libmoejax_host.so"))
-    for name in ("instruction_set", "open_mapping", "round"):
+    for name in ("instruction_set", "open_mapping", "read_mapping", "round", "stop_timing"):
         getattr(loaded, f"moejax_{name}").restype = ctypes.c_char_p
     for name in _HANDLERS:
         handler = jax.ffi.pycapsule(getattr(loaded, f"moejax_{name}"))
@@ -81,18 +81,20 @@ class Host:
 
 
 class Mapping:
-    """A file mapped by the library. Handlers find it through `handle`, an int32 array of one.
+    """A file of matrices in the host pool. Handlers find it by `handle`, an int32 array of one.
 
     The file stays mapped while this object lives, and while XLA holds a buffer made from `handle`:
     the array is aligned so that `jax.device_put` shares it rather than copying it.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, tiles: int, tile_bytes: int) -> None:
         storage = np.zeros(32, np.int32)
         start = -storage.ctypes.data % 64 // storage.itemsize
         self.handle = storage[start : start + 1]
         pointer = ctypes.c_void_p(self.handle.ctypes.data)
-        if message := library().moejax_open_mapping(os.fsencode(path), pointer):
+        shape = ctypes.c_int64(tiles), ctypes.c_int64(tile_bytes)
+        if message := library().moejax_open_mapping(os.fsencode(path), *shape, pointer):
             raise OSError(os.fsdecode(message))
         close = weakref.finalize(storage, library().moejax_close_mapping, int(self.handle[0]))
         close.atexit = False
+        self.nbytes = path.stat().st_size

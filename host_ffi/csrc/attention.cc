@@ -213,6 +213,7 @@ void attend(Workspace& workspace, const Attention& job) {
   check(job.head_dim > 0 && job.head_dim % 2 == 0 && job.head_dim <= kMaxHeadDim,
         "a head's width must be even and at most 512");
   check_addresses(job);
+  workspace.stopwatch.begin("attention");
   const int64_t row = int64_t(job.heads) * job.head_dim;
   for (int token = 0; token < job.tokens; ++token) {
     if (job.sequences[token] < 0) std::fill_n(job.outputs + token * row, row, 0.0f);
@@ -221,6 +222,10 @@ void attend(Workspace& workspace, const Attention& job) {
   attender.write_cache();
   const auto bundles = attender.bundle();
   if (bundles.empty()) return;
+  for (const Bundle& bundle : bundles) {
+    const int last = (bundle.first_query + bundle.count - 1) / (job.heads / job.kv_heads);
+    workspace.stopwatch.count_bytes((job.positions[last] + 1) * round_up(job.head_dim, 16) * 4);
+  }
   if (int(bundles.size()) >= 4 * workspace.pool().threads()) {
     attender.attend_whole(bundles);
   } else {

@@ -7,6 +7,7 @@ namespace moejax {
 
 void embed(Workspace& workspace, const Stack& table, std::span<const int32_t> ids, float* outputs) {
   for (int32_t id : ids) check(id >= 0 && id < table.rows, "a token id is outside the vocabulary");
+  workspace.stopwatch.begin("embedding");
   const uint8_t* matrix = table.matrix(0);
   workspace.for_each(ids.size(), table.columns, [&](int64_t token) {
     workspace.kernels.decode_row(table.format, matrix + ids[token] / kTileRows * table.tile_bytes,
@@ -17,6 +18,7 @@ void embed(Workspace& workspace, const Stack& table, std::span<const int32_t> id
 
 void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
               const float* inputs, int tokens, float* outputs, float* norms) {
+  workspace.stopwatch.begin("norms");
   const int width = gains.size();
   workspace.for_each(tokens, width, [&](int64_t token) {
     norms[token] = workspace.kernels.rms_norm(inputs + token * width, gains.data(), width, epsilon,
@@ -27,6 +29,7 @@ void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
 void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
             float* outputs) {
   if (tokens == 0) return;
+  workspace.stopwatch.begin("linear", stack.rows, stack.columns);
   const Activations* activations = quantize(workspace, inputs, tokens, stack.columns);
   const auto operands = workspace.allocate<Operand>(tokens);
   for (int64_t token = 0; token < tokens; ++token) {
@@ -38,6 +41,8 @@ void linear(Workspace& workspace, const Stack& stack, int layer, const float* in
 
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
                   const float* inputs, int tokens, float* outputs) {
+  workspace.stopwatch.begin("router");
+  workspace.stopwatch.count_bytes(sizeof(float) * rows * columns);
   constexpr int kRows = 8;
   workspace.for_each(ceil_div(rows, kRows) * tokens, int64_t{kRows} * columns, [&](int index) {
     const int64_t row = index / tokens * kRows, token = index % tokens;

@@ -63,12 +63,14 @@ void project(Workspace& workspace, const Stack& shape, StackOf stack_of, const C
 void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
                   const float* inputs, float* gate_up, float* norms) {
   check(base.rows % 2 == 0, "gate and up must have the same number of rows");
+  workspace.stopwatch.begin("base gate and up");
   project(
       workspace, base, [&](int) { return &base; }, choices, inputs, gate_up, Outputs::kOverwrite);
   for (int64_t choice = 0; choice < choices.count(); ++choice) {
     if (choices.actions[choice] == kSkip) std::fill_n(gate_up + choice * base.rows, base.rows, 0.f);
   }
   if (!norms) return;
+  workspace.stopwatch.begin("activation norms");
   workspace.for_each(choices.count(), base.rows, [&](int64_t choice) {
     norms[choice] = workspace.kernels.swiglu(gate_up + choice * base.rows, base.rows / 2, nullptr);
   });
@@ -82,11 +84,13 @@ void finish_experts(Workspace& workspace, const FinishingWeights& weights, const
   if (const Stack* residual = weights.residual) {
     check(residual->rows == 2 * low.columns && residual->columns == low.rows,
           "the residual and down differ in shape");
+    workspace.stopwatch.begin("residual gate and up");
     project(
         workspace, *residual, [&](int action) { return action == kRefine ? residual : nullptr; },
         choices, inputs, gate_up, Outputs::kAdd);
   }
 
+  workspace.stopwatch.begin("SwiGLU");
   Activations* hidden =
       workspace.allocate<Activations>(size_t(choices.count()) * low.groups).data();
   workspace.for_each(choices.count(), 2 * low.columns, [&](int64_t choice) {
@@ -95,6 +99,7 @@ void finish_experts(Workspace& workspace, const FinishingWeights& weights, const
                              hidden + choice * low.groups);
   });
 
+  workspace.stopwatch.begin("down, low and high");
   std::fill_n(outputs, size_t(choices.tokens) * low.rows, 0.0f);
   const auto stack_of = [&](int action) { return action == kRefine ? &high : &low; };
   const auto operand_of = [&](int64_t choice) {

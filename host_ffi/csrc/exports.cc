@@ -27,11 +27,34 @@ MOEJAX_EXPORT const char* moejax_instruction_set(int index) {
   return size_t(index) < instruction_sets().size() ? instruction_sets()[index].name : nullptr;
 }
 
-MOEJAX_EXPORT const char* moejax_open_mapping(const char* path, int32_t* handle) {
-  return report([&] { *handle = open_mapping(path); });
+MOEJAX_EXPORT const char* moejax_open_mapping(const char* path, int64_t tiles, int64_t tile_bytes,
+                                              int32_t* handle) {
+  return report([&] { *handle = open_mapping(path, tiles, tile_bytes); });
 }
 
 MOEJAX_EXPORT void moejax_close_mapping(int32_t handle) { close_mapping(handle); }
+
+// Reads all of a mapping once, on every thread.
+MOEJAX_EXPORT const char* moejax_read_mapping(const char* isa, int threads, int32_t handle,
+                                              int prefetch_bytes) {
+  return report([&] {
+    const auto mapping = find_mapping(handle);
+    const int64_t lines = mapping->bytes().size() / 64, per_task = 1 << 14;
+    Workspace workspace(isa, threads);
+    workspace.pool().run(ceil_div(lines, per_task), [&](int task, int) {
+      workspace.kernels.read_lines(mapping->bytes().data() + task * per_task * 64,
+                                   std::min(per_task, lines - task * per_task), prefetch_bytes);
+    });
+  });
+}
+
+MOEJAX_EXPORT void moejax_start_timing() { start_timing(); }
+
+MOEJAX_EXPORT const char* moejax_stop_timing() {
+  thread_local std::string lines;
+  lines = stop_timing();
+  return lines.c_str();
+}
 
 MOEJAX_EXPORT const char* moejax_round(const char* isa, int threads, const Rounding* job) {
   return report([&] {

@@ -4,6 +4,12 @@
 #include <string>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace moejax {
 
 #define MOEJAX_DECLARE(isa)      \
@@ -12,7 +18,9 @@ namespace moejax {
   }
 MOEJAX_DECLARE(portable)
 MOEJAX_DECLARE(avx2)
+MOEJAX_DECLARE(avx_vnni)
 MOEJAX_DECLARE(avx512_vnni)
+MOEJAX_DECLARE(neon_dotprod)
 
 static std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
@@ -23,7 +31,18 @@ static std::vector<InstructionSet> detect() {
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
   }
+#if defined(MOEJAX_HAS_AVX_VNNI)
+  unsigned features, unused;
+  if (has_avx2 && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & 16) {
+    sets.push_back({"avx_vnni", &avx_vnni::kKernels});
+  }
+#endif
   if (has_avx2) sets.push_back({"avx2", &avx2::kKernels});
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
+    sets.push_back({"neon_dotprod", &neon_dotprod::kKernels});
+#elif defined(__aarch64__) && defined(__APPLE__)
+  sets.push_back({"neon_dotprod", &neon_dotprod::kKernels});
 #endif
   sets.push_back({"portable", &portable::kKernels});
   return sets;

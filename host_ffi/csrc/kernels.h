@@ -116,6 +116,8 @@ struct Kernels {
   void (*to_halves)(const float* input, int width, uint16_t* output);
   void (*attend_page)(const PageAttention& attention);
   void (*merge_attention)(const PartialAttention& part, int width, PartialAttention& whole);
+  // Reads whole cache lines as fast as it can, to measure the memory. Returns a checksum.
+  uint32_t (*read_lines)(const uint8_t* bytes, int64_t count, int prefetch_bytes);
   // `scratch` has 3 * 64 bytes for each column, aligned to 64.
   void (*round_tile)(const Rounding& rounding, int tile, void* scratch);
 };

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <future>
 #include <map>
 #include <mutex>
 #include <system_error>
@@ -25,30 +26,75 @@ Registry& registry() {
   return instance;
 }
 
-}  // namespace
-
-Mapping::Mapping(const char* path) {
-  const int file = ::open(path, O_RDONLY | O_CLOEXEC);
-  if (file < 0) throw std::system_error(errno, std::generic_category(), path);
-  const off_t size = lseek(file, 0, SEEK_END);
-  void* data = mmap(nullptr, size, PROT_READ, MAP_SHARED, file, 0);
-  const int error = errno;
-  ::close(file);
-  if (data == MAP_FAILED) throw std::system_error(error, std::generic_category(), path);
-  bytes_ = {static_cast<const uint8_t*>(data), size_t(size)};
-#if defined(MADV_HUGEPAGE)
-  madvise(data, size, MADV_HUGEPAGE);
-#endif
-  // The first touch of a page is slow, so take it here rather than while generating.
-  for (size_t offset = 0; offset < bytes_.size(); offset += 4096) {
-    static_cast<void>(*static_cast<const volatile uint8_t*>(&bytes_[offset]));
-  }
+void check_call(bool succeeded, const char* path) {
+  if (!succeeded) throw std::system_error(errno, std::generic_category(), path);
 }
 
-Mapping::~Mapping() { munmap(const_cast<uint8_t*>(bytes_.data()), bytes_.size()); }
+struct File {
+  explicit File(const char* path) : path(path), descriptor(::open(path, O_RDONLY | O_CLOEXEC)) {
+    check_call(descriptor >= 0, path);
+  }
+  ~File() { ::close(descriptor); }
 
-int32_t open_mapping(const char* path) {
-  auto mapping = std::make_shared<const Mapping>(path);
+  // Leaves nothing in the page cache, so that a resident copy never doubles the pool.
+  void move(int64_t start, int64_t end, uint8_t* memory) const {
+    for (int64_t offset = start; offset < end;) {
+      const ssize_t count = pread(descriptor, memory + offset, end - offset, offset);
+      check_call(count >= 0, path);
+      check(count > 0, "the experts' file shrank while it was read");
+      offset += count;
+    }
+#if defined(POSIX_FADV_DONTNEED)
+    if (end > start) posix_fadvise(descriptor, start, end - start, POSIX_FADV_DONTNEED);
+#endif
+  }
+
+  const char* path;
+  const int descriptor;
+};
+
+}  // namespace
+
+void Mapping::Unmap::operator()(uint8_t* data) const { munmap(data, size); }
+
+Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<const Node> nodes) {
+  const File file(path);
+  const int64_t size = lseek(file.descriptor, 0, SEEK_END);
+  check(tiles > 0 && tile_bytes > 0 && size > 0 && size % (tiles * tile_bytes) == 0,
+        "the experts' file does not hold whole matrices");
+  const bool resident = nodes.size() > 1;
+  void* data = resident ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
+                        : mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor, 0);
+  check_call(data != MAP_FAILED, path);
+  data_ = {static_cast<uint8_t*>(data), Unmap{size_t(size)}};
+#if defined(MADV_HUGEPAGE)
+  // A huge page would straddle the nodes' shares.
+  madvise(data, size, resident ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+#endif
+  if (!resident) {
+    // The first touch of a page is slow, so take it here rather than while generating.
+    for (int64_t offset = 0; offset < size; offset += 4096) {
+      static_cast<void>(*static_cast<const volatile uint8_t*>(&data_[offset]));
+    }
+    return;
+  }
+  const auto load_share = [&](int node) {
+    run_on(nodes[node]);
+    const int64_t start = first_tile_of(node, nodes.size(), tiles) * tile_bytes;
+    const int64_t end = first_tile_of(node + 1, nodes.size(), tiles) * tile_bytes;
+    for (int64_t matrix = 0; matrix < size; matrix += tiles * tile_bytes) {
+      file.move(matrix + start, matrix + end, data_.get());
+    }
+  };
+  std::vector<std::future<void>> loads;
+  for (size_t node = 0; node < nodes.size(); ++node) {
+    loads.push_back(std::async(std::launch::async, load_share, node));
+  }
+  for (auto& load : loads) load.get();
+}
+
+int32_t open_mapping(const char* path, int64_t tiles, int64_t tile_bytes) {
+  auto mapping = std::make_shared<const Mapping>(path, tiles, tile_bytes, numa_nodes());
   const std::lock_guard lock(registry().mutex);
   registry().open[++registry().last_handle] = std::move(mapping);
   return registry().last_handle;

@@ -5,23 +5,28 @@
 #include <memory>
 #include <span>
 
+#include "numa.h"
+
 namespace moejax {
 
+// A file of matrices that each have `tiles` tiles. On one node it is mapped, and shared with other
+// processes. On several it is read into memory instead, each node taking its share of every matrix.
 class Mapping {
  public:
-  explicit Mapping(const char* path);
-  Mapping(const Mapping&) = delete;
-  Mapping& operator=(const Mapping&) = delete;
-  ~Mapping();
+  Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<const Node> nodes);
 
-  std::span<const uint8_t> bytes() const { return bytes_; }
+  std::span<const uint8_t> bytes() const { return {data_.get(), data_.get_deleter().size}; }
 
  private:
-  std::span<const uint8_t> bytes_;
+  struct Unmap {
+    size_t size;
+    void operator()(uint8_t* data) const;
+  };
+  std::unique_ptr<uint8_t[], Unmap> data_{nullptr, Unmap{0}};
 };
 
 // Handles are positive and never reused.
-int32_t open_mapping(const char* path);
+int32_t open_mapping(const char* path, int64_t tiles, int64_t tile_bytes);
 // A call that is using the mapping keeps it until it returns.
 void close_mapping(int32_t handle);
 // Throws if the handle is not open.

@@ -56,10 +56,14 @@ int claim(std::atomic<uint64_t>& range, bool from_front) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) : queues_(threads) {
+ThreadPool::ThreadPool(int threads, std::span<const Node> nodes)
+    : queues_(threads), nodes_(nodes.size()) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
-      workers_.emplace_back(&ThreadPool::work, this, thread);
+      workers_.emplace_back([this, thread, node = nodes[node_of(thread)]] {
+        if (nodes_ > 1) run_on(node);
+        work(thread);
+      });
     }
   } catch (...) {
     stop();
@@ -94,8 +98,11 @@ void ThreadPool::dispatch(int count, const void* context, Function function) {
 }
 
 void ThreadPool::drain(int thread) {
+  const auto first_of = [&](int node) { return (node * threads() + nodes_ - 1) / nodes_; };
+  const int first = first_of(node_of(thread)), near = first_of(node_of(thread) + 1) - first;
   for (int offset = 0; offset < threads(); ++offset) {
-    std::atomic<uint64_t>& range = queues_[(thread + offset) % threads()].range;
+    const int owner = offset < near ? first + (thread - first + offset) % near : first + offset;
+    std::atomic<uint64_t>& range = queues_[owner % threads()].range;
     int finished = 0;
     for (int index; (index = claim(range, offset == 0)) >= 0; ++finished) {
       function_(context_, index, thread);

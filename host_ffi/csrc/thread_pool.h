@@ -2,8 +2,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <span>
 #include <thread>
 #include <vector>
+
+#include "numa.h"
 
 namespace moejax {
 
@@ -12,12 +15,16 @@ namespace moejax {
 // Each thread starts on its own run of consecutive tasks, so that its memory reads form one
 // stream, and then steals from the ends of the others'. A job waits only for tasks that were
 // started, never for a worker to turn up: one that is asleep or descheduled costs only its share.
+//
+// With several NUMA nodes, consecutive workers stay on one node and steal from each other first.
+// The calling thread is not ours to pin; it takes the first node's first tasks.
 class ThreadPool {
  public:
-  explicit ThreadPool(int threads);
+  ThreadPool(int threads, std::span<const Node> nodes);
   ~ThreadPool();
 
   int threads() const { return static_cast<int>(queues_.size()); }
+  int nodes() const { return nodes_; }
 
   // Calls task(index, thread) for every index below `count`. Tasks must not throw.
   template <typename Task>
@@ -45,7 +52,10 @@ class ThreadPool {
   void work(int thread);
   void stop();
 
+  int node_of(int thread) const { return thread * nodes_ / threads(); }
+
   std::vector<Queue> queues_;
+  const int nodes_;
   std::vector<std::thread> workers_;
   alignas(64) std::atomic<uint32_t> epoch_{0};
   std::atomic<bool> stopping_{false};

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "stages.h"
 #include "thread_pool.h"
 
 namespace moejax {
@@ -20,6 +21,7 @@ class Workspace {
   Workspace(std::string_view instruction_set, int threads);
 
   const Kernels& kernels;
+  Stopwatch stopwatch;
 
   ThreadPool& pool() { return shared_.pool; }
 
@@ -49,7 +51,7 @@ class Workspace {
     size_t count = 0;
   };
   struct Shared {
-    explicit Shared(int threads) : pool(threads) {}
+    explicit Shared(int threads) : pool(threads, numa_nodes()) {}
     std::mutex turn;
     ThreadPool pool;
     std::vector<Block> blocks;  // The n-th allocation of every call reuses the n-th block.

@@ -57,10 +57,14 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
     """Prints a result as JSON, or one field to a line."""
     if as_json:
         print(json.dumps(result))
-        return
-    width = max(map(len, result))
-    for name, value in result.items():
-        print(f"{name:<{width}}  {cell(value)}")
+    else:
+        print_table([[name, cell(value)] for name, value in result.items()])
+
+
+def print_table(lines: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def cell(value: Any) -> str:

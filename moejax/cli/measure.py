@@ -14,6 +14,7 @@ from moejax.cli.common import (
     ModelName,
     Threads,
     cell,
+    print_table,
     progress_bar,
     report,
 )
@@ -68,10 +69,10 @@ def evaluate(
     if as_json:
         report(rows[0] | {"backend": loaded.backend, "gates": rows}, as_json)
     else:
-        _print_table(rows)
+        _print_quality(rows)
 
 
-def _print_table(rows: list[dict[str, Any]]) -> None:
+def _print_quality(rows: list[dict[str, Any]]) -> None:
     lines = [["gate", "phase", "KL", "perplexity", "top-1", "refined", "host MB", "KL vs first"]]
     for row in rows:
         for phase, result in [("prefill", row), ("decode", row["decode"])]:
@@ -86,9 +87,7 @@ def _print_table(rows: list[dict[str, Any]]) -> None:
                     difference.format_map(result) if "kl_difference" in result else "",
                 ]
             )
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print_table(lines)
     print(
         f"\n{rows[0]['positions']} positions;"
         f" the reference's perplexity is {cell(rows[0]['reference_perplexity'])}"
@@ -100,25 +99,54 @@ def bench(
     gate: GateName = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     decoded_tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
+    depth: Annotated[int, typer.Option(min=0, help="Tokens of context before decoding.")] = 0,
+    breakdown: Annotated[
+        bool, typer.Option("--breakdown", help="Also show each stage of a token.")
+    ] = False,
     repeats: Annotated[int, typer.Option(min=1, help="The result is their median.")] = 5,
     backend: BackendName = "cpu",
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure prefill and decode rates, each from an empty context."""
-    from moejax.evaluation.speed import measure_speed
+    """Measure prefill and decode rates."""
+    from moejax.evaluation import speed
 
     with progress_bar() as progress:
         loaded = moejax.load(model, backend, threads=threads, progress=progress)
-        speed = measure_speed(
+        rates = speed.measure_speed(
             loaded,
             gate,
             prompt_tokens=prompt_tokens,
             decoded_tokens=decoded_tokens,
+            depth=depth,
             repeats=repeats,
             progress=progress,
         )
-    settings = {"gate": gate or loaded.default_gate, "backend": loaded.backend}
+    result = vars(rates) | {"gate": gate or loaded.default_gate, "backend": loaded.backend}
     if host := getattr(loaded.engine.backend, "host", None):
-        settings |= vars(host)
-    report(vars(speed) | settings, as_json)
+        result |= vars(host)
+    stages = {}
+    if breakdown:
+        result["memory_bytes_per_s"] = speed.memory_bandwidth(loaded)
+        workload = speed.Workload(loaded, gate, depth)
+        for phase, prepare, tokens in [
+            ("prefill", workload.prefill, rates.prompt_tokens),
+            ("decode", workload.decode, rates.decoded_tokens),
+        ]:
+            measured = speed.breakdown(loaded, prepare(tokens), tokens)
+            stages[phase] = {name: stage._asdict() for name, stage in measured.items()}
+    report(result | {"breakdown": stages} if as_json and stages else result, as_json)
+    if not as_json:
+        for phase, table in stages.items():
+            _print_stages(phase, table)
+
+
+def _print_stages(phase: str, stages: dict[str, dict[str, float]]) -> None:
+    total = sum(stage["seconds"] for stage in stages.values())
+    lines = [[f"a token of {phase}", "µs", "share", "MB read", "GB/s"]]
+    for name, stage in stages.items():
+        seconds, size = stage["seconds"], stage["bytes_read"]
+        reading = [cell(size / 1e6), f"{size / seconds / 1e9:.1f}"] if size else ["", ""]
+        lines.append([name, cell(seconds * 1e6), f"{seconds / total:.1%}", *reading])
+    print()
+    print_table(lines)

@@ -1,13 +1,17 @@
-"""Prefill and decode rates, measured as llama-bench does: on random tokens, from an empty cache."""
+"""Prefill and decode rates, measured as llama-bench does: on random tokens, without tokenizing."""
 
 import dataclasses
 import statistics
 import time
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from host_ffi.timing import Stage, read_bandwidth, timed_stages
 from moejax.errors import InputError
 from moejax.progress import Progress, quietly
+from moejax.runtime.cpu import CpuBackend
 from moejax.runtime.model import GateLike, Model
 from moejax.runtime.sampling import Sampling
 
@@ -18,32 +22,44 @@ class Speed:
 
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
-    mean_refined: float
+    mean_refined: float  # In decode.
     prompt_tokens: int
     decoded_tokens: int
+    depth: int
 
 
-def _random_tokens(model: Model, count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(model.architecture.vocabulary, size=count)
+class Workload:
+    """Timed runs of one model and gate. Decoding starts after `depth` tokens of context."""
+
+    def __init__(self, model: Model, gate: GateLike, depth: int = 0) -> None:
+        self._model, self._gate = model, model.gate(gate)
+        self._context, self._history = model.new_context(gate), self._tokens(max(1, depth))
+        self.mean_refined = 0.0  # Of the last decode.
+
+    def prefill(self, tokens: int) -> Callable[[], Any]:
+        """Like `decode`, prepares a run and returns it, to be timed."""
+        cache, prompt = self._model.new_cache(1, tokens), self._tokens(tokens)
+        cache.pages.block_until_ready()
+        return lambda: self._model.prefill(cache, [prompt], self._gate)
+
+    def decode(self, tokens: int) -> Callable[[], Any]:
+        steps = self._context.generate(self._history, 1 + tokens, Sampling(), stops=())
+        next(steps)  # The context and the first token, which runs alone.
+
+        def run() -> None:
+            self.mean_refined = float(np.mean([counts for _, counts in steps]))
+
+        return run
+
+    def _tokens(self, count: int) -> np.ndarray:
+        vocabulary = self._model.architecture.vocabulary
+        return self._model.encode(np.random.default_rng(0).integers(vocabulary, size=count))
 
 
-def prefill_rate(model: Model, gate: GateLike, tokens: int) -> float:
-    cache, prompt = model.new_cache(1, tokens), _random_tokens(model, tokens)
-    cache.pages.block_until_ready()
+def seconds(run: Callable[[], Any]) -> float:
     started = time.perf_counter()
-    model.prefill(cache, [prompt], gate)
-    return tokens / (time.perf_counter() - started)
-
-
-def decode_rate(model: Model, gate: GateLike, tokens: int, depth: int = 0) -> tuple[float, float]:
-    """The rate of the generation loop after `depth` tokens of context, and its mean refined."""
-    prompt = _random_tokens(model, max(1, depth))
-    context = model.new_context(gate)
-    steps = context.generate(model.encode(prompt), 1 + tokens, Sampling(), stops=())
-    next(steps)  # The prompt and the first token, which runs alone.
-    started = time.perf_counter()
-    refined = [counts for _, counts in steps]
-    return tokens / (time.perf_counter() - started), float(np.mean(refined))
+    run()
+    return time.perf_counter() - started
 
 
 def measure_speed(
@@ -52,19 +68,52 @@ def measure_speed(
     *,
     prompt_tokens: int = 512,
     decoded_tokens: int = 128,
+    depth: int = 0,
     repeats: int = 5,
     progress: Progress = quietly,
 ) -> Speed:
     """A model with a short context gets fewer tokens. A first, untimed round compiles."""
-    if min(prompt_tokens, decoded_tokens, repeats) < 1:
-        raise InputError("a benchmark needs at least one token and one repeat")
     context = model.architecture.context
-    prompt_tokens, decoded_tokens = min(prompt_tokens, context), min(decoded_tokens, context - 2)
-    rounds = []
+    if depth + 3 > context:
+        raise InputError(f"a depth of {depth} leaves no room in the model's context of {context}")
+    prompt_tokens = min(prompt_tokens, context)
+    decoded_tokens = min(decoded_tokens, context - depth - 2)
+    workload, rounds = Workload(model, gate, depth), []
     for done in range(1 + repeats):
         progress("Measuring", done, 1 + repeats)
-        prefill = prefill_rate(model, gate, prompt_tokens)
-        rounds.append((prefill, *decode_rate(model, gate, decoded_tokens)))
+        prefill = prompt_tokens / seconds(workload.prefill(prompt_tokens))
+        rounds.append((prefill, decoded_tokens / seconds(workload.decode(decoded_tokens))))
     progress("Measuring", 1 + repeats, 1 + repeats)
-    prefill, decode, refined = map(statistics.median, zip(*rounds[1:], strict=True))
-    return Speed(prefill, decode, refined, prompt_tokens, decoded_tokens)
+    prefill, decode = map(statistics.median, zip(*rounds[1:], strict=True))
+    return Speed(prefill, decode, workload.mean_refined, prompt_tokens, decoded_tokens, depth)
+
+
+def breakdown(model: Model, run: Callable[[], Any], tokens: int) -> dict[str, Stage]:
+    """Each stage's time and bytes for one token of a run, slowest first."""
+    _cpu_backend(model)
+    with timed_stages() as stages:
+        total = seconds(run)
+    rest = total - sum(stage.seconds for stage in stages.values())
+    stages["XLA: top-k, gate, residual stream, sampling"] = Stage(rest, 0)
+    labels: dict[str, list[str]] = {}
+    for name, stack in model.architecture.stacks.items():
+        if stack.kind == "dense" and (name != "embedding" or model.architecture.tied_head):
+            label = "head" if name == "embedding" else name.replace("_", " ")
+            labels.setdefault("linear {} {}".format(*stack.shape), []).append(label)
+    return {
+        ", ".join(labels.get(name, [name])): Stage(time_taken / tokens, bytes_read / tokens)
+        for name, (time_taken, bytes_read) in sorted(stages.items(), key=lambda s: -s[1].seconds)
+    }
+
+
+def memory_bandwidth(model: Model) -> float:
+    """Bytes a second at which the model's threads can read its experts."""
+    host = _cpu_backend(model).host
+    stacks = vars(model.params.layers.mixture.pool).values()
+    return read_bandwidth(host, [stack.mapping for stack in stacks if stack])
+
+
+def _cpu_backend(model: Model) -> CpuBackend:
+    if not isinstance(backend := model.engine.backend, CpuBackend):
+        raise InputError(f"only the cpu backend can be broken down, not {model.backend}")
+    return backend

@@ -17,7 +17,8 @@ def softmax_top_k(
     logits: Float[Array, "T E"], k: int
 ) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
     """Each token's k best experts, best first, and the softmax of their logits."""
-    best, experts = jax.lax.top_k(logits, k)
+    # Without the barrier XLA merges the slices below into top-k, and then sorts whole rows.
+    best, experts = jax.lax.optimization_barrier(jax.lax.top_k(logits, k))
     weights = jnp.exp(best - best[:, :1])
     # Spelled out, because XLA orders a reduction by the shape of the whole batch.
     total = sum((weights[:, i : i + 1] for i in range(1, k)), weights[:, :1])

@@ -51,7 +51,7 @@ class CpuBackend:
     name: ClassVar[str] = "cpu"
 
     def map_experts(self, path: Path, layout: Layout) -> Mapped:
-        mapping = Mapping(path)
+        mapping = Mapping(path, layout.tiles, layout.tile_bytes)
         return Mapped(jax.device_put(mapping.handle), layout, mapping)
 
     def new_pages(self, architecture: Architecture, count: int) -> Array:

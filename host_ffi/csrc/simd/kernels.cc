@@ -5,6 +5,15 @@
 
 namespace moejax::MOEJAX_ISA {
 
+static uint32_t read_lines(const uint8_t* bytes, int64_t count, int prefetch_bytes) {
+  U32 sum{};
+  for (const uint8_t* line = bytes; line < bytes + 64 * count; line += 64) {
+    if (prefetch_bytes > 0) __builtin_prefetch(ahead(line, prefetch_bytes));
+    for (int v = 0; v < kTileVectors; ++v) sum += load<U32>(line + v * sizeof(U32));
+  }
+  return sum_lanes(sum);
+}
+
 extern const Kernels kKernels;
 const Kernels kKernels = {
     .quantize = quantize,
@@ -16,6 +25,7 @@ const Kernels kKernels = {
     .to_halves = store_halves,
     .attend_page = attend_page,
     .merge_attention = merge_attention,
+    .read_lines = read_lines,
     .round_tile = round_tile,
 };
 

@@ -26,11 +26,10 @@ MOEJAX_INLINE void emit(const Product& product, const Operand& operand, int row,
 // Prefetches `Bytes` at `offset` in the product's tiles, running on into the upcoming ones.
 template <int Bytes, int Locality>
 MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t size) {
-  const uintptr_t address = offset < size ? uintptr_t(product.tiles) + offset
-                                          : uintptr_t(product.upcoming) + (offset - size);
+  const void* address = offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
 #pragma GCC unroll 32
   for (int line = 0; line < Bytes; line += 64) {
-    __builtin_prefetch((const void*)(address + line), 0, Locality);
+    __builtin_prefetch(ahead(address, line), 0, Locality);
   }
 }
 
@@ -122,7 +121,7 @@ template <typename Decoder>
 __attribute__((noinline)) void multiply_many(const Product& product, const Decoder decoder) {
   const int tiles = ceil_div(product.rows, kTileRows);
   const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
-  const int64_t ahead = kBlockTiles * product.tile_bytes;
+  const int64_t next_block = kBlockTiles * product.tile_bytes;
   const int per_pass =
       ceil_div(product.operand_count, ceil_div(product.operand_count, kTokensPerUnpack));
   Panel panel;
@@ -142,14 +141,19 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
           const int row = v % kTileVectors * kLanes;
           const int64_t scales = start + (panel.group * kTileRows + row) * 2;
           if (first == 0 && row == 0) {
-            prefetch<64, 2>(product, scales + ahead, size);
-            prefetch<Decoder::kGroupBytes, 2>(product, codes + ahead, size);
+            prefetch<64, 2>(product, scales + next_block, size);
+            prefetch<Decoder::kGroupBytes, 2>(product, codes + next_block, size);
           }
           decoder.unpack(product.tiles + codes + row * 4, &panel.levels[0][v], kBlockVectors);
           panel.scales[v] = load_bfloat16(product.tiles + scales);
         }
         for (int t = 0; t < count; t += kBlockTokens) {
           with_constant<kBlockTokens>(smaller(kBlockTokens, count - t), [&]<int Tokens>() {
+            // Outputs are scattered, so each is fetched while the last group is multiplied.
+            for (int i = 0; panel.group == product.groups - 1 && i < Tokens * kBlockTiles; ++i) {
+              const int row = product.first_row + (first_tile + i % kBlockTiles) * kTileRows;
+              __builtin_prefetch(ahead(operands[t + i / kBlockTiles].output, row * 4), 1, 2);
+            }
             multiply_panel<Decoder::kLimit, Tokens>(panel, operands + t, sums + t);
           });
         }

@@ -74,6 +74,9 @@ inline float swiglu(const float* gate_up, int width, Activations* output) {
     F32 x[kGroupVectors];
     for (int v = 0; v < kGroupVectors; ++v) {
       const int column = smaller(start + v * kLanes, width);
+      // In prefill the next row comes next, from memory.
+      __builtin_prefetch(ahead(gate_up + column, 2 * width * sizeof(float)));
+      __builtin_prefetch(ahead(gate_up + column, 3 * width * sizeof(float)));
       const F32 gate = load_up_to(gate_up + column, width - column);
       x[v] = gate / (1.0f + exp(-gate)) * load_up_to(gate_up + width + column, width - column);
       squares = fma(x[v], x[v], squares);

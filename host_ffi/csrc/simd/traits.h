@@ -8,6 +8,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
 #endif
 
 #define MOEJAX_INLINE inline __attribute__((always_inline))
@@ -17,8 +19,12 @@ namespace moejax::MOEJAX_ISA {
 // A register's lanes, and the block of vectors by tokens that prefill keeps in registers.
 #if defined(__AVX512VNNI__)
 constexpr int kLanes = 16, kBlockVectors = 4, kBlockTokens = 6;
+#elif defined(__AVXVNNI__)
+constexpr int kLanes = 8, kBlockVectors = 2, kBlockTokens = 6;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kBlockVectors = 2, kBlockTokens = 4;
+#elif defined(__ARM_FEATURE_DOTPROD)
+constexpr int kLanes = 4, kBlockVectors = 4, kBlockTokens = 5;
 #else
 constexpr int kLanes = 4, kBlockVectors = 4, kBlockTokens = 2;
 #endif
@@ -80,6 +86,16 @@ MOEJAX_INLINE U32 load_table(const uint8_t* p) {
 MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
+#if defined(__AVXVNNI__)
+template <int Limit>
+struct Dot {
+  static constexpr int kDepth = 32;
+  static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
+    return I32(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(levels), __m256i(inputs)));
+  }
+  static MOEJAX_INLINE I32 total(I32 sum) { return sum; }
+};
+#else
 // The byte multiply adds pairs in 16 bits and saturates, so the levels' range decides how many
 // pairs may be added there: four for 5-bit levels, one for 7-bit, and half of one for 8-bit.
 template <int Limit>
@@ -98,6 +114,33 @@ struct Dot {
            quads(pairs(levels & 0xff00ff00u, inputs));
   }
   static MOEJAX_INLINE I32 total(I32 sum) { return Limit <= 31 ? quads(__m256i(sum)) : sum; }
+};
+#endif
+
+#elif defined(__ARM_FEATURE_DOTPROD)
+
+MOEJAX_INLINE F32 fma(F32 a, F32 b, F32 c) { return vfmaq_f32(c, a, b); }
+MOEJAX_INLINE U32 widen(const uint16_t* p) { return vmovl_u16(vld1_u16(p)); }
+MOEJAX_INLINE F32 load_halves(const uint16_t* p) {
+  return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p)));
+}
+MOEJAX_INLINE U16 to_halves(F32 x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+MOEJAX_INLINE U32 load_table(const uint8_t* p) { return U32(vld1q_u8(p)); }
+MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
+  return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
+}
+// The instruction takes both sides as signed, so a level's top bit, worth -128 to it, goes apart.
+template <int Limit>
+struct Dot {
+  static constexpr int kDepth = 32;
+  static MOEJAX_INLINE I32 dot(I32 sum, U32 levels, I32 inputs) {
+    return vdotq_s32(sum, int8x16_t(levels), int8x16_t(inputs));
+  }
+  static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
+    if constexpr (Limit <= 127) return dot(sum, levels, inputs);
+    return dot(sum, levels & 0x7f7f7f7fu, inputs) - dot(I32{}, levels & 0x80808080u, inputs);
+  }
+  static MOEJAX_INLINE I32 total(I32 sum) { return sum; }
 };
 
 #else

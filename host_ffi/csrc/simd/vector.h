@@ -12,6 +12,11 @@ constexpr int kTileVectors = kTileRows / kLanes;
 
 MOEJAX_INLINE int smaller(int a, int b) { return a < b ? a : b; }
 
+// An address to prefetch, which unlike a pointer may lie outside any array.
+MOEJAX_INLINE const void* ahead(const void* p, int64_t bytes) {
+  return (const void*)(uintptr_t(p) + bytes);
+}
+
 // Calls body.operator()<0>() up to <Count - 1>.
 template <int Count, typename Body>
 MOEJAX_INLINE void unroll(Body body) {
