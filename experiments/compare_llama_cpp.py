@@ -1,6 +1,6 @@
 """moejax against llama.cpp on one model: KL, and speed from alternating runs with equal threads.
 
-Needs cmake, and `pip install --group experiments`. Writes results.json and a plot to the work folder.
+Needs cmake, and `pip install --group experiments`. Results and a plot go to the work folder.
 """
 
 import argparse

@@ -79,7 +79,7 @@ def main() -> None:
     options = parser.parse_args()
     model, cores = moejax.load(options.store), available_cores()
     baseline = own_loop(model, options.gate)
-    variations = {
+    variations: dict[str, Callable[[], float]] = {
         "a user's scan": users_scan(model, options.gate, PROMPTS[:1]),
         "8 prompts, in total": users_scan(model, options.gate, PROMPTS),
         **{gate: own_loop(model, gate) for gate in options.others},

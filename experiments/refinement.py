@@ -5,6 +5,7 @@ down, for randomly drawn experts. Calls alternate with a measurement of plain re
 """
 
 import argparse
+import functools
 import os
 import statistics
 import tempfile
@@ -72,6 +73,10 @@ def refine(
     return jax.lax.scan(layer, jnp.float32(0), experts)[0]
 
 
+def refine_and_wait(*arguments: object) -> None:
+    refine(*arguments).block_until_ready()
+
+
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     backend, recipe = CpuBackend(Host.choose(threads=options.threads)), load_recipe(options.recipe)
     width, inner = SHAPES[name]
@@ -96,17 +101,17 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
         arguments = jax.device_put((pool, np.arange(count)[None], experts, x))
         read = np.mean([len(np.unique(each)) for each in experts]) * expert_bytes
         times, shares = [], []
-        refine(backend, *arguments).block_until_ready()
+        run = functools.partial(refine_and_wait, backend, *arguments)
+        run()
         for _ in range(options.rounds):
             bandwidth = read_bandwidth(backend.host, [stack.mapping for stack in stacks])
-            times.append(
-                seconds(lambda a=arguments: refine(backend, *a).block_until_ready()) / calls
-            )  # type: ignore[misc]
+            times.append(seconds(run) / calls)
             shares.append(read / times[-1] / bandwidth)
         time, products = statistics.median(times), tokens * refined * 3 * width * inner
         share = f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
         print(
-            f"{tokens:6}  {refined:7}  {time * 1e3:9.3f}  {read / time / 1e9:5.1f}  {share:31}  {products / time / 1e9:6.0f}"
+            f"{tokens:6}  {refined:7}  {time * 1e3:9.3f}  {read / time / 1e9:5.1f}  {share:31}"
+            f"  {products / time / 1e9:6.0f}"
         )
 
 

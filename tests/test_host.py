@@ -1,4 +1,9 @@
+import json
 import os
+import subprocess
+import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -43,3 +48,31 @@ def test_an_instruction_set_runs_or_raises(store, monkeypatch):
     monkeypatch.setenv("MOEJAX_ISA", "mmx")
     with pytest.raises(moejax.InputError, match="cannot run the instruction set 'mmx'"):
         moejax.load(store)
+
+
+def test_results_are_the_same_on_several_numa_nodes(store, model):
+    cpu = min(os.sched_getaffinity(0))
+    arguments = ["generate", store, "Hi", "--max-tokens", "20", "--threads", "5", "--json"]
+    output = subprocess.check_output(
+        [sys.executable, "-m", "moejax", *arguments],
+        env=os.environ | {"MOEJAX_NODES": f"{cpu}:{cpu}:{cpu}"},
+    )
+    assert json.loads(output)["token_ids"] == model.stream("Hi", max_tokens=20).finish().token_ids
+
+
+def test_idle_threads_sleep(store):
+    def states():
+        return [path.read_text().rsplit(") ")[-1][0] for path in tasks() - before]
+
+    def tasks():
+        return set(Path("/proc/self/task").glob("*/stat"))
+
+    model = moejax.load(store, threads=11)
+    before = tasks()
+    model.logits([1, 2, 3])
+    assert len(states()) >= 10
+    for _ in range(600):
+        if all(set(states()) == {"S"} for _ in range(20)):
+            return
+        time.sleep(0.05)
+    pytest.fail("the workers are still spinning")

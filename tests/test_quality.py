@@ -7,17 +7,18 @@ import moejax
 
 
 def test_figures_follow_the_protocol(model, original):
-    ids = tiny.tokens(300)
-    result = moejax.evaluate(model, ids, gate="top:1", reference=original, window_size=128)
-    windows = ids[:256].reshape(2, 128)
+    ids = tiny.tokens(600)
+    result = moejax.evaluate(model, ids, gate="top:1", reference=original, window_size=258)
+    windows = ids[:516].reshape(2, 258)
     p, q = (
-        scipy.special.softmax(np.float64([m.logits(w, g)[64:-1] for w in windows]), axis=-1)
+        scipy.special.softmax(np.float64([m.logits(w, g)[129:-1] for w in windows]), axis=-1)
         for m, g in [(original, "all"), (model, "top:1")]
     )
     divergences = scipy.special.rel_entr(p, q).sum(axis=-1)
-    likelihoods = np.take_along_axis(q, windows[:, 65:, None], axis=-1)
+    likelihoods = np.take_along_axis(q, windows[:, 130:, None], axis=-1)
     assert result.kl == pytest.approx(divergences.mean(), rel=1e-3)
-    assert result.kl_error == pytest.approx(divergences.std() / np.sqrt(126), rel=0.6)
+    blocks = divergences.reshape(8, 32).mean(axis=1)
+    assert result.kl_error == pytest.approx(blocks.std(ddof=1) / np.sqrt(8), rel=1e-2)
     assert result.perplexity == pytest.approx(np.exp(-np.log(likelihoods).mean()), rel=1e-4)
     assert result.top1 == np.mean(p.argmax(-1) == q.argmax(-1))
     files = [model.folder / f"experts/{name}.bin" for name in ("gate_up_residual", "down_high")]

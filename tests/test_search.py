@@ -69,10 +69,11 @@ def test_early_stopping_equals_an_exhaustive_search_under_equal_limits(seed):
 
 def test_early_stopping_misses_when_a_coarse_alpha_overshoots():
     """A slightly higher Θ meets the decode limit with α near 1, but is never looked at."""
-    prompts, limits, alphas = prompts_of(0, variety=0), Limits(1.0, 0.97), [1.01, 1.5]
+    scores = prompts_of(0)[0].prefill
+    prompts, limits, alphas = [Prompt(scores, scores, 8)], Limits(1.0, 0.97), [1.01, 1.5]
     losses, levels = loss_of(prompts, 0), level_grid(prompts, 200)
-    found = frontier_search(prompts[:1], losses, LATENCY, limits, levels, alphas)
-    best = exhaustive(prompts[:1], losses, limits, levels, alphas)
+    found = frontier_search(prompts, losses, LATENCY, limits, levels, alphas)
+    best = exhaustive(prompts, losses, limits, levels, alphas)
     assert np.dot(losses(found), (1.5, 1)) > 1.05 * best
 
 

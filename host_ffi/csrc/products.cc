@@ -4,7 +4,7 @@ namespace moejax {
 namespace {
 
 // More tasks level the threads better; fewer give each a longer stream to read.
-constexpr int kTasksPerThread = 8;
+constexpr int kTasksPerThread = 8, kMixingTasksPerThread = 2;
 
 // Cuts each term's tiles into slices, none of which crosses from one NUMA node's share to the next.
 // A piece is a slice of one term. Pieces are numbered node by node, as the pool's threads are, and
@@ -15,7 +15,8 @@ class Division {
       : terms_(terms), mix_(mix), nodes_(nodes), tiles_(terms[0].stack->tiles()) {
     const bool batched = std::ranges::any_of(terms, [](auto& t) { return t.operands.size() > 1; });
     const int share = first_tile_of(1, nodes, tiles_);
-    const int wanted = ceil_div(threads * kTasksPerThread, nodes * (mix ? 1 : terms.size()));
+    const int wanted = mix ? ceil_div(threads * kMixingTasksPerThread, nodes)
+                           : ceil_div(threads * kTasksPerThread, nodes * terms.size());
     // The prefill kernel works on up to four tiles at once.
     slice_tiles_ = round_up(ceil_div(share, wanted), batched ? 4 : 1);
     slices_ = ceil_div(share, slice_tiles_);

@@ -10,7 +10,7 @@ using namespace std::chrono_literals;
 // Long enough to bridge the gaps between the calls of one step; after that a thread sleeps.
 constexpr auto kSpin = 200us;
 // From here on a spinning thread offers its core, in case the thread it awaits needs it.
-constexpr auto kSelfish = 10us;
+constexpr auto kSelfish = 2us;
 
 void relax() {
 #if defined(__x86_64__)
@@ -26,7 +26,7 @@ Word await(const std::atomic<Word>& word, Ready ready) {
   const auto start = std::chrono::steady_clock::now();
   for (;;) {
     Word value{};
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < 4; ++i) {
       value = word.load(std::memory_order_acquire);
       if (ready(value)) return value;
       relax();

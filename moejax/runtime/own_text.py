@@ -52,7 +52,7 @@ def write_windows(
     @jax.jit(donate_argnames="cache")
     def advance(params: Decoder, cache: Cache, ids: Array, draws: Array) -> tuple[Cache, Array]:
         logits, cache, _ = model.step(params, cache, ids, "all")
-        return cache, jax.lax.map(lambda row: sample(*row, settings), (logits, draws))
+        return cache, jax.lax.map(lambda row: sample(row[0], row[1], settings), (logits, draws))
 
     windows = np.zeros((count, size), np.int32)
     for first in range(0, count, _BATCH):

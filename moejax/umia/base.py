@@ -109,7 +109,7 @@ def as_gate(gate: Gate | Callable[..., Array]) -> Gate:
 def with_measurements(node: T, source: Callable[[], Any]) -> T:
     """Fills in each field called `layer_kl` or `gains` that is None, in a gate and its parts."""
     if type(node) is tuple:
-        return cast(T, tuple(with_measurements(each, source) for each in node))
+        return cast(T, tuple(with_measurements(each, source) for each in cast(tuple, node)))
     if not isinstance(node, Parameters):
         return node
     changes = {}

@@ -93,6 +93,7 @@ class Impact(Threshold):
         vars(self).update(gains=gains)
 
     def importance(self, candidates: Candidates) -> Float[Array, "T K"]:
+        assert candidates.activation_norms is not None
         gains = candidates.at_layer(measured(self.gains, "Impact"))[candidates.experts]
         stream = jnp.maximum(candidates.stream_norm[:, None], 1e-30)
         return candidates.weights * gains * candidates.activation_norms / stream

@@ -7,6 +7,7 @@
 namespace moejax::MOEJAX_ISA {
 
 constexpr int kPrefetchBytes = 4096;
+constexpr int kFewTokens = kLanes == 16 ? 3 : 1;  // More need the registers of AVX-512.
 constexpr int kBlockTiles = kBlockVectors / kTileVectors;
 constexpr int kTokensPerUnpack = 96;  // Their sums and inputs stay in L1 beside the levels.
 
@@ -26,19 +27,20 @@ MOEJAX_INLINE void emit(const Product& product, const Operand& operand, int row,
 // Prefetches `Bytes` at `offset` in the product's tiles, running on into the upcoming ones.
 template <int Bytes, int Locality>
 MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t size) {
-  const void* address = offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
+  const void* address =
+      offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
 #pragma GCC unroll 32
   for (int line = 0; line < Bytes; line += 64) {
     __builtin_prefetch(ahead(address, line), 0, Locality);
   }
 }
 
-// Decode: one token, with levels going straight from the decoder into the dot product.
-template <typename Decoder>
-__attribute__((noinline)) void multiply_one(const Product& product, const Decoder decoder) {
+// Decode: a few tokens, with levels going straight from the decoder into the dot products.
+template <int Tokens, typename Decoder>
+__attribute__((noinline)) void multiply_few(const Product& product, const Decoder decoder) {
   using Dot = Dot<Decoder::kLimit>;
-  constexpr int kChains = Dot::kDepth < kSteps ? 1 : 4;  // Independent sums hide the latency.
-  const Operand& operand = product.operands[0];
+  // Independent sums hide the dot product's latency.
+  constexpr int kChains = Dot::kDepth < kSteps ? 1 : Tokens == 1 ? 4 : 2;
   const int tiles = ceil_div(product.rows, kTileRows), zero = product.format->zero;
   const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
   for (int tile = 0; tile < tiles; ++tile) {
@@ -46,31 +48,41 @@ __attribute__((noinline)) void multiply_one(const Product& product, const Decode
     for (int line = 0; line < header; line += 64) {
       prefetch<64, 3>(product, start + line + kPrefetchBytes, size);
     }
-    F32 sums[kTileVectors] = {};
+    F32 sums[Tokens][kTileVectors] = {};
     for (int group = 0; group < product.groups; ++group) {
       const int64_t offset = start + header + group * Decoder::kGroupBytes;
       prefetch<Decoder::kGroupBytes, 3>(product, offset + kPrefetchBytes, size);
-      const Activations& input = operand.input[group];
+      const Activations* inputs[Tokens];
+      for (int t = 0; t < Tokens; ++t) inputs[t] = product.operands[t].input + group;
 #pragma GCC unroll 1
       for (int v = 0; v < kTileVectors; ++v) {
         const uint8_t* codes = product.tiles + offset + v * sizeof(U32);
-        I32 dot = splat(-zero * input.sum), chains[kChains] = {};
+        I32 dots[Tokens], chains[Tokens][kChains] = {};
+        for (int t = 0; t < Tokens; ++t) dots[t] = splat(-zero * inputs[t]->sum);
         unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
-          I32& chain = chains[Step % kChains];
-          chain = Dot::add(chain, decoder.template levels<Step>(codes), splat(input.codes[Step]));
-          if constexpr ((Step + 1) % Dot::kDepth == 0) {
-            for (I32& each : chains) {
-              dot += Dot::total(each);
-              each = I32{};
+          const U32 levels = decoder.template levels<Step>(codes);
+#pragma GCC unroll 4
+          for (int t = 0; t < Tokens; ++t) {
+            I32& chain = chains[t][Step % kChains];
+            chain = Dot::add(chain, levels, splat(inputs[t]->codes[Step]));
+            if constexpr ((Step + 1) % Dot::kDepth == 0) {
+              for (I32& each : chains[t]) {
+                dots[t] += Dot::total(each);
+                each = I32{};
+              }
             }
           }
         });
-        const uint8_t* scales = product.tiles + start + (group * kTileRows + v * kLanes) * 2;
-        sums[v] = add_group(sums[v], dot, load_bfloat16(scales), input);
+        const F32 scales =
+            load_bfloat16(product.tiles + start + (group * kTileRows + v * kLanes) * 2);
+        for (int t = 0; t < Tokens; ++t)
+          sums[t][v] = add_group(sums[t][v], dots[t], scales, *inputs[t]);
       }
     }
-    for (int v = 0; v < kTileVectors; ++v) {
-      emit(product, operand, tile * kTileRows + v * kLanes, sums[v]);
+    for (int t = 0; t < Tokens; ++t) {
+      for (int v = 0; v < kTileVectors; ++v) {
+        emit(product, product.operands[t], tile * kTileRows + v * kLanes, sums[t][v]);
+      }
     }
   }
 }
@@ -169,8 +181,9 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
 
 inline void multiply(const Product& product) {
   with_decoder(*product.format, [&](const auto& decoder) {
-    if (product.operand_count == 1) {
-      multiply_one(product, decoder);
+    if (product.operand_count <= kFewTokens) {
+      with_constant<kFewTokens>(product.operand_count,
+                                [&]<int Tokens>() { multiply_few<Tokens>(product, decoder); });
     } else {
       multiply_many(product, decoder);
     }
