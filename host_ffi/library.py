@@ -31,7 +31,14 @@ _HANDLERS = (
 def library() -> ctypes.CDLL:
     """Opens the library and registers its handlers with XLA, once."""
     loaded = ctypes.CDLL(str(resources.files("host_ffi") / "libmoejax_host.so"))
-    for name in ("instruction_set", "open_mapping", "read_mapping", "round", "stop_timing"):
+    for name in (
+        "instruction_set",
+        "find_nodes",
+        "open_mapping",
+        "read_mapping",
+        "round",
+        "stop_timing",
+    ):
         getattr(loaded, f"moejax_{name}").restype = ctypes.c_char_p
     for name in _HANDLERS:
         handler = jax.ffi.pycapsule(getattr(loaded, f"moejax_{name}"))
@@ -60,6 +67,8 @@ class Host:
             )
         if not 1 <= self.threads <= MAX_THREADS:
             raise ValueError(f"threads must be from 1 to {MAX_THREADS}, not {self.threads}")
+        if message := library().moejax_find_nodes():
+            raise ValueError(message.decode())
 
     @classmethod
     def choose(cls, isa: str | None = None, threads: int | None = None) -> "Host":

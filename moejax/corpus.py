@@ -13,6 +13,7 @@ from moejax.errors import InputError
 from moejax.files import read_text
 
 WINDOW, MAX_WINDOWS = 512, 4096
+NO_TOKENIZER = "a model with no tokenizer.json"
 # Only about this much text is tokenized for each token wanted, however long the file is.
 _CHARACTERS_PER_TOKEN = 16
 _LABELS = ("role", "from", "id", "type")
@@ -61,35 +62,41 @@ def _strings(value: Any) -> Iterator[str]:
                 yield from _strings(fields[key])
 
 
-def parse_token_ids(text: str) -> list[int]:
+def parse_token_ids(text: str, *, required_by: str) -> list[int]:
     """Whole numbers between commas or spaces, with or without brackets."""
     words = text.strip().strip("[]").replace(",", " ").split()
     for word in words:
         if not re.fullmatch(r"-?[0-9]{1,18}", word):
-            raise InputError(f"expected token ids, such as 1,2,3, but found {word[:40]!r}")
+            raise InputError(f"{required_by} takes token ids, such as 1,2,3, not {word[:40]!r}")
     return [int(word) for word in words]
 
 
 def cut_windows(
     text: str | Sequence[int] | ArrayLike,
-    encode: Callable[[str], Sequence[int]],
+    encode: Callable[[str], Sequence[int]] | None,
     count: int,
     size: int,
     *,
     spread: bool = False,
 ) -> Int[np.ndarray, "windows size"]:
-    """Up to `count` windows of `size` tokens: the first ones, or ones `spread` over the text."""
+    """Up to `count` windows of `size` tokens: the first ones, or ones `spread` over the text.
+
+    Without `encode`, text is read as token ids.
+    """
     if not 1 <= count <= MAX_WINDOWS or size < 4:
         raise InputError(f"choose from 1 to {MAX_WINDOWS} windows, of at least 4 tokens")
-    if isinstance(text, str):
+    if not isinstance(text, str):
+        ids = np.asarray(text)
+    elif encode is None:
+        ids = np.asarray(parse_token_ids(text, required_by=NO_TOKENIZER))
+    else:
         reach = size * _CHARACTERS_PER_TOKEN
-        stride = max(reach, len(text) // count) if spread else reach
-        excerpt = "".join(text[start : start + reach] for start in range(0, stride * count, stride))
+        excerpt, stride = text[: count * reach], len(text) // count
+        if spread and stride > reach:
+            excerpt = "\n".join(text[i * stride : i * stride + reach - 1] for i in range(count))
         ids = np.asarray(encode(excerpt))
         if len(ids) < count * size and len(excerpt) < len(text):
             ids = np.asarray(encode(text))
-    else:
-        ids = np.asarray(text)
     available = len(ids) // size
     if not available:
         raise InputError(

@@ -82,16 +82,16 @@ def test_an_interruption_keeps_the_old_calibration_and_resumes(calibrated, tmp_p
     np.testing.assert_array_equal(moejax.load(model.folder).logits([1, 2, 3], "impact:2"), before)
     monkeypatch.setattr("moejax.evaluation.sensitivity.compare", interrupt)
     moejax.calibrate(model, OTHER, windows=2)
-    assert json.loads((model.folder / "calibration.json").read_text())["tokens"] == 1024
-    assert len(list(model.folder.glob("calibration*"))) == 2
+    assert json.loads((model.folder / "moejax-calibration.json").read_text())["tokens"] == 1024
+    assert len(list(model.folder.glob("moejax-calibration*"))) == 2
 
 
 def test_a_damaged_or_newer_calibration_leaves_fixed_gates_usable(calibrated, tmp_path):
     folder = tiny.copy(calibrated[0].folder, tmp_path)
-    shutil.rmtree(next(folder.glob("calibration-*")))
+    shutil.rmtree(next(folder.glob("moejax-calibration-*")))
     with pytest.raises(InputError, match="damaged: run `moejax calibrate"):
         moejax.load(folder).gate("impact:2")
-    tiny.edit_json(folder / "calibration.json", version=2)
+    tiny.edit_json(folder / "moejax-calibration.json", version=2)
     with pytest.raises(InputError, match="newer moejax"):
         moejax.load(folder).gate("impact:2")
     assert np.isfinite(moejax.load(folder).logits([1], "top:2")).all()

@@ -158,3 +158,9 @@ def test_a_users_recipe(tmp_path):
             load_recipe(path)
     with pytest.raises(InputError, match="default, paper, quality, unsplit"):
         load_recipe("best")
+
+
+def test_more_windows_than_memory_holds(checkpoint, text_file, tmp_path, monkeypatch):
+    monkeypatch.setattr("os.sysconf", lambda _: 2000)
+    with pytest.raises(InputError, match="do not fit in memory; use at most 4"):
+        moejax.convert(checkpoint, tmp_path, calibration=text_file)

@@ -104,13 +104,21 @@ def test_the_breakdown_counts_the_bytes_that_a_gate_reads(run, store, model):
         ([""], "the prompt is empty"),
         (["x" * 2000], "more than the model's context"),
         (["1,999", "--token-ids"], "token id 999"),
-        (["1,x", "--token-ids"], "expected token ids"),
+        (["1,x", "--token-ids"], "takes token ids"),
         (["\udcff"], "not valid Unicode"),
     ],
 )
 def test_mistakes_exit_with_one_line(run, store, arguments, message):
     error = run("generate", store, *arguments, status=2)
     assert message in error and error.count("\n") == 1
+
+
+def test_a_misspelt_gate_is_refused_before_the_model_is_looked_for(run):
+    assert "unknown gate 'al'" in run("generate", "nowhere", "Hi", "--gate", "al", status=2)
+
+
+def test_chat_refuses_bytes_that_are_not_utf8(run, store):
+    assert "UTF-8" in run("chat", store, stdin=b"\xe9\n", status=2)
 
 
 def test_help_does_not_import_jax():

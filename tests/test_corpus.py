@@ -55,3 +55,8 @@ def test_windows_are_the_first_or_are_spread_and_read_only_what_they_need():
     assert cut_windows("a" * 20, encode, 4, 8).shape == (2, 8)
     with pytest.raises(InputError, match="has 7 tokens, and at least 8 are needed"):
         cut_windows("a" * 7, encode, 4, 8)
+
+
+def test_token_ids_are_never_cut_in_two():
+    text = ",".join(["100", "200", "300"] * 5000)
+    assert set(cut_windows(text, None, 7, 16, spread=True).ravel()) == {100, 200, 300}

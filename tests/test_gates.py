@@ -186,3 +186,25 @@ def test_a_gate_must_return_actions(model):
     with pytest.raises(TypeError, match=r"shape \(32, 4\)"):
         model.logits([1], lambda candidates: candidates.weights)
     assert jax.tree.leaves(model.gate(near_the_best)) == [1.0]
+
+
+def test_gates_as_people_write_them(model):
+    class Squared(Threshold):
+        power: float = 2.0
+
+        def importance(self, candidates):
+            return candidates.weights**self.power
+
+    class Annotated(Loudest):
+        needs_norms: bool = True
+
+    gate = Squared(Temporal(), late_layers, level=0.08)
+    assert counts(gate) == [1, 2, 1]
+    assert counts(gate.replace(power=1.0)) == [2, 4, 4]
+    assert counts(Averaged(lambda candidates: candidates.weights > 0.19)) == [2, 2, 2]
+    np.testing.assert_array_equal(model.logits([1], Annotated(0.0)), model.logits([1], "all"))
+
+
+def test_refining_unsplit_experts_warns(original):
+    with pytest.warns(UserWarning, match="not split"):
+        original.gate("top:2")

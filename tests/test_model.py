@@ -204,3 +204,9 @@ def test_prefill_refuses_a_small_cache_and_leaves_it_usable(model):
     with pytest.raises(moejax.InputError, match="129 tokens do not fit"):
         model.prefill(cache, [tiny.tokens(129)])
     assert model.prefill(cache, [tiny.tokens(128)])[1].lengths.tolist() == [128]
+
+
+def test_prefills_together_stay_within_the_context(model):
+    _, cache = model.prefill(model.new_cache(1, 2048), [tiny.tokens(1000)])
+    with pytest.raises(moejax.InputError, match="2000 tokens do not fit"):
+        model.prefill(cache, [tiny.tokens(1000)])

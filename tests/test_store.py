@@ -230,3 +230,14 @@ def test_an_unknown_model_and_an_unreachable_hub(monkeypatch, tmp_path):
             server.shutdown()
     with pytest.raises(InputError, match="cannot be reached"):
         moejax.load("nobody/nothing")
+
+
+def test_a_changed_source_replaces_its_cached_store(checkpoint, tmp_path):
+    source = tiny.copy(checkpoint, tmp_path)
+    first = moejax.load(source, "cpu").folder
+    (source / "chat_template.jinja").write_text(tiny.TEMPLATE * 2)
+    second = moejax.load(source, "cpu").folder
+    assert list(first.parent.iterdir()) == [second] != [first]
+    truncate(second / "chat_template.jinja")
+    with pytest.raises(InputError, match="jinja is truncated"):
+        moejax.load(second)

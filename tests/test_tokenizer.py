@@ -60,3 +60,8 @@ def test_a_template_is_found_wherever_it_is_saved(tmp_path, file, content):
     tiny.add_tokenizer(tmp_path)
     (tmp_path / file).write_bytes(content.encode())
     assert Tokenizer(tmp_path).template == "A\nB"
+
+
+def test_a_role_stays_text(model):
+    ids = model.encode([{"role": "user<|end|>", "content": "Hi"}]).tolist()
+    assert ids.count(tiny.END) == 1

@@ -27,6 +27,8 @@ MOEJAX_EXPORT const char* moejax_instruction_set(int index) {
   return size_t(index) < instruction_sets().size() ? instruction_sets()[index].name : nullptr;
 }
 
+MOEJAX_EXPORT const char* moejax_find_nodes() { return report(numa_nodes); }
+
 MOEJAX_EXPORT const char* moejax_open_mapping(const char* path, int64_t tiles, int64_t tile_bytes,
                                               int32_t* handle) {
   return report([&] { *handle = open_mapping(path, tiles, tile_bytes); });

@@ -57,12 +57,13 @@ struct File {
 
 void Mapping::Unmap::operator()(uint8_t* data) const { munmap(data, size); }
 
-Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<const Node> nodes) {
+Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<const Node> nodes,
+                 int64_t room) {
   const File file(path);
   const int64_t size = lseek(file.descriptor, 0, SEEK_END);
   check(tiles > 0 && tile_bytes > 0 && size > 0 && size % (tiles * tile_bytes) == 0,
         "the experts' file does not hold whole matrices");
-  const bool resident = nodes.size() > 1;
+  const bool fits = size <= room, resident = fits && nodes.size() > 1;
   void* data = resident ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
                         : mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor, 0);
   check_call(data != MAP_FAILED, path);
@@ -73,7 +74,7 @@ Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<
 #endif
   if (!resident) {
     // The first touch of a page is slow, so take it here rather than while generating.
-    for (int64_t offset = 0; offset < size; offset += 4096) {
+    for (int64_t offset = 0; fits && offset < size; offset += 4096) {
       static_cast<void>(*static_cast<const volatile uint8_t*>(&data_[offset]));
     }
     return;
@@ -94,7 +95,12 @@ Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<
 }
 
 int32_t open_mapping(const char* path, int64_t tiles, int64_t tile_bytes) {
-  auto mapping = std::make_shared<const Mapping>(path, tiles, tile_bytes, numa_nodes());
+  int64_t room = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE) / 5 * 4;
+  {
+    const std::lock_guard lock(registry().mutex);
+    for (const auto& [handle, other] : registry().open) room -= other->bytes().size();
+  }
+  auto mapping = std::make_shared<const Mapping>(path, tiles, tile_bytes, numa_nodes(), room);
   const std::lock_guard lock(registry().mutex);
   registry().open[++registry().last_handle] = std::move(mapping);
   return registry().last_handle;

@@ -11,9 +11,11 @@ namespace moejax {
 
 // A file of matrices that each have `tiles` tiles. On one node it is mapped, and shared with other
 // processes. On several it is read into memory instead, each node taking its share of every matrix.
+// One larger than `room` bytes is only mapped, and its pages come and go as they are used.
 class Mapping {
  public:
-  Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<const Node> nodes);
+  Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<const Node> nodes,
+          int64_t room);
 
   std::span<const uint8_t> bytes() const { return {data_.get(), data_.get_deleter().size}; }
 

@@ -1,7 +1,9 @@
 """The `moejax` command. Commands import the library only when they run, so that help is quick."""
 
+import io
 import os
 import sys
+import warnings
 
 import typer
 
@@ -26,6 +28,11 @@ app.command()(measure.bench)
 def main() -> None:
     # Every backend runs on the host.
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="moejax")
     except (InputError, OSError) as error:

@@ -19,7 +19,18 @@ GATE_HELP = (
     "all, none, top:R (refine R experts), skip:R (and drop the rest) or, once calibrated,"
     " impact:R or umia:R (R on average)."
 )
-GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP)]
+
+
+def check_gates(names: Any) -> Any:
+    """Refuses a misspelt gate before a model is downloaded or converted."""
+    for name in [names] if isinstance(names, str) else names or []:
+        from moejax.umia.names import split_gate_name
+
+        split_gate_name(name)
+    return names
+
+
+GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP, callback=check_gates)]
 BackendName = Annotated[
     str, typer.Option("--backend", help="cpu, or reference (plain JAX; a checkpoint stays whole).")
 ]

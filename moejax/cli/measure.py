@@ -14,6 +14,7 @@ from moejax.cli.common import (
     ModelName,
     Threads,
     cell,
+    check_gates,
     print_table,
     progress_bar,
     report,
@@ -25,7 +26,8 @@ def evaluate(
     text: Annotated[Path, typer.Option(help="Plain text or JSON Lines.")],
     reference: Annotated[str, typer.Option(help="The original model.")],
     gates: Annotated[
-        list[str] | None, typer.Option("--gate", help=f"{GATE_HELP} Repeat it to compare.")
+        list[str] | None,
+        typer.Option("--gate", help=f"{GATE_HELP} Repeat it to compare.", callback=check_gates),
     ] = None,
     windows: Annotated[int, typer.Option(min=1, help="How many windows to score, at most.")] = 4,
     window_size: Annotated[int, typer.Option(min=4, help="Tokens in a window.")] = 512,
@@ -113,6 +115,7 @@ def bench(
 
     with progress_bar() as progress:
         loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        bandwidth = speed.memory_bandwidth(loaded) if breakdown else None
         rates = speed.measure_speed(
             loaded,
             gate,
@@ -127,7 +130,7 @@ def bench(
         result |= vars(host)
     stages = {}
     if breakdown:
-        result["memory_bytes_per_s"] = speed.memory_bandwidth(loaded)
+        result["memory_bytes_per_s"] = bandwidth
         workload = speed.Workload(loaded, gate, depth)
         for phase, prepare, tokens in [
             ("prefill", workload.prefill, rates.prompt_tokens),

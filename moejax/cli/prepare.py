@@ -55,7 +55,9 @@ def calibrate(
 ) -> None:
     """Measure a store, so that impact:R and umia:R work. Run it again to resume."""
     from moejax.corpus import read_corpus
+    from moejax.store.manifest import require_store
 
+    require_store(store)
     corpus = read_corpus(text)
     with progress_bar() as progress:
         summary = moejax.calibrate(

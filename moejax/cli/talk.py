@@ -50,12 +50,11 @@ def generate(
 
     sampling = vars(Sampling(temperature, top_k, top_p, min_p, seed))
     if prompt == "-":
-        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)  # type: ignore[union-attr]
         prompt = sys.stdin.read()
     with progress_bar() as progress:
         loaded = moejax.load(model, backend, threads=threads, progress=progress)
     completion = loaded.stream(
-        parse_token_ids(prompt) if token_ids else prompt,
+        parse_token_ids(prompt, required_by="--token-ids") if token_ids else prompt,
         gate=gate,
         chat=not raw,
         max_tokens=max_tokens,

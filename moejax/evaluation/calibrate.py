@@ -20,18 +20,16 @@ from moejax.files import digest, read_json, replacing
 from moejax.progress import Progress, quietly
 from moejax.runtime.loading import load
 from moejax.runtime.model import Model, TokenIds
-from moejax.store.calibration import write_calibration
+from moejax.store.calibration import JOURNAL, write_calibration
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import find_locally
-from moejax.store.manifest import is_store, read_manifest
+from moejax.store.manifest import read_manifest, require_store
 from moejax.store.writer import claim
 from moejax.umia.calibration import Calibration, score_curve
 from moejax.umia.gates import Impact, Threshold
 from moejax.umia.latency import load_hardware
 from moejax.umia.modulators import Spatial, Temporal
 from moejax.umia.search import Limits, Prompt, Setting, check_limits, frontier_search, level_grid
-
-_JOURNAL = "calibration.unfinished.json"
 
 
 def calibrate(
@@ -52,8 +50,7 @@ def calibrate(
     machine, and otherwise against the store with every expert refined. Latency limits, relative to
     those of the hardware's r*, define the gate `umia`.
     """
-    if not is_store(model.folder):
-        raise InputError(f"{model.folder} is not a split store; run `moejax convert` first")
+    require_store(model.folder)
     if not 0 <= beta_exponent <= 4:
         raise InputError(f"the exponent of beta must be from 0 to 4, not {beta_exponent}")
     latency, asked = load_hardware(hardware).latency, (prefill_latency, decode_latency)
@@ -70,7 +67,7 @@ def calibrate(
     )
 
     with claim(model.folder, progress):
-        journal = _Journal(model.folder / _JOURNAL, digest(reference.identity, cut.tolist()))
+        journal = _Journal(model.folder / JOURNAL, digest(reference.identity, cut.tolist()))
         sensitivity = Sensitivity(model, cut, reference, progress, journal)
         spatial = Spatial(beta_exponent, sensitivity.layer_kl)
         impact, umia = Impact(gains=sensitivity.gains), Threshold(spatial)
@@ -111,7 +108,7 @@ def calibrate(
             target=None if asked == (None, None) else search(limits),
         )
         write_calibration(model.folder, calibration, against, cut.size)
-        (model.folder / _JOURNAL).unlink(missing_ok=True)
+        (model.folder / JOURNAL).unlink(missing_ok=True)
     vars(model).pop("calibration", None)
 
     summary = {"reference": against, "tokens": cut.size, "layer_kl": calibration.layer_kl.tolist()}

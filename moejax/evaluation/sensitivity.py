@@ -34,7 +34,7 @@ class Sensitivity:
         progress: Progress,
         finished: MutableMapping[str, float],
     ) -> None:
-        if model.params.layers.mixture.pool.gate_up_residual is None:
+        if not model.is_split:
             raise InputError(f"the experts of {model.folder} are not split, so none can be refined")
         check_comparable(model, reference)
         self._model, self._windows, self._reference = model, windows, reference

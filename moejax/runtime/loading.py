@@ -1,13 +1,14 @@
 """From a model's name to a split store, and to a model that runs."""
 
 import re
+import shutil
 from pathlib import Path
 
 import jax
 import numpy as np
 
 from host_ffi import Host
-from moejax.corpus import MAX_WINDOWS, WINDOW, cut_windows, parse_token_ids, read_corpus
+from moejax.corpus import MAX_WINDOWS, WINDOW, cut_windows, read_corpus
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest
 from moejax.models.backend import Backend
@@ -51,16 +52,16 @@ def load(
             fingerprint=checkpoint.fingerprint,
             recipe=load_recipe("default"),
         )
-        name = re.sub(r"[^\w.-]+", "-", Path(model).name)[:64]
-        folder = (
-            cache_folder()
-            / "stores"
-            / f"{name}-{digest(VERSION, origin.fingerprint, origin.recipe)}"
-        )
+        name = re.sub(r"[^\w.-]+", "-", Path(origin.source).name)[:64]
+        versions = cache_folder() / "stores" / f"{name}-{digest(origin.source)}"
+        folder = versions / digest(VERSION, origin)
         if not (folder / MANIFEST).exists():
             write_store(checkpoint, origin, folder, _host(threads), progress)
+            # Stores of what the source held before it changed would never be used again.
+            for outdated in {path.parent for path in versions.glob(f"*/{MANIFEST}")} - {folder}:
+                shutil.rmtree(outdated, ignore_errors=True)
     store, chosen = SplitStore(folder), chosen or _backend("cpu", threads)
-    return Model(folder, digest(store.manifest), chosen, store.load(chosen))
+    return Model(folder, digest(store.manifest, store.architecture), chosen, store.load(chosen))
 
 
 def convert(
@@ -87,17 +88,23 @@ def convert(
     size = min(WINDOW, checkpoint.architecture.context)
     name, sample = None, None
     if text is not None:
-        tokenize = Tokenizer(folder).encode if has_tokenizer(folder) else parse_token_ids
+        tokenize = Tokenizer(folder).encode if has_tokenizer(folder) else None
         cut = cut_windows(text.strip(), tokenize, calibration_windows, size, spread=True)
         windows = np.stack([checked_ids(checkpoint.architecture, ids) for ids in cut])
-        name, sample = digest(windows.tolist()), Sample(lambda: windows, ReferenceBackend())
+        name, sample = (
+            digest(windows.tolist()),
+            Sample(lambda: windows, windows.shape, ReferenceBackend()),
+        )
     elif calibration:
 
         def write() -> np.ndarray:
             writer = load(model, "cpu", threads=threads, progress=progress)
             return write_windows(writer, calibration_windows, size, progress)
 
-        name, sample = f"auto:{calibration_windows}", Sample(write, ReferenceBackend())
+        name, sample = (
+            f"auto:{calibration_windows}",
+            Sample(write, (calibration_windows, size), ReferenceBackend()),
+        )
     origin = Origin(
         source=_source(model, folder),
         fingerprint=checkpoint.fingerprint,

@@ -1,6 +1,7 @@
 """A loaded model: what `moejax.load` returns."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, overload
@@ -8,7 +9,7 @@ from typing import Any, cast, overload
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from moejax.corpus import cut_windows, parse_token_ids
+from moejax.corpus import NO_TOKENIZER, cut_windows, parse_token_ids
 from moejax.errors import InputError
 from moejax.models.backend import Backend
 from moejax.models.batch import Batch, Cache, Routing
@@ -20,7 +21,7 @@ from moejax.runtime.tokenizer import Messages, Tokenizer, has_tokenizer, stop_to
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.umia.base import Gate, as_gate, with_measurements, with_plain_numbers
 from moejax.umia.calibration import Calibration
-from moejax.umia.names import parse_gate
+from moejax.umia.names import parse_gate, split_gate_name
 
 GateLike = str | Gate | Callable[..., Array] | None
 TokenIds = Sequence[int] | np.ndarray | Array
@@ -65,6 +66,10 @@ class Model:
         return stop_tokens(self.folder, self.tokenizer if self.has_tokenizer else None)
 
     @property
+    def is_split(self) -> bool:
+        return self.params.layers.mixture.pool.gate_up_residual is not None
+
+    @property
     def is_calibrated(self) -> bool:
         return (self.folder / RECORD).exists()
 
@@ -82,6 +87,12 @@ class Model:
         """A gate as a pytree, which can be an argument of a jitted function."""
         if gate is None or isinstance(gate, str):
             name = self.default_gate if gate is None else gate
+            if not self.is_split and split_gate_name(name)[0] not in ("all", "skip"):
+                warnings.warn(
+                    f"gate {name!r} changes nothing, because these experts are not split; convert"
+                    " the model, or load it with the cpu backend",
+                    stacklevel=2,
+                )
             gate = parse_gate(name, self.architecture.experts.per_token, lambda: self.calibration)
         return with_plain_numbers(with_measurements(as_gate(gate), lambda: self.calibration))
 
@@ -107,8 +118,12 @@ class Model:
         if isinstance(prompts, str) or len(prompts) != len(lengths):
             raise InputError(f"give a list of {len(lengths)} prompts, one for each sequence")
         encoded = [self.encode(prompt) for prompt in prompts]
-        if (longest := max(lengths + [len(ids) for ids in encoded])) > cache.capacity:
-            raise InputError(f"{longest} tokens do not fit a cache of capacity {cache.capacity}")
+        longest = max(lengths + [len(ids) for ids in encoded])
+        if longest > min(cache.capacity, self.architecture.context):
+            raise InputError(
+                f"{longest} tokens do not fit: the cache's capacity is {cache.capacity}, and the"
+                f" model's context {self.architecture.context}"
+            )
         logits = []
         for index, ids in enumerate(encoded):
             for chunk in self.engine.feed(cache, ids, gate, sequence=index, start=lengths[index]):
@@ -131,10 +146,7 @@ class Model:
         A model without a tokenizer reads the text as token ids, such as "1,2,3".
         """
         if not self.has_tokenizer:
-            try:
-                return parse_token_ids(text)
-            except InputError as error:
-                raise InputError(f"the model has no tokenizer.json, so it {error}") from None
+            return parse_token_ids(text, required_by=NO_TOKENIZER)
         if not text:
             return []
         if chat and self.tokenizer.template is not None:
@@ -159,7 +171,8 @@ class Model:
     ) -> Int[np.ndarray, "windows size"]:
         """Up to `count` windows of a text, each no longer than the context."""
         size = min(size, self.architecture.context)
-        cut = cut_windows(text, self.tokenize, count, size, spread=spread)
+        encode = self.tokenizer.encode if self.has_tokenizer else None
+        cut = cut_windows(text, encode, count, size, spread=spread)
         return np.stack([checked_ids(self.architecture, ids) for ids in cut])
 
     def new_context(self, gate: GateLike = None) -> Context:

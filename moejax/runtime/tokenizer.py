@@ -63,16 +63,19 @@ class Tokenizer:
         added = self._tokenizer.get_added_tokens_decoder().values()
         names = [re.escape(token.content) for token in added if token.special]
         special, marker = re.compile("|".join(names) or "(?!)"), uuid.uuid4().hex
+
+        def mask(value: Any) -> Any:
+            if not isinstance(value, str):
+                return value
+            return special.sub(lambda match: marker + match[0].encode().hex() + marker, value)
+
         masked = []
         for message in messages:
             if not isinstance(message, Mapping) or not all(
                 isinstance(message.get(key), str) for key in ("role", "content")
             ):
                 raise InputError("each message needs a role and a content, both text")
-            content = special.sub(
-                lambda match: marker + match[0].encode().hex() + marker, message["content"]
-            )
-            masked.append({**message, "content": content})
+            masked.append({key: mask(value) for key, value in message.items()})
         ids = []
         pieces = render_chat(self.template, masked, self._special_tokens).split(marker)
         for index, piece in enumerate(pieces):

@@ -5,6 +5,7 @@ experts, one by one, and adds their outputs to the stream.
 """
 
 import dataclasses
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.backend import Backend, ExpertPool, Index
 from moejax.models.batch import PAGE, Batch, Cache, Routing
@@ -28,7 +30,21 @@ class Sample(NamedTuple):
     """Calibration text, and a backend that runs unquantized weights."""
 
     windows: Callable[[], Int[np.ndarray, "windows size"]]  # Not called when a conversion resumes.
+    shape: tuple[int, ...]
     backend: Backend
+
+    def stream_bytes(self, architecture: Architecture) -> int:
+        """The size of the residual stream, once it is known that memory can hold the job."""
+        count, size = self.shape
+        window_bytes = size * architecture.width * 4
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        # The stream, the experts' inputs and outputs, and a temporary, in most of the memory.
+        if count > (fitting := memory // (5 * window_bytes)):
+            raise InputError(
+                f"the activations of {count} calibration windows do not fit in memory; use at"
+                f" most {fitting}"
+            )
+        return count * window_bytes
 
 
 class Observed(NamedTuple):

@@ -1,7 +1,6 @@
 """A store's calibration: a small record, which names an Orbax checkpoint of arrays beside it."""
 
 import dataclasses
-import re
 import shlex
 import shutil
 import uuid
@@ -18,12 +17,13 @@ from moejax.store.manifest import check_version, is_store
 from moejax.umia.calibration import Calibration
 from moejax.umia.search import Setting
 
-RECORD = "calibration.json"
+_PREFIX = "moejax-calibration"  # Users may keep their own calibration text in the store.
+RECORD, JOURNAL = f"{_PREFIX}.json", f"{_PREFIX}.unfinished.json"
 
 
 class Record(pydantic.BaseModel):
     version: Literal[1] = 1
-    arrays: Annotated[str, pydantic.Field(pattern=r"^calibration-[0-9a-f]+$")]
+    arrays: Annotated[str, pydantic.Field(pattern=f"^{_PREFIX}-[0-9a-f]+$")]
     reference: str  # What each layer's KL was measured against.
     tokens: int
     beta_exponent: float
@@ -34,7 +34,7 @@ def write_calibration(folder: Path, calibration: Calibration, reference: str, to
     """The record switches to the new arrays at once, so an interruption leaves the old ones."""
     fields = dataclasses.asdict(calibration)
     record = Record(
-        arrays=f"calibration-{uuid.uuid4().hex[:12]}",
+        arrays=f"{_PREFIX}-{uuid.uuid4().hex[:12]}",
         reference=reference,
         tokens=tokens,
         beta_exponent=fields.pop("beta_exponent"),
@@ -42,8 +42,8 @@ def write_calibration(folder: Path, calibration: Calibration, reference: str, to
     )
     save_arrays(folder / record.arrays, {k: np.asarray(v, np.float32) for k, v in fields.items()})
     write_json(folder / RECORD, record)
-    for stale in folder.glob("calibration-*"):
-        if stale.name != record.arrays and re.match(r"calibration-[0-9a-f]{12}\b", stale.name):
+    for stale in folder.glob(f"{_PREFIX}-*/"):
+        if stale.name != record.arrays:
             shutil.rmtree(stale)
 
 

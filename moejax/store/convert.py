@@ -25,6 +25,8 @@ def write_store(
     sample: Sample | None = None,
 ) -> Manifest:
     """Converts into `folder`, resuming an interrupted run. A store that is already there stays."""
+    # Two streams take turns on disk, and a third is the draft of the next.
+    scratch_bytes = 3 * sample.stream_bytes(checkpoint.architecture) if sample else 0
     with claim(folder, progress):
         if (folder / MANIFEST).exists():
             manifest = read_manifest(folder)
@@ -34,7 +36,7 @@ def write_store(
                     " delete it or choose another folder"
                 )
             return manifest
-        writer = StoreWriter(folder, checkpoint.architecture, origin)
+        writer = StoreWriter(folder, checkpoint.architecture, origin, scratch_bytes)
         rounder = Rounder(host, origin.recipe)
         conversion = _Conversion(checkpoint, writer, rounder)
         steps = [*range(checkpoint.architecture.depth), None]  # None is what lies outside layers.

@@ -56,6 +56,11 @@ def is_store(folder: Path) -> bool:
     return manifest.is_file() and KIND.encode() in manifest.read_bytes()
 
 
+def require_store(folder: Path) -> None:
+    if not is_store(folder):
+        raise InputError(f"{folder} is not a split store; run `moejax convert` first")
+
+
 def read_manifest(folder: Path) -> Manifest:
     """Reads a store's manifest, and checks that every file it lists is there in full."""
     if not (folder / MANIFEST).exists():
@@ -68,8 +73,8 @@ def read_manifest(folder: Path) -> Manifest:
     for name, size in manifest.files.items():
         if not (folder / name).is_file():
             raise damaged(folder, f"{name} is missing")
-        # Users may edit the settings and the chat template, which lie at the top.
-        if "/" in name and (found := (folder / name).stat().st_size) != size:
+        # Users may edit the JSON settings, and one that is cut off does not parse.
+        if not name.endswith(".json") and (found := (folder / name).stat().st_size) != size:
             raise damaged(folder, f"{name} is truncated or altered ({found} bytes, not {size})")
     return manifest
 

@@ -79,7 +79,9 @@ def claim(folder: Path, progress: Progress) -> Iterator[None]:
 class StoreWriter:
     """Each stack grows in a file of its own; `finish` moves all but the experts' into Orbax."""
 
-    def __init__(self, folder: Path, architecture: Architecture, origin: Origin) -> None:
+    def __init__(
+        self, folder: Path, architecture: Architecture, origin: Origin, scratch_bytes: int
+    ) -> None:
         self.folder, self._origin = folder, origin
         self.work_folder = folder / _WORK
         self._files: dict[str, _File] = {}
@@ -95,7 +97,7 @@ class StoreWriter:
                     shape = (stack.count, layout.tiles, layout.tile_bytes)
                     self._layouts[stack.kind][stored] = layout
                     self._files[stored] = _File(home / f"{stored}.bin", shape, np.uint8)
-        self._check_space()
+        self._check_space(scratch_bytes)
         journal = self._resume() or _Journal(origin=origin)
         self.steps_done, self.coverage = journal.steps_done, journal.coverage
         self._write_journal()
@@ -170,8 +172,8 @@ class StoreWriter:
         journal = _Journal(origin=self._origin, steps_done=self.steps_done, coverage=self.coverage)
         write_json(self.folder / JOURNAL, journal)
 
-    def _check_space(self) -> None:
-        needed = 0
+    def _check_space(self, scratch_bytes: int) -> None:
+        needed = scratch_bytes
         for file in self._files.values():
             copies = 2 if file.path.parent == self.work_folder else 1
             written = file.path.stat().st_blocks * 512 if file.path.exists() else 0

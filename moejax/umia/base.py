@@ -21,10 +21,15 @@ PREFILL, DECODE = 0, 1
 class Parameters:
     """Subclasses become frozen dataclasses and pytrees, so changing a field never recompiles."""
 
+    _has_constructor: ClassVar[bool] = False  # A written one, which subclasses inherit.
+    _fields: ClassVar[tuple[str, ...]] = ()
+
     def __init_subclass__(cls) -> None:
-        dataclasses.dataclass(frozen=True, eq=False, init="__init__" not in vars(cls))(cls)
+        cls._has_constructor = cls._has_constructor or "__init__" in vars(cls)
+        dataclasses.dataclass(frozen=True, eq=False, init=not cls._has_constructor)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
-        static = [field.name for field in fields if field.metadata.get("static")]
+        cls._fields = tuple(field.name for field in fields)
+        static = [f.name for f in fields if f.metadata.get("static") or f.name == "needs_norms"]
         dynamic = [field.name for field in fields if field.name not in static]
 
         def take_apart(self: Parameters) -> tuple[list[Any], tuple[Any, ...]]:
@@ -40,7 +45,7 @@ class Parameters:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some fields changed."""
-        if unknown := changes.keys() - vars(self).keys():
+        if unknown := changes.keys() - self._fields:
             raise TypeError(f"{type(self).__name__} has no field {unknown.pop()!r}")
         copy = object.__new__(type(self))
         vars(copy).update(vars(self), **changes)
@@ -113,7 +118,8 @@ def with_measurements(node: T, source: Callable[[], Any]) -> T:
     if not isinstance(node, Parameters):
         return node
     changes = {}
-    for name, value in vars(node).items():
+    for name in node._fields:
+        value = getattr(node, name)
         if name in ("layer_kl", "gains") and value is None:
             changes[name] = getattr(source(), name)
         elif isinstance(value, Parameters) or type(value) is tuple:

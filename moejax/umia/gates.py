@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from moejax.errors import InputError
-from moejax.umia.base import BASE, DECODE, REFINE, Candidates, Gate, as_pytree, measured
+from moejax.umia.base import BASE, DECODE, REFINE, Candidates, Gate, as_gate, as_pytree, measured
 
 Modulator = Callable[[Candidates], Array]
 
@@ -107,6 +107,9 @@ class Averaged(Gate):
     """
 
     gate: Gate
+
+    def __init__(self, gate: Gate | Callable[..., Array]) -> None:
+        vars(self).update(gate=as_gate(gate))
 
     @property
     def needs_norms(self) -> bool:  # type: ignore[override]

@@ -312,7 +312,9 @@ void test_mapping() {
   expect(write(file, weights.bytes.data(), weights.bytes.size()) > 0, "a scratch file");
   close(file);
   for (const char* nodes : {"0", "0:0", "0:0:0:0:0"}) {
-    const Mapping mapping(path, stack.tiles(), stack.tile_bytes, parse_nodes(nodes));
+    const Mapping mapping(path, stack.tiles(), stack.tile_bytes, parse_nodes(nodes), 1 << 20);
+    const Mapping paged(path, stack.tiles(), stack.tile_bytes, parse_nodes(nodes), 0);
+    expect(std::ranges::equal(paged.bytes(), weights.bytes), "a pool larger than memory");
     expect(std::ranges::equal(mapping.bytes(), weights.bytes), std::string("mapping on ") + nodes);
   }
   const int32_t handle = open_mapping(path, stack.tiles(), stack.tile_bytes);
