@@ -47,7 +47,7 @@ def write_windows(
     model: Model, count: int, size: int, progress: Progress
 ) -> Int[np.ndarray, "count size"]:
     """Each window is a request and the model's reply; after a stop token comes the next request."""
-    requests, settings = _requests(model, size), _SAMPLING.arrays()
+    requests, settings = _requests(model, size), jax.device_put(_SAMPLING.arrays())
 
     @jax.jit(donate_argnames="cache")
     def advance(params: Decoder, cache: Cache, ids: Array, draws: Array) -> tuple[Cache, Array]:
