@@ -93,7 +93,9 @@ def cut_windows(
         reach = size * _CHARACTERS_PER_TOKEN
         excerpt, stride = text[: count * reach], len(text) // count
         if spread and stride > reach:
-            excerpt = "\n".join(text[i * stride : i * stride + reach - 1] for i in range(count))
+            excerpt = "".join(
+                text[i * stride : i * stride + reach - 1] + "\n" for i in range(count)
+            )
         ids = np.asarray(encode(excerpt))
         if len(ids) < count * size and len(excerpt) < len(text):
             ids = np.asarray(encode(text))

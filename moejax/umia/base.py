@@ -25,11 +25,13 @@ class Parameters:
     _fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
+        if "needs_norms" in cls.__annotations__:  # It shapes the program, however it is annotated.
+            cls.__annotations__["needs_norms"] = ClassVar[bool]
         cls._has_constructor = cls._has_constructor or "__init__" in vars(cls)
         dataclasses.dataclass(frozen=True, eq=False, init=not cls._has_constructor)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
         cls._fields = tuple(field.name for field in fields)
-        static = [f.name for f in fields if f.metadata.get("static") or f.name == "needs_norms"]
+        static = [f.name for f in fields if f.metadata.get("static")]
         dynamic = [field.name for field in fields if field.name not in static]
 
         def take_apart(self: Parameters) -> tuple[list[Any], tuple[Any, ...]]:
