@@ -181,7 +181,7 @@ class StoreWriter:
         if needed > (free := shutil.disk_usage(self.folder).free):
             raise InputError(
                 f"not enough disk space for {self.folder}: converting needs"
-                f" {needed / 1e6:,.1f} MB more, and {free / 1e6:,.1f} MB is free"
+                f" {needed:,} more bytes, and {free:,} are free"
             )
 
 
