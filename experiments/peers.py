@@ -141,7 +141,15 @@ class LlamaCpp:
 
 
 def ik_llama_cpp(work: Path) -> Bench:
-    tools = _build(_fetch(work, IK_LLAMA_CPP), "build", ["NATIVE=ON"], ["llama-bench"])
+    source = _fetch(work, IK_LLAMA_CPP)
+    # The source package lacks the script that stamps the build's version, which llama-bench needs.
+    stamp = source / "common/cmake/build-info-gen-cpp.cmake"
+    if not stamp.exists():
+        stamp.parent.mkdir(exist_ok=True)
+        stamp.write_text(
+            "set(BUILD_NUMBER 0)\nconfigure_file(common/build-info.cpp.in common/build-info.cpp)\n"
+        )
+    tools = _build(source, "build", ["NATIVE=ON"], ["llama-bench"])
     return Bench(
         tools / "llama-bench", (("-fa", "1"), ("-fa", "0")), (("-rtr", "1"), ("-rtr", "0"))
     )
