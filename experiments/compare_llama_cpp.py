@@ -117,9 +117,15 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
         label = f"{engine} (KL as llama.cpp measures it)" if engine.startswith("ik") else engine
         axes.errorbar(rates, kls, xerr=reach, marker="o", capsize=3, label=label)
         for row, position in zip(line, zip(rates, kls, strict=True), strict=True):
-            axes.annotate(row["variant"], position, xytext=(6, -12), textcoords="offset points")
+            side: dict[str, Any] = (
+                {"xytext": (-6, 5), "ha": "right"}
+                if engine != "ik_llama.cpp"
+                else {"xytext": (6, -13)}
+            )
+            axes.annotate(row["variant"], position, textcoords="offset points", **side)
     axes.set(xlabel="decode, tokens/s (median and range)", ylabel="KL from the original, nats")
-    axes.set(title=title, xlim=(0, 1.2 * max(row["median"] for row in points)), ylim=0)
+    axes.set(title=title, xlim=(0, 1.05 * max(row["most"] for row in points)))
+    axes.set(ylim=(0, 1.15 * max(row["kl"] for row in points)))
     axes.grid(alpha=0.3)
     axes.legend(loc="upper right")
     figure.savefig(path, dpi=110)

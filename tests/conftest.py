@@ -7,6 +7,7 @@ import tiny
 
 import moejax
 
+os.environ["MOEJAX_NODES"] = "0"  # One node, so that pools are mapped on any machine.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)

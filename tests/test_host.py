@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import subprocess
@@ -62,7 +63,9 @@ def test_results_are_the_same_on_several_numa_nodes(store, model):
 
 def test_idle_threads_sleep(store):
     def states():
-        return [path.read_text().rsplit(") ")[-1][0] for path in tasks() - before]
+        for path in tasks() - before:
+            with contextlib.suppress(OSError):  # One of XLA's threads may have ended.
+                yield path.read_text().rsplit(") ")[-1][0]
 
     def tasks():
         return set(Path("/proc/self/task").glob("*/stat"))
@@ -70,7 +73,7 @@ def test_idle_threads_sleep(store):
     model = moejax.load(store, threads=11)
     before = tasks()
     model.logits([1, 2, 3])
-    assert len(states()) >= 10
+    assert len(list(states())) >= 10
     for _ in range(600):
         if all(set(states()) == {"S"} for _ in range(20)):
             return
