@@ -25,6 +25,7 @@ from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import find_locally
 from moejax.store.manifest import read_manifest, require_store
 from moejax.store.writer import claim
+from moejax.umia.base import Candidates
 from moejax.umia.calibration import Calibration, score_curve
 from moejax.umia.gates import Impact, Threshold
 from moejax.umia.latency import load_hardware
@@ -75,7 +76,7 @@ def calibrate(
         split, per_token = decode_start(cut.shape[1]), model.architecture.experts.per_token
         prompts = [
             Prompt(np.sort(scores[:, :split], None), np.sort(scores[:, split:], None), per_token)
-            for scores in np.asarray(jax.jit(functools.partial(replay, umia.scores))(recorded))
+            for scores in _scores(umia, recorded)
         ]
 
         def losses(setting: Setting) -> tuple[float, float]:
@@ -99,9 +100,7 @@ def calibrate(
         calibration = Calibration(
             layer_kl=sensitivity.layer_kl,
             gains=sensitivity.gains,
-            impact_curve=score_curve(
-                np.asarray(jax.jit(functools.partial(replay, impact.scores))(recorded))
-            ),
+            impact_curve=score_curve(_scores(impact, recorded)),
             umia_curves=np.stack([score_curve(whole.prefill), score_curve(whole.decode)]),
             alphas=np.array(alphas),
             beta_exponent=beta_exponent,
@@ -132,6 +131,10 @@ def _source_at_hand(model: Model) -> Model | None:
         if folder and Checkpoint(folder).fingerprint == origin.fingerprint:
             return load(folder)
     return None
+
+
+def _scores(gate: Threshold, recorded: Candidates) -> np.ndarray:
+    return np.asarray(jax.jit(functools.partial(replay, gate.scores))(recorded))
 
 
 def _losses(model: Model, reference: Model, gate: Threshold, windows: np.ndarray) -> list[float]:

@@ -8,15 +8,14 @@ import jax
 import numpy as np
 
 from host_ffi import Host
-from moejax.corpus import MAX_WINDOWS, WINDOW, cut_windows, read_corpus
+from moejax.corpus import MAX_WINDOWS, WINDOW, read_corpus
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest
 from moejax.models.backend import Backend
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.runtime.cpu import CpuBackend
-from moejax.runtime.engine import checked_ids
-from moejax.runtime.model import Model
+from moejax.runtime.model import Model, checked_windows
 from moejax.runtime.own_text import write_windows
 from moejax.runtime.reference import ReferenceBackend
 from moejax.runtime.tokenizer import Tokenizer, has_tokenizer
@@ -85,26 +84,23 @@ def convert(
     if is_store(folder := locate(model)):
         raise InputError(f"{model} is already a split store; convert the original checkpoint")
     checkpoint, output = Checkpoint(folder), Path(output).expanduser().resolve()
-    size = min(WINDOW, checkpoint.architecture.context)
-    name, sample = None, None
+    architecture, name, sample = checkpoint.architecture, None, None
     if text is not None:
-        tokenize = Tokenizer(folder).encode if has_tokenizer(folder) else None
-        cut = cut_windows(text.strip(), tokenize, calibration_windows, size, spread=True)
-        windows = np.stack([checked_ids(checkpoint.architecture, ids) for ids in cut])
-        name, sample = (
-            digest(windows.tolist()),
-            Sample(lambda: windows, windows.shape, ReferenceBackend()),
+        tokenizer = Tokenizer(folder) if has_tokenizer(folder) else None
+        windows = checked_windows(
+            architecture, tokenizer, text.strip(), calibration_windows, WINDOW, spread=True
         )
+        name = digest(windows.tolist())
+        sample = Sample(lambda: windows, windows.shape, ReferenceBackend())
     elif calibration:
+        size = min(WINDOW, architecture.context)
 
         def write() -> np.ndarray:
             writer = load(model, "cpu", threads=threads, progress=progress)
             return write_windows(writer, calibration_windows, size, progress)
 
-        name, sample = (
-            f"auto:{calibration_windows}",
-            Sample(write, (calibration_windows, size), ReferenceBackend()),
-        )
+        name = f"auto:{calibration_windows}"
+        sample = Sample(write, (calibration_windows, size), ReferenceBackend())
     origin = Origin(
         source=_source(model, folder),
         fingerprint=checkpoint.fingerprint,

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from moejax.corpus import NO_TOKENIZER, cut_windows, parse_token_ids
 from moejax.errors import InputError
+from moejax.models.architecture import Architecture
 from moejax.models.backend import Backend
 from moejax.models.batch import Batch, Cache, Routing
 from moejax.models.decoder import Decoder
@@ -170,10 +171,8 @@ class Model:
         self, text: str | TokenIds, count: int, size: int, *, spread: bool = False
     ) -> Int[np.ndarray, "windows size"]:
         """Up to `count` windows of a text, each no longer than the context."""
-        size = min(size, self.architecture.context)
-        encode = self.tokenizer.encode if self.has_tokenizer else None
-        cut = cut_windows(text, encode, count, size, spread=spread)
-        return np.stack([checked_ids(self.architecture, ids) for ids in cut])
+        tokenizer = self.tokenizer if self.has_tokenizer else None
+        return checked_windows(self.architecture, tokenizer, text, count, size, spread=spread)
 
     def new_context(self, gate: GateLike = None) -> Context:
         """Pass it to `stream` in place of a gate, and a conversation's earlier turns are kept."""
@@ -214,6 +213,21 @@ class Model:
         completion = self.stream(prompt, **options).finish()
         is_text = isinstance(prompt, str) or _is_messages(prompt)
         return completion.text if is_text else completion.token_ids
+
+
+def checked_windows(
+    architecture: Architecture,
+    tokenizer: Tokenizer | None,
+    text: str | TokenIds,
+    count: int,
+    size: int,
+    *,
+    spread: bool,
+) -> Int[np.ndarray, "windows size"]:
+    """`Model.windows`, for when the weights are not loaded."""
+    encode = tokenizer.encode if tokenizer else None
+    cut = cut_windows(text, encode, count, min(size, architecture.context), spread=spread)
+    return np.stack([checked_ids(architecture, ids) for ids in cut])
 
 
 def _is_messages(prompt: Prompt) -> bool:

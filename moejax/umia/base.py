@@ -124,7 +124,7 @@ def with_measurements(node: T, source: Callable[[], Any]) -> T:
         value = getattr(node, name)
         if name in ("layer_kl", "gains") and value is None:
             changes[name] = getattr(source(), name)
-        elif isinstance(value, Parameters) or type(value) is tuple:
+        else:
             changes[name] = with_measurements(value, source)
     return cast(T, node.replace(**changes))
 
