@@ -24,12 +24,15 @@ constexpr int level_limit(int first, int second) {
   return second == 0 ? 31 : first + second < 16 ? 127 : 255;
 }
 
-// A weight is scale * (sum over planes of tables[plane][column % 2][window] - zero).
+// One plane's levels by [n][column % 2][its window, rotated left by n bits].
+using Tables = uint8_t[4][2][16];
+
+// A weight is scale * (sum over planes of tables[plane][0][column % 2][window] - zero).
 // docs/formats.md describes the bytes.
 struct Format {
   int layout;  // Index into kLayouts.
   int zero;
-  uint8_t tables[2][2][16];
+  Tables tables[2];
 };
 
 constexpr int64_t scale_bytes(int groups) { return round_up(groups * kTileRows * 2, 64); }

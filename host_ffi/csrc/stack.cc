@@ -22,7 +22,9 @@ Stack::Stack(std::span<const int32_t> description, std::span<const uint8_t> byte
   for (int i = 0; i < 64; ++i) {
     const int level = description[5 + i];
     check(level >= 0 && level <= 255, "a weight format's levels must be bytes");
-    format.tables[i / 32][i / 16 % 2][i % 16] = level;
+    for (int n = 0; n < 4; ++n) {
+      format.tables[i / 32][n][i / 16 % 2][i % 16 * 0x11 >> (4 - n) & 15] = level;
+    }
     peaks[i / 32] = std::max(peaks[i / 32], level);
   }
   check(peaks[0] + peaks[1] <= level_limit(first, second) && format.zero >= 0 && format.zero <= 255,

@@ -8,23 +8,26 @@ namespace moejax::MOEJAX_ISA {
 // A step yields one level from each of the four quarters of a group, for every row.
 constexpr int kSteps = kGroup / 4;
 
-// The four bits of each stream that end with step `Step`. Line n of a plane holds byte n of every
-// stream, and a quarter's stream continues the one before it.
+// A step's level in one plane, for each stream. Line n of a plane holds byte n of every stream, and
+// a quarter's stream continues the one before it.
 template <int HalfBits, int Step>
-MOEJAX_INLINE U32 window(const uint8_t* plane) {
+MOEJAX_INLINE U32 plane_levels(const uint8_t* plane, const Tables& tables) {
   constexpr int kFirstBit = (Step + 1) * HalfBits / 2 - 4;
   constexpr int kLine = kFirstBit >> 3, kShift = kFirstBit & 7;
-  constexpr uint32_t kNibbles = 0x0f0f0f0f;
-  U32 low;
-  if constexpr (kLine < 0) {
-    low = load<U32>(plane + (2 * HalfBits - 1) * 64) << (8 - kShift);
+  const auto nibbles = [](U32 bits) { return settled(bits & 0x0f0f0f0fu); };
+  if constexpr (kShift <= 4) {
+    return lookup(load_table(tables[0][Step % 2]),
+                  nibbles(load<U32>(plane + kLine * 64) >> kShift));
   } else {
-    low = load<U32>(plane + kLine * 64) >> kShift;
+    // A window across two bytes takes its bits where they lie in the nibbles on either side, which
+    // its neighbours need anyway, and a table whose entries are reordered to match.
+    constexpr int kLater = kShift - 4;
+    constexpr uint32_t kFromLater = ((1u << kLater) - 1) * 0x01010101u;
+    const U32 earlier = nibbles(kLine < 0 ? load<U32>(plane + (2 * HalfBits - 1) * 64) << 4
+                                          : load<U32>(plane + kLine * 64) >> 4);
+    const U32 later = nibbles(load<U32>(plane + (kLine + 1) * 64));
+    return lookup(load_table(tables[kLater][Step % 2]), earlier ^ ((earlier ^ later) & kFromLater));
   }
-  if constexpr (kShift <= 4) return low & kNibbles;
-  constexpr uint32_t kFromLow = (0xffu >> kShift) * 0x01010101u;
-  const U32 high = load<U32>(plane + (kLine + 1) * 64) << (8 - kShift);
-  return (low & kFromLow) | (high & (kNibbles & ~kFromLow));
 }
 
 template <int Layout>
@@ -33,23 +36,15 @@ struct Decoder {
   static constexpr int kLimit = level_limit(kFirst, kSecond);
   static constexpr int kGroupBytes = code_bytes(kFirst + kSecond);
 
-  U32 tables[2][2];
-
-  MOEJAX_INLINE explicit Decoder(const Format& format) {
-    for (int plane = 0; plane < 2; ++plane) {
-      for (int parity = 0; parity < 2; ++parity) {
-        tables[plane][parity] = load_table(format.tables[plane][parity]);
-      }
-    }
-  }
+  const Format& format;
 
   // `codes` points into a group's first line, at the first row wanted.
   template <int Step>
   MOEJAX_INLINE U32 levels(const uint8_t* codes) const {
-    U32 sum = lookup(tables[0][Step % 2], window<kFirst, Step>(codes));
+    U32 sum = plane_levels<kFirst, Step>(codes, format.tables[0]);
     if constexpr (kSecond > 0) {
       // No byte carries: the format's levels are within kLimit.
-      sum += lookup(tables[1][Step % 2], window<kSecond, Step>(codes + code_bytes(kFirst)));
+      sum += plane_levels<kSecond, Step>(codes + code_bytes(kFirst), format.tables[1]);
     }
     return sum;
   }
@@ -65,7 +60,7 @@ struct Decoder {
 
 template <typename Body>
 MOEJAX_INLINE void with_decoder(const Format& format, Body body) {
-  with_constant<kLayoutCount>(format.layout + 1, [&]<int N>() { body(Decoder<N - 1>(format)); });
+  with_constant<kLayoutCount>(format.layout + 1, [&]<int N>() { body(Decoder<N - 1>{format}); });
 }
 
 inline void decode_row(const Format& format, const uint8_t* tile, int row, int width,

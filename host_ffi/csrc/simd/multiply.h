@@ -7,7 +7,7 @@
 namespace moejax::MOEJAX_ISA {
 
 constexpr int kPrefetchBytes = 4096;
-constexpr int kFewTokens = kLanes == 16 ? 3 : 1;  // More need the registers of AVX-512.
+constexpr int kFewTokens = kLanes == 16 ? 3 : kLanes == 8 ? 2 : 1;  // As registers allow.
 constexpr int kBlockTiles = kBlockVectors / kTileVectors;
 constexpr int kTokensPerUnpack = 96;  // Their sums and inputs stay in L1 beside the levels.
 
@@ -39,8 +39,7 @@ MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t size
 template <int Tokens, typename Decoder>
 __attribute__((noinline)) void multiply_few(const Product& product, const Decoder decoder) {
   using Dot = Dot<Decoder::kLimit>;
-  // Independent sums hide the dot product's latency.
-  constexpr int kChains = Dot::kDepth < kSteps ? 1 : Tokens == 1 ? 4 : 2;
+  constexpr int kChains = ceil_div(Dot::kChains, Tokens * kTileVectors);
   const int tiles = ceil_div(product.rows, kTileRows), zero = product.format->zero;
   const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
   for (int tile = 0; tile < tiles; ++tile) {
@@ -54,30 +53,32 @@ __attribute__((noinline)) void multiply_few(const Product& product, const Decode
       prefetch<Decoder::kGroupBytes, 3>(product, offset + kPrefetchBytes, size);
       const Activations* inputs[Tokens];
       for (int t = 0; t < Tokens; ++t) inputs[t] = product.operands[t].input + group;
-#pragma GCC unroll 1
-      for (int v = 0; v < kTileVectors; ++v) {
-        const uint8_t* codes = product.tiles + offset + v * sizeof(U32);
-        I32 dots[Tokens], chains[Tokens][kChains] = {};
-        for (int t = 0; t < Tokens; ++t) dots[t] = splat(-zero * inputs[t]->sum);
-        unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
-          const U32 levels = decoder.template levels<Step>(codes);
-#pragma GCC unroll 4
-          for (int t = 0; t < Tokens; ++t) {
-            I32& chain = chains[t][Step % kChains];
-            chain = Dot::add(chain, levels, splat(inputs[t]->codes[Step]));
-            if constexpr ((Step + 1) % Dot::kDepth == 0) {
-              for (I32& each : chains[t]) {
-                dots[t] += Dot::total(each);
-                each = I32{};
-              }
+      const auto each = [](auto body) __attribute__((always_inline)) {
+        unroll<Tokens * kTileVectors>(
+            [&]<int I>() __attribute__((always_inline)) { body(I % Tokens, I / Tokens); });
+      };
+      I32 dots[Tokens][kTileVectors], chains[Tokens][kTileVectors][kChains] = {};
+      each([&](int t, int v) { dots[t][v] = splat(-zero * inputs[t]->sum); });
+      unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
+        U32 levels;
+        each([&](int t, int v) __attribute__((always_inline)) {
+          if (t == 0)
+            levels = decoder.template levels<Step>(product.tiles + offset + v * sizeof(U32));
+          I32& chain = chains[t][v][Step % kChains];
+          chain = Dot::add(chain, levels, splat(inputs[t]->codes[Step]));
+          if constexpr ((Step + 1) % Dot::kDepth == 0) {
+            for (I32& part : chains[t][v]) {
+              dots[t][v] = settled(dots[t][v] + Dot::total(part));
+              part = I32{};
             }
           }
         });
+      });
+      each([&](int t, int v) {
         const F32 scales =
             load_bfloat16(product.tiles + start + (group * kTileRows + v * kLanes) * 2);
-        for (int t = 0; t < Tokens; ++t)
-          sums[t][v] = add_group(sums[t][v], dots[t], scales, *inputs[t]);
-      }
+        sums[t][v] = add_group(sums[t][v], dots[t][v], scales, *inputs[t]);
+      });
     }
     for (int t = 0; t < Tokens; ++t) {
       for (int v = 0; v < kTileVectors; ++v) {
@@ -111,12 +112,15 @@ __attribute__((noinline)) void multiply_panel(const Panel& panel, const Operand*
   for (int first = 0; first < kSteps; first += Dot::kDepth) {
     I32 partial[Tokens][kBlockVectors];
     constexpr bool kWhole = Dot::kDepth == kSteps;
+    constexpr int kUnrolled = kWhole ? 1 : Dot::kDepth;
     each([&](int t, int v) { partial[t][v] = kWhole ? dots[t][v] : I32{}; });
 #pragma GCC unroll 1
-    for (int step = first; step < first + Dot::kDepth; ++step) {
-      each([&](int t, int v) {
-        partial[t][v] =
-            Dot::add(partial[t][v], panel.levels[step][v], splat(inputs[t]->codes[step]));
+    for (int step = first; step < first + Dot::kDepth; step += kUnrolled) {
+      unroll<kUnrolled>([&]<int I>() __attribute__((always_inline)) {
+        each([&](int t, int v) {
+          const I32 codes = splat(inputs[t]->codes[step + I]);
+          partial[t][v] = Dot::add(partial[t][v], panel.levels[step + I][v], codes);
+        });
       });
     }
     each([&](int t, int v) {

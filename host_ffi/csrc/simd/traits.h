@@ -34,6 +34,18 @@ using I32 = int32_t __attribute__((vector_size(kLanes * 4)));
 using U32 = uint32_t __attribute__((vector_size(kLanes * 4)));
 using U16 = uint16_t __attribute__((vector_size(kLanes * 2)));
 
+// The compiler must compute the value as written. Left alone, it puts off a run of integer
+// additions until their terms spill, and merges masks that two users share into two for each.
+template <typename Vector>
+MOEJAX_INLINE Vector settled(Vector v) {
+#if defined(__AVX2__)
+  asm("" : "+v"(v));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  asm("" : "+w"(v));
+#endif
+  return v;
+}
+
 // Each set defines:
 //   fma(a, b, c)           a * b + c
 //   widen(p)               kLanes 16-bit integers, zero-extended
@@ -41,6 +53,7 @@ using U16 = uint16_t __attribute__((vector_size(kLanes * 2)));
 //   load_table, lookup     a 16-entry table, applied to each byte
 //   Dot<Limit>             adds four products of unsigned bytes up to Limit with signed bytes to
 //                          each lane. After kDepth additions, total() must take the partial sum.
+//                          kChains independent sums hide the latency of an addition.
 
 #if defined(__AVX512VNNI__)
 
@@ -63,7 +76,7 @@ MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
 }
 template <int Limit>
 struct Dot {
-  static constexpr int kDepth = 32;
+  static constexpr int kDepth = 32, kChains = 4;
   static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
     return I32(_mm512_dpbusd_epi32(__m512i(sum), __m512i(levels), __m512i(inputs)));
   }
@@ -89,7 +102,7 @@ MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
 #if defined(__AVXVNNI__)
 template <int Limit>
 struct Dot {
-  static constexpr int kDepth = 32;
+  static constexpr int kDepth = 32, kChains = 4;
   static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
     return I32(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(levels), __m256i(inputs)));
   }
@@ -100,7 +113,7 @@ struct Dot {
 // pairs may be added there: four for 5-bit levels, one for 7-bit, and half of one for 8-bit.
 template <int Limit>
 struct Dot {
-  static constexpr int kDepth = Limit <= 31 ? 4 : 32;
+  static constexpr int kDepth = Limit <= 31 ? 4 : 32, kChains = 1;
   static MOEJAX_INLINE __m256i pairs(U32 levels, I32 inputs) {
     return _mm256_maddubs_epi16(__m256i(levels), __m256i(inputs));
   }
@@ -108,10 +121,12 @@ struct Dot {
     return I32(_mm256_madd_epi16(x, _mm256_set1_epi16(1)));
   }
   static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
-    if constexpr (Limit <= 31) return I32(_mm256_add_epi16(__m256i(sum), pairs(levels, inputs)));
-    if constexpr (Limit <= 127) return sum + quads(pairs(levels, inputs));
-    return sum + quads(pairs(levels & 0x00ff00ffu, inputs)) +
-           quads(pairs(levels & 0xff00ff00u, inputs));
+    if constexpr (Limit <= 31) {
+      return settled(I32(_mm256_add_epi16(__m256i(sum), pairs(levels, inputs))));
+    }
+    if constexpr (Limit <= 127) return settled(sum + quads(pairs(levels, inputs)));
+    return settled(sum + quads(pairs(levels & 0x00ff00ffu, inputs)) +
+                   quads(pairs(levels & 0xff00ff00u, inputs)));
   }
   static MOEJAX_INLINE I32 total(I32 sum) { return Limit <= 31 ? quads(__m256i(sum)) : sum; }
 };
@@ -132,7 +147,7 @@ MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
 // The instruction takes both sides as signed, so a level's top bit, worth -128 to it, goes apart.
 template <int Limit>
 struct Dot {
-  static constexpr int kDepth = 32;
+  static constexpr int kDepth = 32, kChains = 4;
   static MOEJAX_INLINE I32 dot(I32 sum, U32 levels, I32 inputs) {
     return vdotq_s32(sum, int8x16_t(levels), int8x16_t(inputs));
   }
@@ -174,7 +189,7 @@ inline __attribute__((noinline)) U32 lookup(U32 table, U32 index) {
 template <int Limit>
 struct Dot {
   using I16 = int16_t __attribute__((vector_size(16)));
-  static constexpr int kDepth = 32;
+  static constexpr int kDepth = 32, kChains = 4;
   static MOEJAX_INLINE I32 fold(I16 x) { return ((I32(x) << 16) >> 16) + (I32(x) >> 16); }
   static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
     return sum + fold(I16(levels & 0x00ff00ffu) * (I16(U32(inputs) << 8) >> 8)) +
