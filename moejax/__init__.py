@@ -6,6 +6,7 @@ from typing import Any
 # Names load on first use, so that `moejax --help` does not wait for JAX.
 _MODULES = {
     "errors": ["InputError"],
+    "evaluation.balance": ["replay"],
     "evaluation.calibrate": ["calibrate"],
     "evaluation.fitting": ["fit"],
     "evaluation.quality": ["evaluate"],
@@ -15,6 +16,8 @@ _MODULES = {
     "umia.base": ["BASE", "DECODE", "PREFILL", "REFINE", "SKIP", "Candidates", "Gate"],
     "umia.gates": ["Averaged", "Impact", "Threshold", "Top"],
     "umia.modulators": ["Spatial", "Temporal"],
+    "vexpert.eplb": ["rebalance_experts"],
+    "vexpert.placement": ["Placement"],
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)
 

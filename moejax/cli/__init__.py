@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from moejax.cli import measure, prepare, talk
+from moejax.cli import balance, measure, prepare, talk
 from moejax.errors import InputError
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ app.command()(prepare.convert)
 app.command()(prepare.calibrate)
 app.command("eval")(measure.evaluate)
 app.command()(measure.bench)
+app.command()(balance.trace)
+app.command()(balance.balance)
 
 
 def main() -> None:
