@@ -61,8 +61,8 @@ class Waterfill(Policy):
 
     A step that is `drift` times as surprising as usual is a change of workload, and the estimate
     starts again from it. Otherwise the estimate averages about `memory` steps, and a layer keeps
-    its copies until that has moved by `tolerance` times the variance of a step. Copies chosen from
-    very few tokens are chosen again whenever the evidence has doubled.
+    its copies until that has moved by `tolerance` times the sampling variance of a step. Copies
+    chosen from very few tokens are chosen again whenever the evidence has doubled.
     """
 
     memory: float = 16
@@ -88,16 +88,17 @@ class Waterfill(Policy):
 
         surprise, limit = step.surprise(state.recent), self.drift * state.noise
         # One layer is a smaller sample than all of them, so alone it needs more evidence.
-        drifted = (surprise[busy].mean() > limit) | (surprise > 3 * limit)
+        drifted = (np.median(surprise[busy]) > limit) | (surprise > 3 * limit)
         restart = busy & (drifted | (state.recent.tokens == 0))
         decay = np.where(restart, 0, 1 - busy / self.memory)
         recent = Estimate(*(decay * a + b for a, b in zip(state.recent, step, strict=True)))
-        noise = max(1.0, (3 * state.noise + min(step.surprise(state.last)[busy].mean(), limit)) / 4)
+        jitter = min(float(np.median(step.surprise(state.last)[busy])), limit)
+        noise = max(1.0, (3 * state.noise + jitter) / 4)
 
         basis, size = state.basis, recent.step_size
         moved = recent.distance(basis) * size
         thin = (basis.tokens < _ENOUGH * topology.devices) & (recent.steps > 1.9 * basis.steps)
-        stale = restart | (moved > np.where(thin, 1e-9, self.tolerance * noise))
+        stale = restart | (moved > np.where(thin, 1e-9, self.tolerance))
         if cost.batch is None:  # Whether a slot pays then depends on the size of a step.
             stale |= (size > 1.5 * basis.step_size) | (basis.step_size > 1.5 * size)
         plan = state.plan
