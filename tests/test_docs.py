@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 
@@ -29,3 +30,13 @@ def test_examples(page, store, checkpoint, tmp_path, monkeypatch, capsys):
         assert refined == pytest.approx([3] * 4, abs=0.3)
     else:
         assert names["refined"].shape == (32, 3, 2, 4)
+
+
+def test_placement_policy_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for name, hot in [("prose.npz", 0), ("code.npz", 9)]:
+        np.savez(name, topk_ids=np.array([*range(16), *[hot] * 16]).reshape(-1, 1, 1))
+    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / "balance.md").read_text(), re.DOTALL)
+    exec(compile(source, "balance.md", "exec"), {"moejax": moejax})
+    vanilla, own = map(float, capsys.readouterr().out.split())
+    assert vanilla < 0.3 and own > 0.9

@@ -150,6 +150,7 @@ def test_counts_beyond_32_bits_keep_their_balance():
         ([Trace(IDS)], {"experts": 7}, "has 8 experts, not 7"),
         ([Trace(IDS)], {"experts": 4096, "steps": 2**20}, "above the limit"),
         ([Trace(IDS)], {"tokens": 0}, "tokens must be"),
+        ([Trace(np.zeros((1, 99, 9)))], {"tokens": 2**20}, "choices of an expert"),
         ([], {}, "at least one"),
     ],
 )

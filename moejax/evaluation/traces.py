@@ -12,6 +12,7 @@ from moejax.vexpert.placement import MAX_SIZE, require_whole
 
 MAX_VALUES = 2**27  # Of the counts of one replay: steps x layers x experts.
 MAX_STEP = 2**20  # Tokens.
+MAX_CHOICES = MAX_TOKENS // MAX_STEP
 Order = Literal["drawn", "recorded"]
 
 
@@ -37,6 +38,7 @@ class Trace:
             self.topk_ids = _numbers("topk_ids", topk_ids, "[tokens, layers, choices]", (3,))
             if self.topk_ids.dtype.kind == "f" and (self.topk_ids % 1).any():
                 raise InputError("topk_ids must be whole numbers")
+            require_whole("a token's number of experts", self.topk_ids.shape[2], 1, MAX_CHOICES)
             self.layers, highest = self.topk_ids.shape[1], int(self.topk_ids.max())
             self.experts = highest + 1 if experts is None else experts
         require_whole("the number of layers", self.layers, 1, MAX_SIZE)
@@ -54,6 +56,10 @@ class Trace:
     ) -> list[Int[np.ndarray, "L E"]]:
         """Steps of random tokens. From counts, each of a token's `top_k` choices is drawn alone."""
         if (ids := self.topk_ids) is not None:
+            if tokens * ids[0].size > MAX_TOKENS:
+                raise InputError(
+                    f"a step is above the limit of {MAX_TOKENS:,} choices of an expert"
+                )
             rows = (random.choice(len(ids), tokens, tokens > len(ids)) for _ in range(steps))
             return [count_tokens(ids[chosen], experts) for chosen in rows]
         total = self.total(experts)
@@ -110,7 +116,7 @@ def make_steps(
         raise InputError(f"the order is drawn or recorded, not {order!r}")
     require_whole("steps", steps, 1, MAX_STEP)
     require_whole("tokens", tokens, 1, MAX_STEP)
-    require_whole("top-k", top_k, 1, MAX_TOKENS // MAX_STEP)
+    require_whole("top-k", top_k, 1, MAX_CHOICES)
     require_whole("seed", seed, 0, 2**63 - 1)
     length = sum(steps if order == "drawn" else trace.recorded_steps(tokens) for trace in traces)
     if length * traces[0].layers * experts > MAX_VALUES:

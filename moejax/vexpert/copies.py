@@ -55,14 +55,19 @@ def fill_slot(copies: Copies, slot: Int[Array, ""] | int, *, margin: bool) -> Co
     movable = jnp.where(copies.pooled, copies.kept, 0)
     never = 2 * MAX_TOKENS
 
+    def lightest(load: Array, among: Array) -> Array:
+        """On a CPU, two plain minima take half as long as one `argmin`."""
+        load = jnp.where(among, load, never)
+        return jnp.where(load == load.min(), device, devices).min()
+
     def serve(_: int, state: tuple[Array, ...]) -> tuple[Array, ...]:
         load, waiting, movable, largest, offered, picks = state
-        taker = jnp.where(waiting, load, never).argmin()
+        taker = lightest(load, waiting)
         need = jnp.maximum(mean - load[taker], 0)
         fresh = (offered[:, None] != copies.slots[taker][None]).all(axis=1)
         merit = jnp.minimum(largest, need + spare) + never * (waiting & (load > mean - spare))
         merit = jnp.where((largest > 0) & fresh & (device != taker), merit, -1)
-        donor = jnp.where(merit == merit.max(), load, never).argmin()
+        donor = lightest(load, merit == merit.max())
         found = merit[donor] >= 0
         amount = jnp.where(found, jnp.minimum(need, largest[donor]), 0)
         left = movable[donor].at[movable[donor].argmax()].add(-amount)

@@ -26,7 +26,10 @@ class Timings(NamedTuple):
 
 
 def fit_links(cost: CostModel, timings: Timings) -> CostModel:
-    """A cost model with both links and η (Equation 7) replaced by measured ones."""
+    """A cost model with both links and η (Equation 7) replaced by measured ones.
+
+    η is the delay to all-to-all for each second in which both transfers ran.
+    """
     delay = max(timings.contended_exchange - max(timings.exchanges)[1], 0)
     overlap = min(timings.contended_copy, timings.contended_exchange)
     links = {"host_link": Link.fit(timings.copies), "exchange": Link.fit(timings.exchanges)}

@@ -41,18 +41,25 @@ def pack(
     picks, weights = (np.take_along_axis(a, order, axis=1).T for a in (picks, weights))
 
     # An extra device, too heavy to be chosen before another, takes the picks that fit nowhere.
-    barred = np.zeros((topology.layers, topology.experts + 1, devices + 1), bool)
-    barred[:, np.arange(topology.experts), topology.home_of] = barred[:, -1, :-1] = True
-    loads = np.pad(topology.home_loads(share), [(0, 0), (0, 1)], constant_values=1e300)
-    used, chosen, places = np.zeros(loads.shape, int), np.empty_like(picks), np.empty_like(picks)
-    for turn, (expert, weight) in enumerate(zip(picks, weights, strict=True)):
-        chosen[turn] = device = np.where(barred[layer, expert], np.inf, loads).argmin(axis=1)
-        barred[layer, expert, device] = real = device < devices
-        places[turn] = place = used[layer, device]
-        used[layer, device] = place + real
-        loads[layer, device] += np.where(real & (place + 1 >= slot_counts), np.inf, weight)
+    # The loop's time goes on NumPy's overhead, so its arrays are flat.
+    width, kinds = devices + 1, topology.experts + 1
+    at_home = np.zeros((kinds, width), bool)
+    at_home[np.arange(topology.experts), topology.home_of] = at_home[EMPTY, :-1] = True
+    barred, rows = np.tile(at_home, (topology.layers, 1)), layer * kinds + picks % kinds
+    loads = np.full((topology.layers, width), 1e300)
+    loads[:, :-1] = topology.home_loads(share)
+    flat_loads, first, free = loads.ravel(), layer * width, slot_counts.repeat(width)
+    free[devices::width] = len(picks) + 1
+    chosen, left = np.empty_like(rows), np.empty_like(rows)
+    for turn, (row, weight) in enumerate(zip(rows, weights, strict=True)):
+        chosen[turn] = device = np.where(barred.take(row, axis=0), np.inf, loads).argmin(axis=1)
+        barred[row, device] = device < devices
+        cell = first + device
+        free[cell] = left[turn] = free[cell] - 1
+        flat_loads[cell] += np.where(left[turn], weight, np.inf)
     slots, placed = Placement.at_home(topology).slots, chosen < devices
-    slots[np.nonzero(placed)[1], chosen[placed], places[placed]] = picks[placed]
+    place = slot_counts - 1 - left
+    slots[np.nonzero(placed)[1], chosen[placed], place[placed]] = picks[placed]
     return slots
 
 
