@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.20)
 project(moejax LANGUAGES CXX)
 
 option(MOEJAX_WERROR "Treat warnings as errors" OFF)
+set(MOEJAX_INSTRUCTION_SETS ".*" CACHE STRING "Matches those to build besides portable")
 option(MOEJAX_NATIVE_TESTS "Build the C++ tests instead of the library" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -26,6 +27,11 @@ target_link_libraries(operations PUBLIC Threads::Threads)
 
 # Only these objects get instruction-set flags; isa.cc chooses among them at run time.
 function(add_instruction_set name)
+  if(NOT name MATCHES "^(portable|${MOEJAX_INSTRUCTION_SETS})$")
+    return()
+  endif()
+  string(TOUPPER ${name} upper)
+  target_compile_definitions(operations PRIVATE MOEJAX_HAS_${upper})
   add_library(kernels_${name} OBJECT ${SOURCE}/simd/kernels.cc)
   target_compile_definitions(kernels_${name} PRIVATE MOEJAX_ISA=${name})
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
@@ -41,7 +47,6 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   check_cxx_compiler_flag(-mavxvnni HAS_AVX_VNNI)
   if(HAS_AVX_VNNI)
     add_instruction_set(avx_vnni ${AVX2} -mavxvnni)
-    target_compile_definitions(operations PRIVATE MOEJAX_HAS_AVX_VNNI)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_instruction_set(neon_dotprod -march=armv8.2-a+dotprod)
@@ -51,7 +56,6 @@ if(MOEJAX_NATIVE_TESTS)
   add_executable(native_tests tests/native/operations_test.cc)
   target_include_directories(native_tests PRIVATE ${SOURCE})
   target_link_libraries(native_tests PRIVATE operations)
-  return()
 endif()
 
 find_package(Python REQUIRED COMPONENTS Interpreter)
@@ -59,8 +63,26 @@ execute_process(
   COMMAND ${Python_EXECUTABLE} -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+# The hybrid backend's exchange with a device. It opens libcuda at run time.
+add_library(hybrid OBJECT
+  ${SOURCE}/hybrid/cpu_transport.cc ${SOURCE}/hybrid/cuda_driver.cc
+  ${SOURCE}/hybrid/cuda_transport.cc ${SOURCE}/hybrid/fetch.cc ${SOURCE}/hybrid/handlers.cc
+  ${SOURCE}/hybrid/job.cc ${SOURCE}/hybrid/lane.cc)
+target_include_directories(hybrid SYSTEM PUBLIC ${JAXLIB}/include)
+target_link_libraries(hybrid PUBLIC operations ${CMAKE_DL_LIBS})
+
+if(MOEJAX_NATIVE_TESTS)
+  # It has libcuda's name, so the transport finds it already loaded.
+  add_library(cuda SHARED tests/native/driver_double.cc tests/native/ptx.cc)
+  set_target_properties(cuda PROPERTIES SOVERSION 1 CXX_VISIBILITY_PRESET default)
+  target_compile_options(cuda PRIVATE -O2)
+  add_executable(exchange_tests tests/native/exchange_test.cc)
+  target_include_directories(exchange_tests PRIVATE ${SOURCE})
+  target_link_libraries(exchange_tests PRIVATE hybrid cuda)
+  return()
+endif()
+
 add_library(moejax_host MODULE ${SOURCE}/exports.cc ${SOURCE}/handlers.cc)
 set_target_properties(moejax_host PROPERTIES SUFFIX .so)
-target_include_directories(moejax_host SYSTEM PRIVATE ${JAXLIB}/include)
-target_link_libraries(moejax_host PRIVATE operations)
+target_link_libraries(moejax_host PRIVATE hybrid)
 install(TARGETS moejax_host LIBRARY DESTINATION host_ffi)

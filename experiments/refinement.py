@@ -13,7 +13,6 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 
 from host_ffi import Host
@@ -21,8 +20,9 @@ from host_ffi.timing import read_bandwidth
 from moejax import REFINE
 from moejax.evaluation.speed import seconds
 from moejax.models.backend import Choices, ExpertPool
-from moejax.resplit.formats import TILE_ROWS, Layout, assemble
+from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import load_recipe
+from moejax.resplit.synthetic import random_matrices
 from moejax.runtime.cpu import CpuBackend, Mapped
 
 SHAPES = {"DeepSeek-V3": (7168, 2048), "Qwen3-235B": (4096, 1536)}
@@ -45,12 +45,7 @@ def last_level_cache_bytes() -> int:
 
 def write_stack(backend: CpuBackend, path: Path, layout: Layout, count: int) -> Mapped:
     """One random matrix, repeated: its copies are still different memory."""
-    shape = layout.tiles, layout.groups
-    codes = [
-        generator.integers(256, size=(*shape, plane.group_bytes), dtype=np.uint8)
-        for plane in layout.format.planes
-    ]
-    matrix = assemble(layout, codes, np.full((*shape, TILE_ROWS), 1e-3, ml_dtypes.bfloat16))
+    matrix = random_matrices(layout, 1)
     with path.open("wb") as file:
         for _ in range(count):
             matrix.tofile(file)
@@ -80,17 +75,15 @@ def refine_and_wait(*arguments: object) -> None:
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
     backend, recipe = CpuBackend(Host.choose(threads=options.threads)), load_recipe(options.recipe)
     width, inner = SHAPES[name]
-    residual = Layout(
-        2 * inner, width, recipe.codebooks("gate_up")["gate_up", "gate_up_residual"].formats[1]
-    )
-    high = Layout(width, inner, recipe.codebooks("down")["down_high",].formats[0])
+    residual = recipe.layouts("gate_up", 2 * inner, width)["gate_up_residual"]
+    high = recipe.layouts("down", width, inner)["down_high"]
     expert_bytes = residual.nbytes + high.nbytes
     count = max(options.experts, 10 * last_level_cache_bytes() // expert_bytes + 1)
     stacks = [
         write_stack(backend, folder / f"{i}.bin", layout, count)
         for i, layout in enumerate([residual, high])
     ]
-    pool = ExpertPool(None, stacks[1], *stacks)
+    pool = ExpertPool(None, stacks[1], gate_up_residual=stacks[0], down_high=stacks[1])
     print(f"\n{name}: {count} experts, {count * expert_bytes / 1e9:.1f} GB, {backend.host}")
     print("tokens  refined  ms a call   GB/s  share of read bandwidth (range)  GMAC/s")
     for tokens, refined in CASES:

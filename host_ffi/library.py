@@ -25,6 +25,7 @@ _HANDLERS = (
     "base_gate_up",
     "finish_experts",
 )
+_DEVICE_HANDLERS = ("submit", "wait", "start_fetch", "finish_fetch")  # These exist for CUDA too.
 
 
 @functools.cache
@@ -38,11 +39,18 @@ def library() -> ctypes.CDLL:
         "read_mapping",
         "round",
         "stop_timing",
+        "open_cuda_driver",
+        "cuda_kernels",
+        "last_failure",
     ):
         getattr(loaded, f"moejax_{name}").restype = ctypes.c_char_p
-    for name in _HANDLERS:
-        handler = jax.ffi.pycapsule(getattr(loaded, f"moejax_{name}"))
-        jax.ffi.register_ffi_target(f"moejax_{name}", handler, platform="cpu")
+    for platform, prefix, names in [
+        ("cpu", "moejax", _HANDLERS + _DEVICE_HANDLERS),
+        ("CUDA", "moejax_cuda", _DEVICE_HANDLERS),
+    ]:
+        for name in names:
+            handler = jax.ffi.pycapsule(getattr(loaded, f"{prefix}_{name}"))
+            jax.ffi.register_ffi_target(f"moejax_{name}", handler, platform=platform)
     return loaded
 
 
@@ -79,12 +87,21 @@ class Host:
         )
 
     def call(
-        self, handler: str, results: Any, *operands: Any, in_place: bool = False, **attributes: Any
+        self,
+        handler: str,
+        results: Any,
+        *operands: Any,
+        aliases: dict[int, int] | None = None,
+        has_effect: bool = False,
+        **attributes: Any,
     ) -> Any:
-        """Calls a handler of csrc/handlers.cc. `in_place` aliases the first operand and result."""
-        aliases = {0: 0} if in_place else None
+        """Calls a handler. `aliases` gives the result that each operand becomes, in place."""
         call = jax.ffi.ffi_call(
-            f"moejax_{handler}", results, input_output_aliases=aliases, vmap_method="sequential"
+            f"moejax_{handler}",
+            results,
+            input_output_aliases=aliases,
+            has_side_effect=has_effect,
+            vmap_method="sequential",
         )
         return call(*operands, isa=self.isa, threads=np.int32(self.threads), **attributes)
 

@@ -1,1 +1,1 @@
-"""The home of GPU kernels. There are none yet: every backend runs on the host."""
+"""GPU kernels in Pallas, each beside its plain JAX twin. `kernels.Kernels` is their one entry."""

@@ -5,12 +5,13 @@ from typing import Any
 
 # Names load on first use, so that `moejax --help` does not wait for JAX.
 _MODULES = {
-    "errors": ["InputError"],
+    "errors": ["HostError", "InputError"],
     "evaluation.balance": ["replay"],
     "evaluation.calibrate": ["calibrate"],
     "evaluation.fitting": ["fit"],
     "evaluation.quality": ["evaluate"],
     "models.batch": ["Batch"],
+    "runtime.hybrid.settings": ["Hybrid"],
     "runtime.loading": ["convert", "load"],
     "runtime.model": ["Model"],
     "umia.base": ["BASE", "DECODE", "PREFILL", "REFINE", "SKIP", "Candidates", "Gate"],

@@ -1,4 +1,4 @@
-"""The one exception that moejax raises for a user's mistake."""
+"""The exceptions that moejax raises."""
 
 from typing import Any, TypeVar
 
@@ -7,6 +7,10 @@ T = TypeVar("T")
 
 class InputError(ValueError):
     """Something given to moejax cannot be used. The message names the cause."""
+
+
+class HostError(RuntimeError):
+    """A job that a device gave the host failed, or did not end in time."""
 
 
 def validated(kind: type[T], data: Any, origin: object) -> T:

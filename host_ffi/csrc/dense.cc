@@ -30,7 +30,11 @@ void linear(Workspace& workspace, const Stack& stack, int layer, const float* in
             float* outputs) {
   if (tokens == 0) return;
   workspace.stopwatch.begin("linear", stack.rows, stack.columns);
-  const Activations* activations = quantize(workspace, inputs, tokens, stack.columns);
+  Activations* activations = workspace.allocate<Activations>(size_t(tokens) * stack.groups).data();
+  workspace.for_each(tokens, stack.columns, [&](int64_t token) {
+    workspace.kernels.quantize(inputs + token * stack.columns, stack.columns,
+                               activations + token * stack.groups);
+  });
   const auto operands = workspace.allocate<Operand>(tokens);
   for (int64_t token = 0; token < tokens; ++token) {
     operands[token] = {activations + token * stack.groups, outputs + token * stack.rows, 1.0f};

@@ -50,9 +50,16 @@ std::span<const Term> gather(Workspace& workspace, const Choices& choices, Stack
 template <typename StackOf>
 void project(Workspace& workspace, const Stack& shape, StackOf stack_of, const Choices& choices,
              const float* inputs, float* gate_up, Outputs outputs) {
-  const Activations* activations = quantize(workspace, inputs, choices.tokens, shape.columns);
+  const auto activations = workspace.allocate<Activations>(size_t(choices.tokens) * shape.groups);
+  workspace.for_each(choices.tokens, shape.columns, [&](int64_t token) {
+    const std::span own(choices.actions + token * choices.per_token, choices.per_token);
+    if (std::ranges::none_of(own, [&](int action) { return action != kSkip && stack_of(action); }))
+      return;
+    workspace.kernels.quantize(inputs + token * shape.columns, shape.columns,
+                               &activations[token * shape.groups]);
+  });
   const auto operand_of = [&](int64_t choice) {
-    return Operand{activations + choice / choices.per_token * shape.groups,
+    return Operand{&activations[choice / choices.per_token * shape.groups],
                    gate_up + choice * shape.rows, 1.0f};
   };
   multiply(workspace, gather(workspace, choices, stack_of, operand_of), outputs);
@@ -60,12 +67,17 @@ void project(Workspace& workspace, const Stack& shape, StackOf stack_of, const C
 
 }  // namespace
 
-void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
-                  const float* inputs, float* gate_up, float* norms) {
+void project_base(Workspace& workspace, const Stack& base, const Choices& choices,
+                  const float* inputs, float* gate_up) {
   check(base.rows % 2 == 0, "gate and up must have the same number of rows");
   workspace.stopwatch.begin("base gate and up");
   project(
       workspace, base, [&](int) { return &base; }, choices, inputs, gate_up, Outputs::kOverwrite);
+}
+
+void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
+                  const float* inputs, float* gate_up, float* norms) {
+  project_base(workspace, base, choices, inputs, gate_up);
   for (int64_t choice = 0; choice < choices.count(); ++choice) {
     if (choices.actions[choice] == kSkip) std::fill_n(gate_up + choice * base.rows, base.rows, 0.f);
   }
@@ -87,7 +99,7 @@ void finish_experts(Workspace& workspace, const FinishingWeights& weights, const
     workspace.stopwatch.begin("residual gate and up");
     project(
         workspace, *residual, [&](int action) { return action == kRefine ? residual : nullptr; },
-        choices, inputs, gate_up, Outputs::kAdd);
+        choices, inputs, gate_up, weights.replaces ? Outputs::kOverwrite : Outputs::kAdd);
   }
 
   workspace.stopwatch.begin("SwiGLU");

@@ -20,6 +20,10 @@ struct Choices {
   int count() const { return tokens * per_token; }
 };
 
+// Writes base gate and up for each choice that is not skipped.
+void project_base(Workspace& workspace, const Stack& base, const Choices& choices,
+                  const float* inputs, float* gate_up);
+
 // Writes base gate and up for each choice, and unless `norms` is null the norm of their SwiGLU.
 // Both are zero for a skipped choice.
 void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
@@ -29,6 +33,7 @@ struct FinishingWeights {
   const Stack& down_low;
   const Stack* residual;  // This and `down_high` are null if the experts are not split.
   const Stack* down_high;
+  bool replaces = false;  // `residual` holds a second precision whole, and is not added.
 };
 
 // Adds the residual to the refined choices' `gate_up`, applies SwiGLU and down, and mixes each

@@ -2,6 +2,9 @@
 #include <string>
 
 #include "check.h"
+#include "hybrid/cuda_driver.h"
+#include "hybrid/cuda_kernels.h"
+#include "hybrid/lane.h"
 #include "isa.h"
 #include "mapping.h"
 #include "workspace.h"
@@ -48,6 +51,17 @@ MOEJAX_EXPORT const char* moejax_read_mapping(const char* isa, int threads, int3
                                    std::min(per_task, lines - task * per_task), prefetch_bytes);
     });
   });
+}
+
+MOEJAX_EXPORT const char* moejax_open_cuda_driver() { return report(cuda_driver); }
+MOEJAX_EXPORT const char* moejax_cuda_kernels() { return kCudaKernels; }
+MOEJAX_EXPORT void moejax_hold_lanes(int held) { hold_lanes(held); }
+MOEJAX_EXPORT int moejax_outstanding_jobs() { return outstanding_jobs(); }
+
+MOEJAX_EXPORT const char* moejax_last_failure() {
+  thread_local std::string reason;
+  reason = last_failure();
+  return reason.c_str();
 }
 
 MOEJAX_EXPORT void moejax_start_timing() { start_timing(); }

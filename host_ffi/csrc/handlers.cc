@@ -1,48 +1,20 @@
-// The XLA FFI handlers: each checks its buffers' shapes, then calls one operation.
-#include <algorithm>
-#include <initializer_list>
+// The XLA FFI handlers of the cpu backend: each checks its buffers' shapes, then calls one
+// operation.
 #include <optional>
 
 #include "attention.h"
-#include "check.h"
+#include "binding.h"
 #include "dense.h"
 #include "experts.h"
 #include "mapping.h"
-#include "xla/ffi/api/ffi.h"
 
 namespace moejax {
 namespace {
 
-namespace ffi = xla::ffi;
-
-template <int Rank>
-using Floats = ffi::Buffer<ffi::F32, Rank>;
-template <int Rank>
-using Ints = ffi::Buffer<ffi::S32, Rank>;
 using Bytes = ffi::Buffer<ffi::U8, 3>;
 using Actions = ffi::Buffer<ffi::S8, 2>;
 using Pages = ffi::Buffer<ffi::U16, 6>;
 using Description = ffi::Span<const int32_t>;
-template <typename Buffer>
-using Out = ffi::Result<Buffer>;
-
-template <typename Buffer>
-int size(const Buffer& buffer, int axis) {
-  check(buffer.dimensions()[axis] < 1 << 24, "an axis is longer than 2^24");
-  return buffer.dimensions()[axis];
-}
-
-template <typename Buffer>
-auto span(const Buffer& buffer) {
-  return std::span(buffer.typed_data(), buffer.element_count());
-}
-
-// Returns the buffer's data, once it is known to have this shape.
-template <typename Buffer>
-auto* shaped(const Buffer& buffer, std::initializer_list<int64_t> shape) {
-  check(std::ranges::equal(buffer.dimensions(), shape), "an array has the wrong shape");
-  return buffer.typed_data();
-}
 
 template <typename Buffer>
 auto* at_layer(const Buffer& stack, const Ints<0>& layer) {
@@ -55,13 +27,9 @@ Stack stack_of(Description format, std::span<const uint8_t> bytes) {
   return Stack({format.begin(), format.size()}, bytes);
 }
 
-// A stack in the host pool, kept mapped for as long as this object lives.
-struct MappedStack {
-  MappedStack(Description format, const Ints<1>& handle)
-      : mapping(find_mapping(*shaped(handle, {1}))), stack(stack_of(format, mapping->bytes())) {}
-  std::shared_ptr<const Mapping> mapping;
-  Stack stack;
-};
+MappedStack mapped(Description format, const Ints<1>& handle) {
+  return {{format.begin(), format.size()}, *shaped(handle, {1})};
+}
 
 Choices choices_of(const Ints<2>& locations, const Ints<0>& layer, const Ints<2>& experts,
                    const Actions& actions) {
@@ -131,7 +99,7 @@ void Attend(Workspace& workspace, Pages cache, Ints<2> page_table, Ints<0> layer
 void BaseGateUp(Workspace& workspace, Ints<1> handle, Ints<2> locations, Ints<0> layer,
                 Ints<2> experts, Actions actions, Floats<2> inputs, Out<Floats<3>> gate_up,
                 Out<Floats<2>> norms, Description format) {
-  const MappedStack base(format, handle);
+  const MappedStack base = mapped(format, handle);
   const Choices choices = choices_of(locations, layer, experts, actions);
   const int tokens = choices.tokens, per_token = choices.per_token;
   base_gate_up(workspace, base.stack, choices, shaped(inputs, {tokens, base.stack.columns}),
@@ -144,77 +112,45 @@ void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
                    Ints<1> residual_handle, Ints<1> high_handle, Ints<2> locations, Ints<0> layer,
                    Ints<2> experts, Actions actions, Floats<2> mixing, Floats<2> inputs,
                    Out<Floats<3>> refined_gate_up, Out<Floats<2>> outputs, Description low_format,
-                   Description residual_format, Description high_format) {
-  const MappedStack low(low_format, low_handle);
+                   Description residual_format, Description high_format, bool replaces) {
+  const MappedStack low = mapped(low_format, low_handle);
   std::optional<MappedStack> residual, high;
-  if (residual_format.size() > 0) residual.emplace(residual_format, residual_handle);
-  if (high_format.size() > 0) high.emplace(high_format, high_handle);
+  if (residual_format.size() > 0) residual = mapped(residual_format, residual_handle);
+  if (high_format.size() > 0) high = mapped(high_format, high_handle);
   const Choices choices = choices_of(locations, layer, experts, actions);
   const int tokens = choices.tokens, per_token = choices.per_token, width = low.stack.rows;
   check(
       shaped(*refined_gate_up, {tokens, per_token, 2 * low.stack.columns}) == gate_up.typed_data(),
       "gate and up must be refined in place");
-  finish_experts(workspace,
-                 {low.stack, residual ? &residual->stack : nullptr, high ? &high->stack : nullptr},
-                 choices, shaped(mixing, {tokens, per_token}), shaped(inputs, {tokens, width}),
-                 gate_up.typed_data(), shaped(*outputs, {tokens, width}));
+  finish_experts(
+      workspace,
+      {low.stack, residual ? &residual->stack : nullptr, high ? &high->stack : nullptr, replaces},
+      choices, shaped(mixing, {tokens, per_token}), shaped(inputs, {tokens, width}),
+      gate_up.typed_data(), shaped(*outputs, {tokens, width}));
 }
-
-// Binds each parameter in turn as a result, an argument, or an attribute with the next name.
-template <typename... Parameters>
-struct Binder {
-  static ffi::Ffi* bind(auto&& binding, const char* const*, auto function) {
-    return std::move(binding).To(function).release();
-  }
-};
-
-template <typename First, typename... Rest>
-struct Binder<First, Rest...> {
-  static ffi::Ffi* bind(auto&& binding, const char* const* names, auto function) {
-    using Next = Binder<Rest...>;
-    if constexpr (requires(First result) { *result; }) {
-      using Buffer = std::decay_t<decltype(*std::declval<First>())>;
-      return Next::bind(std::move(binding).template Ret<Buffer>(), names, function);
-    } else if constexpr (requires(First buffer) { buffer.dimensions(); }) {
-      return Next::bind(std::move(binding).template Arg<First>(), names, function);
-    } else {
-      return Next::bind(std::move(binding).template Attr<First>(*names), names + 1, function);
-    }
-  }
-};
 
 // Makes a handler from an operation's signature. Each also takes `isa` and `threads`.
 template <typename... Parameters>
-ffi::Ffi* make_handler(void (*operation)(Workspace&, Parameters...),
-                       std::initializer_list<const char*> attribute_names) {
+ffi::Ffi* make_handler(void (*operation)(Workspace&, Parameters...), Names names = {}) {
   const auto function = [operation](std::string_view isa, int32_t threads, Parameters... rest) {
-    try {
+    return guarded([&] {
       Workspace workspace(isa, threads);
       operation(workspace, rest...);
-      return ffi::Error::Success();
-    } catch (const std::exception& error) {
-      return ffi::Error::InvalidArgument(error.what());
-    }
+    });
   };
   return Binder<Parameters...>::bind(
-      ffi::Ffi::Bind().Attr<std::string_view>("isa").Attr<int32_t>("threads"),
-      attribute_names.begin(), function);
+      ffi::Ffi::Bind().Attr<std::string_view>("isa").Attr<int32_t>("threads"), names.begin(),
+      function, {});
 }
 
 }  // namespace
 }  // namespace moejax
 
-#define MOEJAX_HANDLER(symbol, operation, ...)                                     \
-  extern "C" __attribute__((visibility("default"))) XLA_FFI_Error* symbol(         \
-      XLA_FFI_CallFrame* frame) {                                                  \
-    static auto* handler = moejax::make_handler(moejax::operation, {__VA_ARGS__}); \
-    return handler->Call(frame);                                                   \
-  }
-
-MOEJAX_HANDLER(moejax_embed, Embed, "format")
-MOEJAX_HANDLER(moejax_rms_norm, RmsNorm, "epsilon")
-MOEJAX_HANDLER(moejax_linear, Linear, "format")
-MOEJAX_HANDLER(moejax_float_linear, FloatLinear)
-MOEJAX_HANDLER(moejax_attend, Attend, "scale")
-MOEJAX_HANDLER(moejax_base_gate_up, BaseGateUp, "format")
-MOEJAX_HANDLER(moejax_finish_experts, FinishExperts, "low_format", "residual_format", "high_format")
+MOEJAX_HANDLER(moejax_embed, make_handler(Embed, {"format"}))
+MOEJAX_HANDLER(moejax_rms_norm, make_handler(RmsNorm, {"epsilon"}))
+MOEJAX_HANDLER(moejax_linear, make_handler(Linear, {"format"}))
+MOEJAX_HANDLER(moejax_float_linear, make_handler(FloatLinear))
+MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale"}))
+MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format"}))
+MOEJAX_HANDLER(moejax_finish_experts, make_handler(FinishExperts, {"low_format", "residual_format",
+                                                                   "high_format", "replaces"}))

@@ -26,22 +26,28 @@ static std::vector<InstructionSet> detect() {
   std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
   // Every CPU with AVX2 and FMA also has F16C.
-  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  [[maybe_unused]] const bool has_avx2 =
+      __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#endif
+#if defined(MOEJAX_HAS_AVX512_VNNI)
   if (has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
     sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
   }
+#endif
 #if defined(MOEJAX_HAS_AVX_VNNI)
   unsigned features, unused;
   if (has_avx2 && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features & 16) {
     sets.push_back({"avx_vnni", &avx_vnni::kKernels});
   }
 #endif
+#if defined(MOEJAX_HAS_AVX2)
   if (has_avx2) sets.push_back({"avx2", &avx2::kKernels});
-#elif defined(__aarch64__) && defined(__linux__)
+#endif
+#if defined(MOEJAX_HAS_NEON_DOTPROD) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP)
     sets.push_back({"neon_dotprod", &neon_dotprod::kKernels});
-#elif defined(__aarch64__) && defined(__APPLE__)
+#elif defined(MOEJAX_HAS_NEON_DOTPROD) && defined(__APPLE__)
   sets.push_back({"neon_dotprod", &neon_dotprod::kKernels});
 #endif
   sets.push_back({"portable", &portable::kKernels});

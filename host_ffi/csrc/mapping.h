@@ -6,6 +6,7 @@
 #include <span>
 
 #include "numa.h"
+#include "stack.h"
 
 namespace moejax {
 
@@ -33,5 +34,13 @@ int32_t open_mapping(const char* path, int64_t tiles, int64_t tile_bytes);
 void close_mapping(int32_t handle);
 // Throws if the handle is not open.
 std::shared_ptr<const Mapping> find_mapping(int32_t handle);
+
+// A stack in the host pool, kept mapped for as long as this object lives.
+struct MappedStack {
+  MappedStack(std::span<const int32_t> description, int32_t handle)
+      : mapping(find_mapping(handle)), stack(description, mapping->bytes()) {}
+  std::shared_ptr<const Mapping> mapping;
+  Stack stack;
+};
 
 }  // namespace moejax

@@ -82,13 +82,4 @@ void multiply(Workspace& workspace, std::span<const Term> terms, Outputs outputs
   });
 }
 
-const Activations* quantize(Workspace& workspace, const float* inputs, int tokens, int width) {
-  const int64_t groups = ceil_div(width, kGroup);
-  Activations* output = workspace.allocate<Activations>(tokens * groups).data();
-  workspace.for_each(tokens, width, [&](int64_t token) {
-    workspace.kernels.quantize(inputs + token * width, width, output + token * groups);
-  });
-  return output;
-}
-
 }  // namespace moejax

@@ -24,7 +24,4 @@ enum class Outputs {
 // All terms have the same number of rows.
 void multiply(Workspace& workspace, std::span<const Term> terms, Outputs outputs);
 
-// Returns ceil(width / kGroup) groups for each token.
-const Activations* quantize(Workspace& workspace, const float* inputs, int tokens, int width);
-
 }  // namespace moejax

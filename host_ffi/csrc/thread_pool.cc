@@ -7,8 +7,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Long enough to bridge the gaps between the calls of one step; after that a thread sleeps.
-constexpr auto kSpin = 200us;
 // From here on a spinning thread offers its core, in case the thread it awaits needs it.
 constexpr auto kSelfish = 2us;
 
@@ -22,7 +20,7 @@ void relax() {
 
 // Returns the first value of `word` that satisfies `ready`.
 template <typename Word, typename Ready>
-Word await(const std::atomic<Word>& word, Ready ready) {
+Word await(const std::atomic<Word>& word, std::chrono::microseconds spin, Ready ready) {
   const auto start = std::chrono::steady_clock::now();
   for (;;) {
     Word value{};
@@ -32,7 +30,7 @@ Word await(const std::atomic<Word>& word, Ready ready) {
       relax();
     }
     const auto waited = std::chrono::steady_clock::now() - start;
-    if (waited > kSpin) {
+    if (waited > spin) {
       word.wait(value);
     } else if (waited > kSelfish) {
       std::this_thread::yield();
@@ -56,8 +54,8 @@ int claim(std::atomic<uint64_t>& range, bool from_front) {
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads, std::span<const Node> nodes)
-    : queues_(threads), nodes_(nodes.size()) {
+ThreadPool::ThreadPool(int threads, std::span<const Node> nodes, std::chrono::microseconds spin)
+    : queues_(threads), nodes_(nodes.size()), spin_(spin) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back([this, thread, node = nodes[node_of(thread)]] {
@@ -94,7 +92,7 @@ void ThreadPool::dispatch(int count, const void* context, Function function) {
   ++epoch_;
   epoch_.notify_all();
   drain(0);
-  await(unfinished_, [](int count) { return count == 0; });
+  await(unfinished_, spin_, [](int count) { return count == 0; });
 }
 
 void ThreadPool::drain(int thread) {
@@ -117,7 +115,7 @@ void ThreadPool::drain(int thread) {
 
 void ThreadPool::work(int thread) {
   for (uint32_t seen = 0;;) {
-    seen = await(epoch_, [&](uint32_t epoch) { return epoch != seen; });
+    seen = await(epoch_, spin_, [&](uint32_t epoch) { return epoch != seen; });
     if (stopping_) return;
     drain(thread);
   }

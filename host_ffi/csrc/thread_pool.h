@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <span>
 #include <thread>
@@ -20,7 +21,8 @@ namespace moejax {
 // The calling thread is not ours to pin; it takes the first node's first tasks.
 class ThreadPool {
  public:
-  ThreadPool(int threads, std::span<const Node> nodes);
+  // An idle thread sleeps after `spin`.
+  ThreadPool(int threads, std::span<const Node> nodes, std::chrono::microseconds spin);
   ~ThreadPool();
 
   int threads() const { return static_cast<int>(queues_.size()); }
@@ -56,6 +58,7 @@ class ThreadPool {
 
   std::vector<Queue> queues_;
   const int nodes_;
+  const std::chrono::microseconds spin_;
   std::vector<std::thread> workers_;
   alignas(64) std::atomic<uint32_t> epoch_{0};
   std::atomic<bool> stopping_{false};

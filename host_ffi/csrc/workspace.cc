@@ -7,16 +7,18 @@
 
 namespace moejax {
 
-Workspace::Workspace(std::string_view instruction_set, int threads)
-    : kernels(kernels_for(instruction_set)), shared_(shared_for(threads)), turn_(shared_.turn) {}
+Workspace::Workspace(std::string_view instruction_set, int threads, Crew crew)
+    : kernels(kernels_for(instruction_set)),
+      shared_(shared_for(threads, crew)),
+      turn_(shared_.turn) {}
 
-Workspace::Shared& Workspace::shared_for(int threads) {
+Workspace::Shared& Workspace::shared_for(int threads, Crew crew) {
   check(threads >= 1 && threads <= 1024, "the number of threads must be from 1 to 1024");
   // Never destroyed: a program may still be running when the process exits.
   static auto& mutex = *new std::mutex;
-  static auto& pools = *new std::map<int, Shared>;
+  static auto& pools = *new std::map<std::pair<int, int>, Shared>;
   const std::lock_guard lock(mutex);
-  return pools.try_emplace(threads, threads).first->second;
+  return pools.try_emplace({crew.number, threads}, threads, crew).first->second;
 }
 
 void* Workspace::allocate_bytes(size_t bytes) {

@@ -14,11 +14,17 @@
 
 namespace moejax {
 
+// Which threads a call runs on. The default is the cpu backend's; each device has its own.
+struct Crew {
+  int number = 0;
+  std::chrono::microseconds spin{200};  // Enough to bridge the gaps between the calls of a step.
+};
+
 // Sole use, for one call, of a pool of threads and its scratch memory. Calls that ask for the same
-// number of threads share a pool and take turns.
+// crew and number of threads share a pool and take turns.
 class Workspace {
  public:
-  Workspace(std::string_view instruction_set, int threads);
+  Workspace(std::string_view instruction_set, int threads, Crew crew = {});
 
   const Kernels& kernels;
   Stopwatch stopwatch;
@@ -51,13 +57,13 @@ class Workspace {
     size_t count = 0;
   };
   struct Shared {
-    explicit Shared(int threads) : pool(threads, numa_nodes()) {}
+    Shared(int threads, Crew crew) : pool(threads, numa_nodes(), crew.spin) {}
     std::mutex turn;
     ThreadPool pool;
     std::vector<Block> blocks;  // The n-th allocation of every call reuses the n-th block.
   };
 
-  static Shared& shared_for(int threads);
+  static Shared& shared_for(int threads, Crew crew);
   void* allocate_bytes(size_t bytes);
 
   Shared& shared_;

@@ -7,8 +7,8 @@ import warnings
 
 import typer
 
-from moejax.cli import balance, measure, prepare, talk
-from moejax.errors import InputError
+from moejax.cli import balance, machine, measure, prepare, talk
+from moejax.errors import HostError, InputError
 
 app = typer.Typer(
     help="Run Mixture-of-Experts models with split experts.",
@@ -25,11 +25,14 @@ app.command("eval")(measure.evaluate)
 app.command()(measure.bench)
 app.command()(balance.trace)
 app.command()(balance.balance)
+app.command()(machine.doctor)
+app.command()(machine.tune)
 
 
 def main() -> None:
-    # Every backend runs on the host.
-    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # JAX would take three quarters of a GPU, and the rest could hold experts.
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -37,6 +40,6 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="moejax")
-    except (InputError, OSError) as error:
+    except (HostError, InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, HostError) else 2)

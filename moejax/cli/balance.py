@@ -5,18 +5,17 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-import moejax
 from moejax.cli.common import (
     AsJson,
-    BackendName,
     GateName,
     ModelName,
-    Threads,
     cell,
     print_table,
     progress_bar,
     report,
+    stay_on_host,
 )
+from moejax.cli.loading import Loader, loads_a_model
 from moejax.errors import InputError
 
 POLICY_HELP = (
@@ -31,7 +30,9 @@ def _check_output(path: Path | None) -> Path | None:
     return path
 
 
+@loads_a_model
 def trace(
+    load: Loader,
     model: ModelName,
     text: Annotated[Path, typer.Option(help="Plain text or JSON Lines.")],
     output: Annotated[
@@ -40,8 +41,6 @@ def trace(
     windows: Annotated[int, typer.Option(min=1, help="How many windows to run, at most.")] = 16,
     window_size: Annotated[int, typer.Option(min=4, help="Tokens in a window.")] = 512,
     gate: GateName = None,
-    backend: BackendName = "cpu",
-    threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Record the experts that each token of a text is routed to."""
@@ -50,7 +49,7 @@ def trace(
 
     corpus = read_corpus(text)
     with progress_bar() as progress:
-        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        loaded = load(model, progress)
         ids = loaded.windows(corpus, windows, window_size)
         recorded = record(loaded, ids, output, gate, progress)
     shape = {"tokens": ids.size, "layers": recorded.layers, "experts": recorded.experts}
@@ -110,6 +109,7 @@ def balance(
     from moejax.vexpert.replay import play
     from moejax.vexpert.sglang import write_placement
 
+    stay_on_host()
     chosen = {name: parse_policy(name) for name in policies or ["waterfill"]}
     if sglang and sglang.suffix != ".json":
         raise InputError(f"SGLang reads a placement only from a name ending in .json, not {sglang}")

@@ -31,11 +31,15 @@ def check_gates(names: Any) -> Any:
 
 
 GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP, callback=check_gates)]
-BackendName = Annotated[
-    str, typer.Option("--backend", help="cpu, or reference (plain JAX; a checkpoint stays whole).")
-]
 Threads = Annotated[int | None, typer.Option(help="Host threads. Default: every available core.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def stay_on_host() -> None:
+    """Keeps JAX off any GPU. It must not have computed anything yet."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")
 
 
 @contextlib.contextmanager

@@ -9,19 +9,20 @@ import moejax
 from moejax.cli.common import (
     GATE_HELP,
     AsJson,
-    BackendName,
     GateName,
     ModelName,
-    Threads,
     cell,
     check_gates,
     print_table,
     progress_bar,
     report,
 )
+from moejax.cli.loading import Loader, loads_a_model
 
 
+@loads_a_model
 def evaluate(
+    load: Loader,
     model: ModelName,
     text: Annotated[Path, typer.Option(help="Plain text or JSON Lines.")],
     reference: Annotated[str, typer.Option(help="The original model.")],
@@ -31,8 +32,6 @@ def evaluate(
     ] = None,
     windows: Annotated[int, typer.Option(min=1, help="How many windows to score, at most.")] = 4,
     window_size: Annotated[int, typer.Option(min=4, help="Tokens in a window.")] = 512,
-    backend: BackendName = "cpu",
-    threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure KL, perplexity and top-1 agreement against the original model.
@@ -44,9 +43,9 @@ def evaluate(
 
     corpus = read_corpus(text)
     with progress_bar() as progress:
-        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        loaded = load(model, progress)
         chosen = {name: loaded.gate(name) for name in gates or [loaded.default_gate]}
-        original = moejax.load(reference, threads=threads)
+        original = moejax.load(reference, threads=load.threads)
         rows: list[dict[str, Any]] = []
         first: dict[str, Any] = {}
         for name, gate in chosen.items():
@@ -69,7 +68,7 @@ def evaluate(
                 first.setdefault(phase, quality)
             rows.append({"gate": name, **phases["prefill"], "decode": phases["decode"]})
     if as_json:
-        report(rows[0] | {"backend": loaded.backend, "gates": rows}, as_json)
+        report(rows[0] | loaded.engine.describe() | {"gates": rows}, as_json)
     else:
         _print_quality(rows)
 
@@ -96,7 +95,9 @@ def _print_quality(rows: list[dict[str, Any]]) -> None:
     )
 
 
+@loads_a_model
 def bench(
+    load: Loader,
     model: ModelName,
     gate: GateName = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
@@ -106,15 +107,13 @@ def bench(
         bool, typer.Option("--breakdown", help="Also show each stage of a token.")
     ] = False,
     repeats: Annotated[int, typer.Option(min=1, help="The result is their median.")] = 5,
-    backend: BackendName = "cpu",
-    threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode rates."""
     from moejax.evaluation import speed
 
     with progress_bar() as progress:
-        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        loaded = load(model, progress)
         bandwidth = speed.memory_bandwidth(loaded) if breakdown else None
         rates = speed.measure_speed(
             loaded,
@@ -125,7 +124,7 @@ def bench(
             repeats=repeats,
             progress=progress,
         )
-    result = vars(rates) | {"gate": gate or loaded.default_gate, "backend": loaded.backend}
+    result = vars(rates) | {"gate": gate or loaded.default_gate} | loaded.engine.describe()
     if host := getattr(loaded.engine.backend, "host", None):
         result |= vars(host)
     stages = {}

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import moejax
-from moejax.cli.common import AsJson, ModelName, Threads, progress_bar, report
+from moejax.cli.common import AsJson, ModelName, Threads, progress_bar, report, stay_on_host
 
 
 def convert(
@@ -24,6 +24,7 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Write a split store. After an interruption, run it again to resume."""
+    stay_on_host()
     with progress_bar() as progress:
         store = moejax.convert(
             model,
@@ -57,6 +58,7 @@ def calibrate(
     from moejax.corpus import read_corpus
     from moejax.store.manifest import require_store
 
+    stay_on_host()
     require_store(store)
     corpus = read_corpus(text)
     with progress_bar() as progress:

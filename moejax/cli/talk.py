@@ -6,16 +6,14 @@ from typing import Annotated
 
 import typer
 
-import moejax
 from moejax.cli.common import (
     AsJson,
-    BackendName,
     GateName,
     ModelName,
-    Threads,
     progress_bar,
     report,
 )
+from moejax.cli.loading import Loader, loads_a_model
 from moejax.errors import InputError
 
 MaxTokens = Annotated[int, typer.Option(min=1, help="The longest reply.")]
@@ -26,7 +24,9 @@ MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the l
 Seed = Annotated[int, typer.Option(help="The same seed gives the same reply.")]
 
 
+@loads_a_model
 def generate(
+    load: Loader,
     model: ModelName,
     prompt: Annotated[str, typer.Argument(help="A message, or - to read it from standard input.")],
     gate: GateName = None,
@@ -40,8 +40,6 @@ def generate(
     token_ids: Annotated[
         bool, typer.Option("--token-ids", help="PROMPT is token ids, such as 1,2,3.")
     ] = False,
-    backend: BackendName = "cpu",
-    threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt. A checkpoint is converted on first use, and kept in the cache."""
@@ -52,7 +50,7 @@ def generate(
     if prompt == "-":
         prompt = sys.stdin.read()
     with progress_bar() as progress:
-        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        loaded = load(model, progress)
     completion = loaded.stream(
         parse_token_ids(prompt, required_by="--token-ids") if token_ids else prompt,
         gate=gate,
@@ -66,17 +64,18 @@ def generate(
             "text": completion.text,
             "token_ids": completion.token_ids,
             "finish_reason": "stop" if completion.stopped else "length",
-            "backend": loaded.backend,
             "mean_refined": completion.mean_refined,
         }
-        report(result, as_json)
+        report(result | loaded.engine.describe(), as_json)
     elif loaded.has_tokenizer:
         _show(completion)
     else:
         print(",".join(map(str, completion.finish().token_ids)))
 
 
+@loads_a_model
 def chat(
+    load: Loader,
     model: ModelName,
     gate: GateName = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
@@ -86,15 +85,13 @@ def chat(
     top_p: TopP = 1.0,
     min_p: MinP = 0.0,
     seed: Seed = 0,
-    backend: BackendName = "cpu",
-    threads: Threads = None,
 ) -> None:
     """Hold a conversation, one message to a line. /clear starts anew; /exit or Ctrl-D ends it."""
     from moejax.runtime.sampling import Sampling
 
     sampling = vars(Sampling(temperature, top_k, top_p, min_p, seed))
     with progress_bar() as progress:
-        loaded = moejax.load(model, backend, threads=threads, progress=progress)
+        loaded = load(model, progress)
     if loaded.tokenizer.template is None:
         raise InputError(f"{model} has no chat template; use `moejax generate`")
     context = loaded.new_context(gate)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float, Int
 
 from moejax.corpus import WINDOW
 from moejax.errors import InputError
@@ -100,6 +101,7 @@ def calibrate(
         calibration = Calibration(
             layer_kl=sensitivity.layer_kl,
             gains=sensitivity.gains,
+            usage=_usage(np.asarray(recorded.experts), model.architecture.experts.count),
             impact_curve=score_curve(_scores(impact, recorded)),
             umia_curves=np.stack([score_curve(whole.prefill), score_curve(whole.decode)]),
             alphas=np.array(alphas),
@@ -131,6 +133,11 @@ def _source_at_hand(model: Model) -> Model | None:
         if folder and Checkpoint(folder).fingerprint == origin.fingerprint:
             return load(folder)
     return None
+
+
+def _usage(experts: Int[np.ndarray, "windows L T K"], count: int) -> Float[np.ndarray, "L E"]:
+    counts = [np.bincount(layer.ravel(), minlength=count) for layer in experts.swapaxes(0, 1)]
+    return np.array(counts) / experts[:, 0, :, 0].size
 
 
 def _scores(gate: Threshold, recorded: Candidates) -> np.ndarray:

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 
 from moejax.errors import InputError
 from moejax.evaluation.quality import check_comparable, compare, reference_states
-from moejax.models.backend import Backend, Choices, ExpertPool
-from moejax.models.batch import Batch
+from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask
+from moejax.models.batch import Batch, Cache
 from moejax.models.decoder import Decoder
 from moejax.progress import Progress
 from moejax.runtime.model import Model
@@ -78,6 +78,8 @@ class Sensitivity:
         """Each expert's ‖refined − base‖ / ‖a‖, and its mean (g ‖a‖ / ‖h‖)² for each token."""
         model, backend = self._model, self._model.engine.backend
         shape = len(model.architecture.sparse_layers), model.architecture.experts.count
+        if model.engine.describe().get("devices", 1) > 1:
+            raise InputError("measuring each expert needs the model on one device")
 
         @jax.jit
         def run(params: Decoder, ids: Array, sink: jax.Ref) -> Any:
@@ -116,24 +118,27 @@ class _ErrorRecorder:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
-    def finish_experts(
-        self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
-    ) -> Array:
-        tokens, per_token = choices.experts.shape
+    def run_experts(
+        self, pool: ExpertPool, task: ExpertTask, cache: Cache
+    ) -> tuple[ExpertResult, Cache]:
+        choices, x = task.choices, jnp.repeat(task.x, task.mixing.shape[1], axis=0)
         experts = choices.experts.reshape(-1, 1)  # Each choice becomes a token of its own.
-
-        def outputs(action: int) -> Array:
-            return self._backend.finish_experts(
-                pool,
-                choices._replace(experts=experts, actions=jnp.full_like(experts, action)),
-                jnp.repeat(x, per_token, axis=0),
-                gate_up.reshape(len(experts), 1, -1),
-                jnp.ones(experts.shape),
-            ).reshape(tokens, per_token, -1)
-
-        refined = outputs(REFINE)
-        self._sink[choices.layer] = jnp.linalg.norm(refined - outputs(BASE), axis=-1)
-        return jnp.sum(refined * mixing[..., None], axis=1)
+        outputs = []
+        for action in (BASE, REFINE):
+            actions = jnp.full(experts.shape, action, jnp.int8)
+            apart = choices._replace(experts=experts, actions=actions)
+            regate = functools.partial(jnp.full_like, fill_value=action, dtype=jnp.int8)
+            single = ExpertTask(apart, x, jnp.ones(experts.shape), regate)
+            result, cache = self._backend.run_experts(pool, single, cache)
+            outputs.append(result.mixed.reshape(*task.mixing.shape, -1))
+        assert result.norms is not None
+        self._sink[choices.layer] = jnp.linalg.norm(outputs[1] - outputs[0], axis=-1)
+        mixed = jnp.sum(outputs[1] * task.mixing[..., None], axis=1)
+        mixed += task.shared(task.x) if task.shared else 0
+        actions, norms = (
+            each.reshape(task.mixing.shape) for each in (result.actions, result.norms)
+        )
+        return ExpertResult(mixed, actions, norms), cache
 
 
 def _finite(values: Any) -> np.ndarray:

@@ -21,6 +21,7 @@ class RoutedExperts:
     count: int
     per_token: int
     width: int
+    shared_width: int = 0  # Of a SwiGLU that every token takes besides.
 
 
 class Run(NamedTuple):
@@ -96,6 +97,7 @@ class Architecture:
         """Every weight of the model, by the name that families and stores use."""
         width, experts, attention = self.width, self.experts, self.attention
         every, sparse, dense = tuple(range(self.depth)), self.sparse_layers, self.dense_layers
+        shared = sparse if experts.shared_width else ()
         queries, keys = (n * attention.head_dim for n in (attention.heads, attention.kv_heads))
         vocabulary = StackShape("dense", (None,), (self.vocabulary,), width)
         stacks = {
@@ -106,6 +108,8 @@ class Architecture:
             "feed_forward_norm": StackShape("float", every, (), width),
             "dense_gate_up": StackShape("dense", dense, (self.dense_width,) * 2, width),
             "dense_down": StackShape("dense", dense, (width,), self.dense_width),
+            "shared_gate_up": StackShape("dense", shared, (experts.shared_width,) * 2, width),
+            "shared_down": StackShape("dense", shared, (width,), experts.shared_width),
             "router": StackShape("float", sparse, (experts.count,), width),
             "gate_up": StackShape("expert", sparse, (experts.width,) * 2, width, experts.count),
             "down": StackShape("expert", sparse, (width,), experts.width, experts.count),

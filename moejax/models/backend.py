@@ -3,7 +3,9 @@
 Weights reach a backend as whole stacks with an index, never as slices, which XLA would copy.
 """
 
+import abc
 import dataclasses
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -13,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from moejax.models.architecture import Architecture
 from moejax.models.batch import Batch, Cache
 from moejax.resplit.formats import Layout, Packed
+from moejax.umia.base import REFINE
 
 # A stack of matrices [N, outputs, inputs]: packed, float32, or the bits of bfloat16 as uint16.
 Weights = Packed | Array
@@ -25,17 +28,23 @@ class ExpertPool:
     """Every expert's weights, each stack as `Backend.map_experts` returned it.
 
     Experts that are not split have only `gate_up` and `down`, and refining them changes nothing.
+    Refined ones use `down_high`, and either add `gate_up_residual` or use `gate_up_high` instead.
     """
 
     gate_up: Any
     down: Any
     gate_up_residual: Any = None
+    gate_up_high: Any = None
     down_high: Any = None
+
+    @property
+    def refinement(self) -> Any:
+        return self.gate_up_residual or self.gate_up_high
 
     @property
     def refinement_bytes(self) -> int:
         """What refining one expert reads."""
-        return sum(each.layout.nbytes for each in (self.gate_up_residual, self.down_high) if each)
+        return sum(each.layout.nbytes for each in (self.refinement, self.down_high) if each)
 
 
 class Choices(NamedTuple):
@@ -45,6 +54,23 @@ class Choices(NamedTuple):
     layer: Index
     experts: Int[Array, "T K"]
     actions: Int[Array, "T K"]
+
+
+class ExpertTask(NamedTuple):
+    """One layer's work after routing."""
+
+    choices: Choices
+    x: Float[Array, "T D"]
+    mixing: Float[Array, "T K"]
+    # From the norms of the base activations to the final actions, if the gate needs those.
+    regate: Callable[[Float[Array, "T K"]], Int[Array, "T K"]] | None = None
+    shared: Callable[[Float[Array, "T D"]], Float[Array, "T D"]] | None = None  # Shared experts.
+
+
+class ExpertResult(NamedTuple):
+    mixed: Float[Array, "T D"]
+    actions: Int[Array, "T K"]
+    norms: Float[Array, "T K"] | None
 
 
 class Backend(Protocol):
@@ -79,11 +105,41 @@ class Backend(Protocol):
     ) -> tuple[Float[Array, "T heads head_dim"], Cache]:
         """Applies rotary cosines and sines, stores keys and values, and attends causally."""
 
+    def begin_step(self, pool: ExpertPool, location: Array, cache: Cache, tokens: int) -> Cache:
+        """May set the cache's `staging`."""
+
+    def run_experts(
+        self, pool: ExpertPool, task: ExpertTask, cache: Cache
+    ) -> tuple[ExpertResult, Cache]:
+        """Of the cache it changes only `status` and `staging`."""
+
+
+class InTurn(abc.ABC):
+    """Runs experts for a backend that has one side, and so nothing to overlap."""
+
+    def begin_step(self, pool: ExpertPool, location: Array, cache: Cache, tokens: int) -> Cache:
+        return cache
+
+    def run_experts(
+        self, pool: ExpertPool, task: ExpertTask, cache: Cache
+    ) -> tuple[ExpertResult, Cache]:
+        choices, x, mixing, regate, shared = task
+        started = choices
+        if pool.gate_up_high and not regate:
+            started = choices._replace(actions=choices.actions * (choices.actions != REFINE))
+        gate_up, norms = self.start_experts(pool, started, x, norms=regate is not None)
+        if regate and norms is not None:
+            choices = choices._replace(actions=regate(norms))
+        mixed = self.finish_experts(pool, choices, x, gate_up, mixing)
+        return ExpertResult(mixed + shared(x) if shared else mixed, choices.actions, norms), cache
+
+    @abc.abstractmethod
     def start_experts(
         self, pool: ExpertPool, choices: Choices, x: Float[Array, "T D"], *, norms: bool
     ) -> tuple[Float[Array, "T K gate_up"], Float[Array, "T K"] | None]:
         """Base gate and up of the experts not skipped, and if asked the norms of their SwiGLU."""
 
+    @abc.abstractmethod
     def finish_experts(
         self,
         pool: ExpertPool,

@@ -1,6 +1,7 @@
 """What a step takes and returns: tokens, the cache of their sequences, and their routing."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,17 +21,26 @@ class Cache:
     pages: Array  # [layers, kv_heads, pages, ...]; the backend chooses the rest.
     page_table: Int[Array, "S P"]
     lengths: Int[Array, " S"]
+    status: Int[Array, ""]  # Not zero once a job on the host has failed; `Model.check` says why.
+    staging: Any = None  # What a backend carries from layer to layer, within a step.
 
     @classmethod
     def around(cls, pages: Array, sequences: int) -> "Cache":
         """Empty sequences that share out the pages equally."""
         table = np.arange(pages.shape[2], dtype=np.int32).reshape(sequences, -1)
-        return cls(pages, *jax.device_put((table, np.zeros(sequences, np.int32))))
+        return cls(pages, *jax.device_put((table, np.zeros(sequences, np.int32), np.int32(0))))
 
     @property
     def capacity(self) -> int:
         """Positions that each sequence can hold."""
         return self.page_table.shape[1] * PAGE
+
+    def page_of(self, batch: "Batch") -> tuple[Int[Array, " T"], Bool[Array, " T"]]:
+        """Each token's page, and whether it fits. Padding and misfits get one past the last."""
+        fits = (batch.position >= 0) & (batch.position < self.capacity)
+        fits &= batch.sequence < len(self.page_table)
+        page = self.page_table[batch.sequence, batch.position // PAGE]
+        return jnp.where((batch.sequence >= 0) & fits, page, self.pages.shape[2]), fits
 
 
 @jax.tree_util.register_dataclass

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,19 @@ from moejax.models.mixture import Mixture
 from moejax.umia.base import Gate
 
 State = tuple[Float[Array, "T D"], Cache]  # The residual stream, and the cache.
+RunLayer = Callable[[Run, State, Array], tuple[State, Routing | None]]  # At an offset in the run.
+Schedule = Callable[[RunLayer, list[Run], State], tuple[State, Routing]]
+
+
+def scan_runs(layer: RunLayer, runs: list[Run], state: State) -> tuple[State, Routing]:
+    """Every layer in turn, on one device."""
+    routings = []
+    for run in runs:
+        offsets = jnp.arange(run.length, dtype=jnp.int32)
+        state, routing = jax.lax.scan(functools.partial(layer, run), state, offsets)
+        if routing is not None:
+            routings.append(routing)
+    return state, jax.tree.map(lambda *each: jnp.concatenate(each), *routings)
 
 
 class Step(NamedTuple):
@@ -39,7 +52,7 @@ class Layers(nnx.Module):
         self.attention = Attention(architecture.attention, weights["qkv"], weights["attention_out"])
         self.feed_forward_norm = RmsNorm(weights["feed_forward_norm"], epsilon)
         if "router" in weights:
-            self.mixture = Mixture(architecture.experts, weights["router"], pool)
+            self.mixture = Mixture(architecture.experts, weights, pool)
         if "dense_gate_up" in weights:
             self.feed_forward = FeedForward(weights["dense_gate_up"], weights["dense_down"])
 
@@ -60,7 +73,9 @@ class Layers(nnx.Module):
 
         x, norm = self.feed_forward_norm(backend, layer, stream)
         if sparse:
-            update, routing = self.mixture(backend, index_of_kind, x, norm, step.batch, step.gate)
+            update, cache, routing = self.mixture(
+                backend, index_of_kind, x, norm, step.batch, step.gate, cache
+            )
         else:
             update, routing = self.feed_forward(backend, index_of_kind, x), None
         return (stream + update * self.multiplier, cache), routing
@@ -80,7 +95,12 @@ class Decoder(nnx.Module):
             self.head = Linear(weights["head"])
 
     def __call__(
-        self, backend: Backend, cache: Cache, batch: Batch, gate: Gate
+        self,
+        backend: Backend,
+        cache: Cache,
+        batch: Batch,
+        gate: Gate,
+        schedule: Schedule = scan_runs,
     ) -> tuple[Float[Array, "N D"], Cache, Routing]:
         """Runs every layer. Returns what `logits` needs, for the batch's outputs."""
         stream = backend.embed(self.embedding.weights, batch.ids)
@@ -91,23 +111,15 @@ class Decoder(nnx.Module):
             indices = run.first + offset, run.first_of_kind + offset
             return self.layers(backend, step, state, *indices, sparse=run.sparse)
 
-        routings = []
-        for run in self.architecture.runs:
-            offsets = jnp.arange(run.length, dtype=jnp.int32)
-            body = functools.partial(layer, run)
-            (stream, cache), routing = jax.lax.scan(body, (stream, cache), offsets)
-            if routing is not None:
-                routings.append(routing)
-
+        mixture = self.layers.mixture
+        cache = backend.begin_step(mixture.pool, mixture.location, cache, len(stream))
+        (stream, cache), routing = schedule(layer, self.architecture.runs, (stream, cache))
         outputs = stream if batch.outputs is None else stream[batch.outputs]
         lengths = cache.lengths.at[batch.sequence].max(
             batch.position + 1, mode="drop", wrap_negative_indices=False
         )
-        return (
-            self.final_norm(backend, 0, outputs)[0],
-            dataclasses.replace(cache, lengths=lengths),
-            jax.tree.map(lambda *runs: jnp.concatenate(runs), *routings),
-        )
+        cache = dataclasses.replace(cache, lengths=lengths, staging=None)
+        return self.final_norm(backend, 0, outputs)[0], cache, routing
 
     def logits(self, backend: Backend, hidden: Float[Array, "N D"]) -> Float[Array, "N V"]:
         head = self.embedding if self.architecture.tied_head else self.head

@@ -16,6 +16,17 @@ def swiglu(gate_up: Float[Array, "... gate_up"]) -> Float[Array, "... width"]:
     return jax.nn.silu(gate) * up
 
 
+def rotate_heads(
+    qkv: Float[Array, "T heads_and_kv d"], rotary: Float[Array, "T 2 half"], kv_heads: int
+) -> tuple[Float[Array, "T kv_heads sharing d"], Float[Array, "T kv_heads 2 d"]]:
+    """Applies the rotary embedding. Returns the queries, and the keys beside their values."""
+    low, high = jnp.split(qkv[:, :-kv_heads], 2, axis=-1)
+    cosines, sines = rotary[:, :1], rotary[:, 1:]
+    turned = jnp.concatenate([low * cosines - high * sines, high * cosines + low * sines], axis=-1)
+    queries = turned[:, :-kv_heads].reshape(len(qkv), kv_heads, -1, qkv.shape[2])
+    return queries, jnp.stack([turned[:, -kv_heads:], qkv[:, -kv_heads:]], axis=2)
+
+
 class Linear(nnx.Module):
     def __init__(self, weights: Weights) -> None:
         self.weights = nnx.data(weights)

@@ -74,8 +74,8 @@ class Rounder:
         inputs = _describe("gate_up", _damp(_blend(own, layer.mean, trust), layer.tokens))
         rounded = self._round("gate_up", lambda _: (gate_up, inputs, None))
 
-        base_format = next(iter(self.recipe.codebooks("gate_up").values())).formats[0]
-        base = _unpack(Layout(2 * inner, width, base_format), rounded["gate_up"])
+        layout = self.recipe.layouts("gate_up", 2 * inner, width)["gate_up"]
+        base = _unpack(layout, rounded["gate_up"])
         matrices, sums = jax.device_put((gate_up, base, down)), jnp.zeros((3, inner, inner))
         for part, block, shares in _blocks(x, visits):
             sums, true_outputs = _run_expert(activation, *matrices, sums, block, shares)

@@ -60,3 +60,8 @@ def codebooks() -> dict[str, Codebook]:
     return CODEBOOKS.validate_json(
         (resources.files("moejax.configs") / "codebooks.json").read_bytes()
     )
+
+
+def distinct_formats() -> dict[str, Format]:
+    """One format of each set of plane rates, which is all that a decoder's code depends on."""
+    return {name: book.formats[0] for name, book in codebooks().items() if "+" not in name}

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +83,7 @@ class Layout:
 class Packed:
     """A stack of packed matrices in an array."""
 
-    data: UInt8[Array, "N tiles tile_bytes"]
+    data: UInt8[Any, "N tiles tile_bytes"]  # On a device, or NumPy's before it is placed.
     layout: Layout = dataclasses.field(metadata={"static": True})
 
 

@@ -7,6 +7,7 @@ import pydantic
 
 from moejax.files import read_settings
 from moejax.resplit.codebooks import Codebook, codebooks
+from moejax.resplit.formats import Layout
 
 
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -15,6 +16,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     version: Literal[1] = 1
     base: float  # Gate and up, for every expert.
     residual: float | None = None  # Gate and up, for refined experts. None leaves experts unsplit.
+    high: float | None = None  # In place of a residual: a second, separate copy.
     down_low: float
     down_high: float | None = None
     dense: float  # Attention, and the SwiGLU of dense layers.
@@ -22,8 +24,12 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.residual is None) != (self.down_high is None):
-            raise ValueError("give both residual and down_high, or neither")
+        if self.residual is not None and self.high is not None:
+            raise ValueError("give residual or high, not both")
+        if (self.residual is None and self.high is None) != (self.down_high is None):
+            raise ValueError(
+                "give both residual and down_high, or neither; high may replace residual"
+            )
         for stack in ("gate_up", "down", "qkv", "head"):
             self.codebooks(stack)
         return self
@@ -32,6 +38,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         """How to round one of the model's stacks: each codebook, by the stored stacks it yields."""
         if stack == "gate_up" and self.residual is not None:
             return {("gate_up", "gate_up_residual"): _codebook(self.base, self.residual)}
+        if stack == "gate_up" and self.high is not None:
+            return {("gate_up",): _codebook(self.base), ("gate_up_high",): _codebook(self.high)}
         if stack == "down" and self.down_high is not None:
             return {("down",): _codebook(self.down_low), ("down_high",): _codebook(self.down_high)}
         bits = {
@@ -41,6 +49,14 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
             "head": self.vocabulary,
         }
         return {(stack,): _codebook(bits.get(stack, self.dense))}
+
+    def layouts(self, stack: str, rows: int, columns: int) -> dict[str, Layout]:
+        """The stored stacks that one of the model's becomes."""
+        return {
+            stored: Layout(rows, columns, format)
+            for names, codebook in self.codebooks(stack).items()
+            for stored, format in zip(names, codebook.formats, strict=True)
+        }
 
 
 def _codebook(*bits: float) -> Codebook:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxtyping import Array, Int
 
 from host_ffi import Host, Mapping
 from moejax.models.architecture import Architecture
-from moejax.models.backend import Choices, ExpertPool, Index, Weights
+from moejax.models.backend import Choices, ExpertPool, Index, InTurn, Weights
 from moejax.models.batch import PAGE, Batch, Cache
 from moejax.resplit.formats import Layout, Packed
 
@@ -29,6 +29,11 @@ class Mapped:
     layout: Layout = dataclasses.field(metadata={"static": True})
     mapping: Mapping = dataclasses.field(metadata={"static": True})
 
+    @classmethod
+    def open(cls, path: Path, layout: Layout) -> "Mapped":
+        mapping = Mapping(path, layout.tiles, layout.tile_bytes)
+        return cls(jax.device_put(mapping.handle), layout, mapping)
+
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
@@ -44,15 +49,14 @@ def _operands(choices: Choices) -> list[Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuBackend:
+class CpuBackend(InTurn):
     """Implements `Backend` for split stores."""
 
     host: Host
     name: ClassVar[str] = "cpu"
 
     def map_experts(self, path: Path, layout: Layout) -> Mapped:
-        mapping = Mapping(path, layout.tiles, layout.tile_bytes)
-        return Mapped(jax.device_put(mapping.handle), layout, mapping)
+        return Mapped.open(path, layout)
 
     def new_pages(self, architecture: Architecture, count: int) -> Array:
         # The bits of float16: XLA's CPU backend would widen and copy a float16 array.
@@ -95,7 +99,7 @@ class CpuBackend:
             qkv,
             rotary,
             *_ints(batch.sequence, batch.position),
-            in_place=True,
+            aliases={0: 0},
             scale=np.float32(scale),
         )
         return heads, dataclasses.replace(cache, pages=pages)
@@ -118,8 +122,8 @@ class CpuBackend:
     def finish_experts(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Array:
-        stacks = {"low": pool.down, "residual": pool.gate_up_residual, "high": pool.down_high}
-        formats = {
+        stacks = {"low": pool.down, "residual": pool.refinement, "high": pool.down_high}
+        formats: dict[str, Any] = {
             f"{name}_format": stack.layout.describe() if stack else np.zeros(0, np.int32)
             for name, stack in stacks.items()
         }
@@ -131,7 +135,8 @@ class CpuBackend:
             *_operands(choices),
             mixing,
             x,
-            in_place=True,
+            aliases={0: 0},
+            replaces=pool.gate_up_high is not None,
             **formats,
         )
         return mixed

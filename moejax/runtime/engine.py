@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +30,7 @@ class Decoded(NamedTuple):
     logits: Float[Array, " V"]
     tokens: Int[Array, " MAX_RUN"]
     refined: Int[Array, "MAX_RUN L"]
+    experts: Int[Array, "MAX_RUN L K"]
     length: Int[Array, ""]
     stopped: Bool[Array, ""]
 
@@ -37,20 +38,45 @@ class Decoded(NamedTuple):
 class Engine:
     """Its programs belong to one model, so that dropping the model frees them and its weights."""
 
+    chunks: tuple[int, ...] = CHUNKS
+
     def __init__(self, backend: Backend, params: Decoder) -> None:
-        self.backend, self.params = backend, params
+        self.backend, self._params = backend, params
         self.architecture = params.architecture
-        self._layers = jax.jit(
-            lambda params, cache, batch, gate: params(backend, cache, batch, gate), donate_argnums=1
-        )
-        self._head = jax.jit(lambda params, hidden: params.logits(backend, hidden))
+        self._layers = jax.jit(self.forward, donate_argnames="cache")
+        self._head = jax.jit(self.head)
         self.decode = jax.jit(self._decode, donate_argnames="cache")
+
+    @property
+    def params(self) -> Decoder:
+        return self._params
+
+    def forward(
+        self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
+    ) -> tuple[Float[Array, "N D"], Cache, Routing]:
+        return params(self.backend, cache, batch, gate)
+
+    def head(self, params: Decoder, hidden: Float[Array, "N D"]) -> Float[Array, "N V"]:
+        return params.logits(self.backend, hidden)
 
     def step(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
     ) -> tuple[Float[Array, "N V"], Cache, Routing]:
-        hidden, cache, routing = params(self.backend, cache, batch, gate)
-        return params.logits(self.backend, hidden), cache, routing
+        hidden, cache, routing = self.forward(params, cache, batch, gate)
+        return self.head(params, hidden), cache, routing
+
+    def begin_request(self) -> None:
+        """An engine whose device holds some of the experts may now choose others."""
+
+    def note(self, experts: Int[np.ndarray, "L T K"]) -> None:
+        """Is told of every expert that a request chose."""
+
+    def check(self, cache: Cache) -> None:
+        """Raises if the host failed in a step that led to this cache."""
+
+    def describe(self) -> dict[str, Any]:
+        """What ran, for a report."""
+        return {"backend": self.backend.name}
 
     def new_cache(self, sequences: int, capacity: int) -> Cache:
         if sequences < 1 or capacity < 1:
@@ -62,7 +88,7 @@ class Engine:
         """A cache of one sequence that can hold `length` tokens. It grows by doubling."""
         if cache is not None and cache.capacity >= length:
             return cache
-        larger = self.new_cache(1, _capacity_for(length, 1024))
+        larger = self.new_cache(1, capacity_for(length, 1024))
         if cache is None:
             return larger
         pages = _copy_pages(larger.pages, cache.pages)
@@ -84,7 +110,7 @@ class Engine:
         """
         while len(ids):
             # Experts skip padding, so a chunk that is half full costs little more than its tokens.
-            size = max((size for size in CHUNKS if size < 2 * len(ids)), default=CHUNKS[0])
+            size = max((n for n in self.chunks if n < 2 * len(ids)), default=self.chunks[0])
             count, position = min(size, len(ids)), np.arange(start, start + size, dtype=np.int32)
             decoding = position >= (np.inf if decode_from is None else decode_from)
             fields = (
@@ -96,6 +122,8 @@ class Engine:
             batch = Batch(*(jnp.asarray(field.astype(np.int32)) for field in fields))
             hidden, cache, routing = self._layers(self.params, cache, batch, gate)
             routing = jax.tree.map(operator.itemgetter(np.s_[:, :count]), jax.device_get(routing))
+            self.check(cache)
+            self.note(routing.experts)
             yield np.asarray(hidden)[:count], cache, routing
             ids, start = ids[count:], start + count
 
@@ -103,7 +131,7 @@ class Engine:
         self, ids: Int[np.ndarray, " T"], gate: Gate, decode_from: int | None = None
     ) -> tuple[Float[np.ndarray, "T D"], Routing]:
         """The final hidden states and the routing of one whole sequence."""
-        cache = self.new_cache(1, _capacity_for(len(ids), CHUNKS[-1]))
+        cache = self.new_cache(1, capacity_for(len(ids), CHUNKS[-1]))
         hidden, _, routings = zip(
             *self.feed(cache, ids, gate, decode_from=decode_from), strict=True
         )
@@ -143,13 +171,15 @@ class Engine:
                 logits[0],
                 state.tokens.at[state.length].set(token),
                 state.refined.at[state.length].set(refined),
+                state.experts.at[state.length].set(routing.experts[:, 0]),
                 state.length + 1,
                 jnp.any(token == stops),
             )
 
         tokens = jnp.zeros(MAX_RUN, jnp.int32)
         refined = jnp.zeros((MAX_RUN, len(self.architecture.sparse_layers)), jnp.int32)
-        state = Decoded(cache, logits, tokens, refined, jnp.int32(0), jnp.bool(False))
+        experts = jnp.zeros((*refined.shape, self.architecture.experts.per_token), jnp.int32)
+        state = Decoded(cache, logits, tokens, refined, experts, jnp.int32(0), jnp.bool(False))
         return jax.lax.while_loop(lambda s: (s.length < limit) & ~s.stopped, advance, state)
 
 
@@ -176,7 +206,7 @@ def checked_ids(
     return array.astype(np.int32)
 
 
-def _capacity_for(length: int, least: int) -> int:
+def capacity_for(length: int, least: int) -> int:
     """A power of two, because each capacity is compiled for."""
     return max(least, 1 << (length - 1).bit_length())
 

@@ -34,6 +34,7 @@ class Context:
     ) -> Iterator[Step]:
         """Yields up to `max_tokens` tokens, ending after the first that is in `stops`."""
         engine, ids = self._engine, prompt.tolist()
+        engine.begin_request()
         # The last token always runs again, for its logits.
         pairs = zip(self._ids, ids[:-1], strict=False)
         kept = next((i for i, (old, new) in enumerate(pairs) if old != new), None)
@@ -54,7 +55,9 @@ class Context:
             cache, *results = engine.decode(
                 engine.params, cache, logits, self._gate, settings, stop_ids, np.int32(run)
             )
-            logits, tokens, refined, count, stopped = map(np.asarray, results)
+            logits, tokens, refined, experts, count, stopped = map(np.asarray, results)
+            engine.check(cache)
+            engine.note(experts[:count].swapaxes(0, 1))
             run = int(np.clip(_RUN_SECONDS * count / (time.perf_counter() - started), 1, MAX_RUN))
             ids += tokens[:count].tolist()
             self._cache, self._ids = cache, ids

@@ -15,52 +15,87 @@ from moejax.models.backend import Backend
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.runtime.cpu import CpuBackend
+from moejax.runtime.engine import Engine
+from moejax.runtime.hybrid.loading import prepare, start_engine
+from moejax.runtime.hybrid.settings import Hybrid
 from moejax.runtime.model import Model, checked_windows
 from moejax.runtime.own_text import write_windows
 from moejax.runtime.reference import ReferenceBackend
 from moejax.runtime.tokenizer import Tokenizer, has_tokenizer
 from moejax.store.activations import Sample
+from moejax.store.calibration import RECORD, read_calibration
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.convert import write_store
 from moejax.store.hub import locate
-from moejax.store.manifest import MANIFEST, VERSION, Origin, is_store
+from moejax.store.manifest import MANIFEST, VERSION, Origin, is_store, stored_layouts
 from moejax.store.split import SplitStore
 
 
 def load(
     model: str | Path,
-    backend: str | Backend | None = None,
+    backend: str | Hybrid | Backend | None = None,
     *,
     threads: int | None = None,
     progress: Progress = quietly,
 ) -> Model:
     """Loads a split store, a Hugging Face folder or a hub id.
 
-    A store runs on `cpu` by default. A checkpoint runs unquantized on `reference`; on any other
-    backend it is first converted with the default recipe, into the cache.
+    A store runs by default on `hybrid` if JAX has a GPU, and otherwise on `cpu`. A checkpoint runs
+    unquantized on `reference`; on any other backend it is first converted, into the cache.
     """
     chosen = _backend(backend, threads) if isinstance(backend, str) else backend
+    if isinstance(chosen, Hybrid):
+        chosen.find_devices()  # Before a download.
     folder = locate(model)
     _cache_programs_on_disk()
     if not is_store(folder):
         checkpoint, chosen = Checkpoint(folder), chosen or ReferenceBackend()
         if isinstance(chosen, ReferenceBackend):
-            return Model(folder, checkpoint.fingerprint, chosen, checkpoint.load())
-        origin = Origin(
-            source=_source(model, folder),
-            fingerprint=checkpoint.fingerprint,
-            recipe=load_recipe("default"),
-        )
-        name = re.sub(r"[^\w.-]+", "-", Path(origin.source).name)[:64]
-        versions = cache_folder() / "stores" / f"{name}-{digest(origin.source)}"
-        folder = versions / digest(VERSION, origin)
-        if not (folder / MANIFEST).exists():
-            write_store(checkpoint, origin, folder, _host(threads), progress)
-            # Stores of what the source held before it changed would never be used again.
-            for outdated in {path.parent for path in versions.glob(f"*/{MANIFEST}")} - {folder}:
-                shutil.rmtree(outdated, ignore_errors=True)
-    store, chosen = SplitStore(folder), chosen or _backend("cpu", threads)
-    return Model(folder, digest(store.manifest, store.architecture), chosen, store.load(chosen))
+            return Model(folder, checkpoint.fingerprint, Engine(chosen, checkpoint.load()))
+        recipe = load_recipe(chosen.recipe if isinstance(chosen, Hybrid) else "default")
+        if isinstance(chosen, Hybrid):  # Before a conversion.
+            architecture = checkpoint.architecture
+            prepare(
+                chosen, choose_host(threads), architecture, stored_layouts(architecture, recipe)
+            )
+        source = _source(model, folder)
+        origin = Origin(source=source, fingerprint=checkpoint.fingerprint, recipe=recipe)
+        folder = _cached_store(checkpoint, origin, threads, progress)
+    store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
+    if isinstance(chosen, Hybrid):
+        engine: Engine = _hybrid_engine(store, chosen, threads)
+    else:
+        engine = Engine(chosen, store.load(chosen))
+    return Model(folder, digest(store.manifest, store.architecture), engine)
+
+
+def default_backend() -> str:
+    return "hybrid" if jax.default_backend() == "gpu" else "cpu"
+
+
+def _cached_store(
+    checkpoint: Checkpoint, origin: Origin, threads: int | None, progress: Progress
+) -> Path:
+    name = re.sub(r"[^\w.-]+", "-", Path(origin.source).name)[:64]
+    versions = cache_folder() / "stores" / f"{name}-{digest(origin.source, origin.recipe)}"
+    folder = versions / digest(VERSION, origin)
+    if not (folder / MANIFEST).exists():
+        write_store(checkpoint, origin, folder, choose_host(threads), progress)
+        # Stores of what the source held before it changed would never be used again.
+        for outdated in {path.parent for path in versions.glob(f"*/{MANIFEST}")} - {folder}:
+            shutil.rmtree(outdated, ignore_errors=True)
+    return folder
+
+
+def _hybrid_engine(store: SplitStore, settings: Hybrid, threads: int | None) -> Engine:
+    architecture, layouts = store.architecture, store.manifest.dense | store.manifest.experts
+    backend, plan = prepare(settings, choose_host(threads), architecture, layouts)
+    usage = None
+    if 0 < plan.share < 1 and (store.folder / RECORD).exists():
+        usage = read_calibration(store.folder).usage
+    return start_engine(
+        backend, plan, architecture, store.read_dense(), store.map_experts(backend), usage
+    )
 
 
 def convert(
@@ -77,7 +112,7 @@ def convert(
 
     `calibration` is a file of text, or "auto" to have the model write its own.
     """
-    host, chosen = _host(threads), load_recipe(recipe)
+    host, chosen = choose_host(threads), load_recipe(recipe)
     if not 1 <= calibration_windows <= MAX_WINDOWS:
         raise InputError(f"calibration takes from 1 to {MAX_WINDOWS} windows")
     text = None if calibration in (None, "auto") else read_corpus(Path(calibration or ""))
@@ -96,7 +131,7 @@ def convert(
         size = min(WINDOW, architecture.context)
 
         def write() -> np.ndarray:
-            writer = load(model, "cpu", threads=threads, progress=progress)
+            writer = load(model, default_backend(), threads=threads, progress=progress)
             return write_windows(writer, calibration_windows, size, progress)
 
         name = f"auto:{calibration_windows}"
@@ -116,21 +151,23 @@ def _source(model: str | Path, folder: Path) -> str:
     return str(folder if Path(model).expanduser().is_dir() else model)
 
 
-def _host(threads: int | None) -> Host:
+def choose_host(threads: int | None) -> Host:
     try:
         return Host.choose(threads=threads)
     except ValueError as error:
         raise InputError(str(error)) from None
 
 
-def _backend(name: str, threads: int | None) -> Backend:
+def _backend(name: str, threads: int | None) -> Backend | Hybrid:
+    if name == "hybrid":
+        return Hybrid()
     if name == "reference":
         return ReferenceBackend()
     if name != "cpu":
-        raise InputError(f"unknown backend {name!r}; choose cpu or reference")
+        raise InputError(f"unknown backend {name!r}; choose cpu, hybrid or reference")
     if jax.default_backend() != "cpu":
         raise InputError("the cpu backend needs JAX on the CPU: set JAX_PLATFORMS=cpu")
-    return CpuBackend(_host(threads))
+    return CpuBackend(choose_host(threads))
 
 
 def _cache_programs_on_disk() -> None:

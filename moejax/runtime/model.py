@@ -12,7 +12,6 @@ from jaxtyping import Array, Float, Int
 from moejax.corpus import NO_TOKENIZER, cut_windows, parse_token_ids
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
-from moejax.models.backend import Backend
 from moejax.models.batch import Batch, Cache, Routing
 from moejax.models.decoder import Decoder
 from moejax.runtime.engine import Engine, checked_ids
@@ -36,11 +35,11 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 class Model:
     """Wherever a gate is taken, it may be a name, a `Gate`, a function, or None for the default."""
 
-    def __init__(self, folder: Path, identity: str, backend: Backend, params: Decoder) -> None:
+    def __init__(self, folder: Path, identity: str, engine: Engine) -> None:
         self.folder = folder
         self.identity = identity  # Differs between models whose weights do.
-        self.engine = Engine(backend, params)
-        self.architecture = params.architecture
+        self.engine = engine
+        self.architecture = engine.architecture
         self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by the text.
 
     @property
@@ -68,7 +67,7 @@ class Model:
 
     @property
     def is_split(self) -> bool:
-        return self.params.layers.mixture.pool.gate_up_residual is not None
+        return self.params.layers.mixture.pool.refinement is not None
 
     @property
     def is_calibrated(self) -> bool:
@@ -111,6 +110,10 @@ class Model:
         batch = tokens if isinstance(tokens, Batch) else Batch.continuing(cache, tokens)
         return self.engine.step(params, cache, batch, self.gate(gate))
 
+    def check(self, cache: Cache) -> None:
+        """Raises `HostError` if the host failed in a step on this cache; its logits were NaN."""
+        self.engine.check(cache)
+
     def prefill(
         self, cache: Cache, prompts: Sequence[Prompt], gate: GateLike = None
     ) -> tuple[Float[np.ndarray, "S V"], Cache]:
@@ -125,6 +128,7 @@ class Model:
                 f"{longest} tokens do not fit: the cache's capacity is {cache.capacity}, and the"
                 f" model's context {self.architecture.context}"
             )
+        self.engine.begin_request()
         logits = []
         for index, ids in enumerate(encoded):
             for chunk in self.engine.feed(cache, ids, gate, sequence=index, start=lengths[index]):

@@ -11,16 +11,16 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moejax.models.architecture import Architecture
-from moejax.models.backend import Choices, ExpertPool, Index, Weights
+from moejax.models.backend import Choices, ExpertPool, Index, InTurn, Weights
 from moejax.models.batch import PAGE, Batch, Cache
-from moejax.models.layers import swiglu
+from moejax.models.layers import rotate_heads, swiglu
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed, decode
 from moejax.resplit.rotation import GROUP, rotate, unrotate
 from moejax.umia.base import REFINE, SKIP
 
 
 @dataclasses.dataclass(frozen=True)
-class ReferenceBackend:
+class ReferenceBackend(InTurn):
     """Implements `Backend` for split stores and for unquantized checkpoints.
 
     With `emulate_rounding` it rounds activations to int8 and the cache to float16, as `cpu` does;
@@ -65,16 +65,11 @@ class ReferenceBackend:
         self, cache: Cache, layer: Index, batch: Batch, qkv: Array, rotary: Array, scale: float
     ) -> tuple[Array, Cache]:
         _, kv_heads, page_count, _, _, head_dim = cache.pages.shape
-        queries, keys, values = qkv[:, : -2 * kv_heads], *jnp.split(qkv[:, -2 * kv_heads :], 2, 1)
-        entries = jnp.stack([_apply_rotary(keys, rotary), values], axis=2)
+        queries, entries = rotate_heads(qkv, rotary, kv_heads)
         if self.emulate_rounding:
             entries = _through(entries, _round_to_float16)
-
         live, table = batch.sequence >= 0, cache.page_table[batch.sequence]
-        fits = (batch.position >= 0) & (batch.position < cache.capacity)
-        fits &= batch.sequence < len(cache.page_table)
-        page = table[jnp.arange(len(table)), batch.position // PAGE]
-        page = jnp.where(live & fits, page, page_count)
+        page, fits = cache.page_of(batch)
         pages = cache.pages.at[layer, :, page, :, batch.position % PAGE].set(entries, mode="drop")
 
         # Every token scores every page, and masks those that are not in its sequence's past.
@@ -85,7 +80,6 @@ class ReferenceBackend:
         positions = (starts[:, :, None] + jnp.arange(PAGE)[None, None]).reshape(len(table), -1)
         visible = (positions <= batch.position[:, None])[None, :, None]
         keys, values = (pages[layer, :, :, i].reshape(kv_heads, -1, head_dim) for i in (0, 1))
-        queries = _apply_rotary(queries, rotary).reshape(len(table), kv_heads, -1, head_dim)
         scores = jnp.einsum("thgd,hcd->htgc", queries * scale, keys, precision="highest")
         weights = jax.nn.softmax(scores, where=visible)
         heads = jnp.einsum("htgc,hcd->thgd", weights, values, precision="highest")
@@ -102,11 +96,13 @@ class ReferenceBackend:
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Array:
         used = choices.actions != SKIP
-        if pool.gate_up_residual is None:
+        if pool.refinement is None:
             outputs = self._by_expert(pool.down, choices, used, swiglu(gate_up))
         else:
             refined = choices.actions == REFINE
-            gate_up += self._by_expert(pool.gate_up_residual, choices, refined, x[:, None])
+            if pool.gate_up_high:
+                gate_up = jnp.where(refined[..., None], 0, gate_up)
+            gate_up += self._by_expert(pool.refinement, choices, refined, x[:, None])
             outputs = self._by_expert(pool.down, choices, used & ~refined, swiglu(gate_up))
             outputs += self._by_expert(pool.down_high, choices, refined, swiglu(gate_up))
         return jnp.sum(outputs * mixing[..., None], axis=1)
@@ -157,12 +153,6 @@ def _widen(weights: Array) -> Array:
     if weights.dtype != jnp.uint16:
         return weights
     return jax.lax.bitcast_convert_type(weights.astype(jnp.uint32) << 16, jnp.float32)
-
-
-def _apply_rotary(x: Float[Array, "T H d"], rotary: Float[Array, "T 2 half"]) -> Array:
-    cosines, sines = rotary[:, :1], rotary[:, 1:]
-    low, high = jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([low * cosines - high * sines, high * cosines + low * sines], axis=-1)
 
 
 def _through(x: Array, rounding: Callable[[Array], Array]) -> Array:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
-from moejax.models.backend import Backend, ExpertPool, Index
+from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask, Index
 from moejax.models.batch import PAGE, Batch, Cache, Routing
 from moejax.models.decoder import Layers, Step
 from moejax.resplit.calibrated import Moments, Visits
@@ -61,7 +61,7 @@ class Observed(NamedTuple):
 
 
 class _Recorder:
-    """A backend that notes each matrix's inputs, and for which experts contribute nothing."""
+    """A backend that notes each matrix's inputs, and for which routed experts add nothing."""
 
     def __init__(self, backend: Backend, weights: Mapping[str, Array]) -> None:
         self._backend = backend
@@ -75,11 +75,9 @@ class _Recorder:
         self.inputs[self._names[id(weights)]] = x
         return self._backend.linear(weights, index, x)
 
-    def start_experts(self, *_: Any, norms: bool) -> tuple[None, None]:
-        return None, None
-
-    def finish_experts(self, pool: Any, choices: Any, x: Array, *_: Any) -> Array:
-        return jnp.zeros_like(x)
+    def run_experts(self, _: ExpertPool, task: ExpertTask, cache: Cache) -> tuple[Any, Cache]:
+        mixed = task.shared(task.x) if task.shared else jnp.zeros_like(task.x)
+        return ExpertResult(mixed, task.choices.actions, None), cache
 
 
 @jax.jit(static_argnums=(0, 1))

@@ -7,6 +7,7 @@ import pydantic
 
 from moejax.errors import InputError, validated
 from moejax.files import read_json
+from moejax.models.architecture import Architecture
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import Recipe
 
@@ -46,6 +47,13 @@ class Manifest(pydantic.BaseModel, frozen=True):
         layouts = [self.experts[name] for name in stacks if name in self.experts]
         weights = sum(layout.rows * layout.columns for layout in layouts)
         return 8 * sum(layout.nbytes for layout in layouts) / max(1, weights)
+
+
+def stored_layouts(architecture: Architecture, recipe: Recipe) -> dict[str, Layout]:
+    """Of every packed stack that a store of this recipe has."""
+    packed = {name: stack for name, stack in architecture.stacks.items() if stack.kind != "float"}
+    layouts = (recipe.layouts(name, *stack.shape) for name, stack in packed.items())
+    return {stored: layout for each in layouts for stored, layout in each.items()}
 
 
 def is_store(folder: Path) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from moejax.errors import InputError
 from moejax.files import read_json
 from moejax.models.backend import Backend, ExpertPool
 from moejax.models.decoder import Decoder
@@ -20,6 +21,17 @@ class SplitStore:
         self.manifest = read_manifest(folder)
         config = read_json(folder / "config.json")
         self.architecture = family_of(config).architecture(config)
+        for name, stack in self.architecture.stacks.items():
+            layout = self.manifest.experts.get(name) or self.manifest.dense.get(name)
+            fits = stack.kind == "float" or (
+                layout and (layout.rows, layout.columns) == stack.shape
+            )
+            if fits and layout and stack.kind == "expert":
+                fits = (
+                    self.manifest.files.get(f"{EXPERTS}/{name}.bin") == stack.count * layout.nbytes
+                )
+            if not fits:
+                raise self._mismatch(name)
 
     def summary(self) -> dict[str, Any]:
         """Bits for each weight are those that the files hold, scales and padding included."""
@@ -30,33 +42,39 @@ class SplitStore:
             "path": str(self.folder),
             "base_bits": manifest.bits("gate_up", "down"),
             "residual_bits": manifest.bits("gate_up_residual"),
+            "high_bits": manifest.bits("gate_up_high"),
             "high_down_bits": manifest.bits("down_high"),
             "dense_bits": 8 * sum(count * layout.nbytes for count, layout in dense) / dense_weights,
             "bytes": sum(manifest.files.values()),
         } | manifest.coverage.model_dump()
 
     def load(self, backend: Backend) -> Decoder:
-        """Reads the dense weights, and has the backend map the experts."""
+        dense = self.read_dense()
+        weights = {name: jax.device_put(dense.pop(name)) for name in list(dense)}
+        return Decoder(self.architecture, weights, self.map_experts(backend))
+
+    def read_dense(self) -> dict[str, Any]:
+        """Every stack but the experts', in host memory."""
         try:
             arrays = load_arrays(self.folder / DENSE)
         except Exception as error:  # Orbax raises plain Exception for data it cannot read.
             raise damaged(self.folder, "its dense weights cannot be read") from error
         weights: dict[str, Any] = {}
         for name, stack in self.architecture.stacks.items():
-            layout = self.manifest.experts.get(name) or self.manifest.dense.get(name)
-            if stack.kind == "expert":
-                size = self.manifest.files.get(f"{EXPERTS}/{name}.bin")
-                fits = layout is not None and size == stack.count * layout.nbytes
-            else:
-                entry = stack.shape if layout is None else (layout.tiles, layout.tile_bytes)
-                fits = name in arrays and arrays[name].shape == (stack.count, *entry)
-            if not fits or (layout and (layout.rows, layout.columns) != stack.shape):
-                raise damaged(self.folder, f"its {name} weights do not match config.json")
             if stack.kind != "expert":
-                data = jax.device_put(arrays.pop(name))
-                weights[name] = data if layout is None else Packed(data, layout)
-        pool = {
+                layout = self.manifest.dense.get(name)
+                entry = stack.shape if layout is None else (layout.tiles, layout.tile_bytes)
+                if name not in arrays or arrays[name].shape != (stack.count, *entry):
+                    raise self._mismatch(name)
+                weights[name] = arrays[name] if layout is None else Packed(arrays[name], layout)
+        return weights
+
+    def map_experts(self, backend: Backend) -> ExpertPool:
+        stacks = {
             name: backend.map_experts(self.folder / EXPERTS / f"{name}.bin", layout)
             for name, layout in self.manifest.experts.items()
         }
-        return Decoder(self.architecture, weights, ExpertPool(**pool))
+        return ExpertPool(**stacks)
+
+    def _mismatch(self, name: str) -> InputError:
+        return damaged(self.folder, f"its {name} weights do not match config.json")

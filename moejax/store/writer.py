@@ -91,12 +91,10 @@ class StoreWriter:
             if stack.kind == "float":
                 self._files[name] = _File(home / name, (stack.count, *stack.shape), np.float32)
                 continue
-            for names, codebook in origin.recipe.codebooks(name).items():
-                for stored, format in zip(names, codebook.formats, strict=True):
-                    layout = Layout(sum(stack.parts), stack.columns, format)
-                    shape = (stack.count, layout.tiles, layout.tile_bytes)
-                    self._layouts[stack.kind][stored] = layout
-                    self._files[stored] = _File(home / f"{stored}.bin", shape, np.uint8)
+            for stored, layout in origin.recipe.layouts(name, *stack.shape).items():
+                shape = (stack.count, layout.tiles, layout.tile_bytes)
+                self._layouts[stack.kind][stored] = layout
+                self._files[stored] = _File(home / f"{stored}.bin", shape, np.uint8)
         self._check_space(scratch_bytes)
         journal = self._resume() or _Journal(origin=origin)
         self.steps_done, self.coverage = journal.steps_done, journal.coverage

@@ -20,6 +20,7 @@ def score_curve(scores: np.ndarray) -> Float[np.ndarray, " quantiles"]:
 class Calibration:
     layer_kl: Float[np.ndarray, " L"]
     gains: Float[np.ndarray, "L E"]
+    usage: Float[np.ndarray, "L E"]  # The share of tokens that chose each expert.
     impact_curve: Float[np.ndarray, " quantiles"]
     umia_curves: Float[np.ndarray, "phases quantiles"]
     alphas: Float[np.ndarray, " K"]  # What the search found under the latencies of r = 1, ..., K.

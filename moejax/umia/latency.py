@@ -1,12 +1,18 @@
-"""The latency estimator (RapidMoE, Equation 2)."""
+"""The latency estimator (RapidMoE, Equation 2), and the hardware profiles that hold its figures."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+import numpy as np
 import pydantic
+import scipy
+import tomli_w
 
-from moejax.files import read_settings
+from moejax.errors import InputError
+from moejax.files import read_settings, replacing
 
+Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
@@ -32,11 +38,53 @@ class LatencyModel(pydantic.BaseModel, frozen=True, extra="forbid"):
         return self.sigma + (1 - self.sigma) * self.prefill(refined)
 
 
+def fit_latency(prefill: Sequence[float], decode: Sequence[float]) -> LatencyModel:
+    """The least squares fit to a layer's times with 0, 1, 2, ... experts refined."""
+    refined, fits = np.arange(len(prefill)), []
+    for r_star in np.arange(2, 4 * len(prefill) - 3) / 4:
+        # The time is a·max(1, r / r*) − b·max(0, r* − r), where η = b / a.
+        terms = np.stack([np.maximum(1, refined / r_star), np.minimum(0, refined - r_star)], axis=1)
+        (a, b), miss = scipy.optimize.nnls(terms, np.asarray(prefill) / max(prefill))
+        fits.append((miss, float(r_star), min(b / a, 0.999 / max(1, r_star))))
+    _, r_star, eta = min(fits)
+    shape = list(map(LatencyModel(sigma=0, eta=eta, r_star=r_star).prefill, refined.tolist()))
+    terms = np.stack([np.ones(len(shape)), shape], axis=1)
+    (fixed, varying), _ = scipy.optimize.nnls(terms, np.asarray(decode) / max(decode))
+    return LatencyModel(sigma=min(fixed / (fixed + varying), 0.999), eta=eta, r_star=r_star)
+
+
+class Rates(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """What `doctor` measured. Those of a device are missing without a GPU."""
+
+    host_bytes_per_s: Positive
+    exchange_s: Positive
+    device_bytes_per_s: Positive | None = None
+    decode_kernel_bytes_per_s: Positive | None = None
+    upload_bytes_per_s: Positive | None = None
+
+
 class HardwareProfile(pydantic.BaseModel, frozen=True, extra="forbid"):
     version: Literal[1] = 1
     latency: LatencyModel
+    rates: Rates | None = None
 
 
 def load_hardware(name: str | Path) -> HardwareProfile:
     """A shipped profile by its name, or a user's by the path of its TOML file."""
     return read_settings(HardwareProfile, "hardware", name)
+
+
+def check_destination(path: Path) -> None:
+    """A profile may replace only another, and needs a folder to go in."""
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: the folder {path.parent} does not exist")
+    if path.exists():
+        try:
+            load_hardware(path.absolute())
+        except InputError:
+            raise InputError(f"{path} is not a hardware profile; choose another file") from None
+
+
+def save_hardware(path: Path, profile: HardwareProfile) -> None:
+    with replacing(path) as file:
+        tomli_w.dump(profile.model_dump(exclude_none=True), file)

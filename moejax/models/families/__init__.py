@@ -5,9 +5,9 @@ from typing import Any
 
 from moejax.errors import InputError
 from moejax.models.families.base import Family
-from moejax.models.families.granitemoe import GRANITE_MOE
+from moejax.models.families.granitemoe import GRANITE_MOE, GRANITE_MOE_SHARED
 
-FAMILIES = {family.model_type: family for family in [GRANITE_MOE]}
+FAMILIES = {family.model_type: family for family in [GRANITE_MOE, GRANITE_MOE_SHARED]}
 
 
 def family_of(config: Mapping[str, Any]) -> Family:

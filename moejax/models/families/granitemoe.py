@@ -1,5 +1,10 @@
 """Granite MoE: grouped-query attention, softmax routing, and four constant multipliers."""
 
+import dataclasses
+from typing import Annotated
+
+import pydantic
+
 from moejax.models.architecture import Architecture, RoutedExperts
 from moejax.models.families.base import COMMON_TENSORS, Count, Family, HubConfig, Positive
 
@@ -29,6 +34,15 @@ class GraniteMoeConfig(HubConfig):
         )
 
 
+class GraniteMoeSharedConfig(GraniteMoeConfig):
+    shared_intermediate_size: Annotated[int, pydantic.Field(ge=0, le=2**22)] = 0
+
+    def architecture(self) -> Architecture:
+        plain = super().architecture()
+        experts = dataclasses.replace(plain.experts, shared_width=self.shared_intermediate_size)
+        return dataclasses.replace(plain, experts=experts)
+
+
 _BLOCK = "model.layers.{layer}.block_sparse_moe."
 GRANITE_MOE = Family(
     model_type="granitemoe",
@@ -44,4 +58,14 @@ GRANITE_MOE = Family(
         "experts.gate_up_proj": "input_linear.weight",
         "experts.down_proj": "output_linear.weight",
     },
+)
+GRANITE_MOE_SHARED = Family(
+    model_type="granitemoeshared",
+    config=GraniteMoeSharedConfig,
+    tensors={
+        **GRANITE_MOE.tensors,
+        "shared_gate_up": ["model.layers.{layer}.shared_mlp.input_linear.weight"],
+        "shared_down": ["model.layers.{layer}.shared_mlp.output_linear.weight"],
+    },
+    aliases=GRANITE_MOE.aliases,
 )

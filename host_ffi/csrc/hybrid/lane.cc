@@ -1,0 +1,143 @@
+#include "lane.h"
+
+#include <bit>
+#include <map>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "../isa.h"
+#include "job.h"
+
+namespace moejax {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Exchanges of one size that may be under way at once, from as many threads or independent steps.
+constexpr uint64_t kFewestSlots = 2, kMostSlots = 32, kMailboxBytes = 64 << 20;
+// A GPU leaves the host's cores free, so its threads spin through the device's part of a layer.
+constexpr auto kSpinForGpu = 2ms;
+
+struct Globals {
+  std::mutex creating, listing;
+  std::map<std::tuple<bool, int, std::string, int>, Lane*> lanes;
+  std::vector<const Mailbox*> mailboxes;
+  std::string failure;
+  std::atomic<bool> held{false};
+};
+
+Globals& globals() {
+  static auto& instance = *new Globals;  // Never destroyed: lanes outlive `main`.
+  return instance;
+}
+
+}  // namespace
+
+Lane& Lane::of(bool cuda, int device, std::string_view isa, int threads, Transport::Stream stream) {
+  const std::lock_guard lock(globals().creating);
+  Lane*& lane = globals().lanes[{cuda, device, std::string(isa), threads}];
+  if (!lane) {
+    const int number = globals().lanes.size();
+    lane = new Lane(cuda ? cuda_transport(stream) : cpu_transport(), isa, threads, number);
+  }
+  return *lane;
+}
+
+Lane::Lane(std::unique_ptr<Transport> transport, std::string_view isa, int threads, int number)
+    : transport_(std::move(transport)),
+      isa_(isa),
+      threads_(threads),
+      crew_{number, transport_->posts_silently() ? kSpinForGpu : Crew{}.spin} {
+  workspace();  // Bad settings are refused now, not by every job.
+  std::thread([this] { serve(); }).detach();
+}
+
+const Mailbox& Lane::mailbox(uint64_t bytes) {
+  const uint64_t capacity = std::bit_ceil(bytes);
+  std::atomic<const Mailbox*>& entry = mailboxes_.at(std::countr_zero(capacity));
+  const std::lock_guard lock(allocating_);
+  if (!entry) {
+    Mailbox box{
+        {}, uint32_t(std::clamp(kMailboxBytes / capacity, kFewestSlots, kMostSlots)), capacity};
+    box.memory = transport_->allocate(box.payload_offset(box.slots));
+    std::uninitialized_value_construct_n(&box.slot(0), box.slots);
+    entry = new Mailbox(box);
+    const std::lock_guard listing(globals().listing);
+    globals().mailboxes.push_back(entry);
+  }
+  return *entry;
+}
+
+void Lane::wake() {
+  const std::lock_guard lock(sleeping_);
+  woken_ = true;
+  alarm_.notify_one();
+}
+
+void Lane::serve() {
+  for (auto active = std::chrono::steady_clock::now();;) {
+    const bool held = lanes_are_held(), worked = !held && run_posted_jobs();
+    const auto now = std::chrono::steady_clock::now();
+    if (worked) active = now;
+    if (now - active < crew_.spin) {
+      std::this_thread::yield();
+      continue;
+    }
+    std::unique_lock lock(sleeping_);
+    if (held || transport_->posts_silently()) {
+      // Naps grow with the pause, so they add at most a tenth to it.
+      const auto nap = std::min<std::chrono::nanoseconds>((now - active) / 10, 5ms);
+      alarm_.wait_for(lock, nap, [&] { return woken_; });
+    } else {
+      alarm_.wait(lock, [&] { return woken_; });
+    }
+    if (std::exchange(woken_, false)) active = std::chrono::steady_clock::now();
+  }
+}
+
+bool Lane::run_posted_jobs() {
+  bool worked = false;
+  for (const Mailbox* box : mailboxes_) {
+    for (uint32_t index = 0; box && index < box->slots; ++index) {
+      Slot& slot = box->slot(index);
+      const uint32_t job = slot.posted;
+      if (job == slot.finished || lanes_are_held()) continue;
+      try {
+        Workspace own = workspace();
+        run_job(own, {box->memory.host + box->payload_offset(index), box->capacity});
+        slot.status = kDone;
+      } catch (const std::exception& error) {
+        record_failure(error.what());
+        slot.status = kFailed;
+      }
+      slot.finished = job;
+      worked = true;
+    }
+  }
+  return worked;
+}
+
+void hold_lanes(bool held) { globals().held = held; }
+bool lanes_are_held() { return globals().held; }
+
+int outstanding_jobs() {
+  const std::lock_guard lock(globals().listing);
+  int count = 0;
+  for (const Mailbox* box : globals().mailboxes) {
+    for (uint32_t i = 0; i < box->slots; ++i) count += box->slot(i).posted != box->slot(i).finished;
+  }
+  return count;
+}
+
+void record_failure(const char* reason) {
+  const std::lock_guard lock(globals().listing);
+  globals().failure = reason;
+}
+
+std::string last_failure() {
+  const std::lock_guard lock(globals().listing);
+  return globals().failure;
+}
+
+}  // namespace moejax

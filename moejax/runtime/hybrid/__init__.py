@@ -1,0 +1,1 @@
+"""The `hybrid` backend: base weights on GPUs, and the host refining alongside."""
