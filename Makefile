@@ -7,7 +7,7 @@ export MODEL PROMPT
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find host_ffi tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-granite lint format
+.PHONY: demo test test-granite test-gpu-compile lint format
 
 demo: $(VENV)/.built
 	@$(BIN)/moejax generate -- "$$MODEL" "$$PROMPT"

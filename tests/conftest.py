@@ -1,4 +1,7 @@
+import io
+import json
 import os
+import sys
 
 import hypothesis
 import jax
@@ -6,9 +9,12 @@ import pytest
 import tiny
 
 import moejax
+from moejax.cli import main
 
 os.environ["MOEJAX_NODES"] = "0"  # One node, so that pools are mapped on any machine.
 jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the tests' time.
+jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)
 hypothesis.settings.load_profile("seeded")
@@ -40,6 +46,35 @@ def original(checkpoint):
 @pytest.fixture(scope="session")
 def model(store):
     return moejax.load(store, "cpu", threads=2)
+
+
+@pytest.fixture(scope="module")
+def optimized():
+    """For tests of exact results or of large models, which LLVM's optimizations may bear on."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def run(*arguments, stdin=b"", status=0):
+        monkeypatch.setattr(sys, "argv", ["moejax", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main()
+        output = capsys.readouterr()
+        assert stop.value.code == status, output.err
+        return (
+            output.err
+            if status
+            else json.loads(output.out)
+            if "--json" in arguments
+            else output.out
+        )
+
+    return run
 
 
 @pytest.fixture

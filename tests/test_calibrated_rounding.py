@@ -156,7 +156,7 @@ def test_a_users_recipe(tmp_path):
         path.write_text(text.replace(old, new))
         with pytest.raises(InputError, match=message):
             load_recipe(path)
-    with pytest.raises(InputError, match="default, paper, quality, unsplit"):
+    with pytest.raises(InputError, match="default, paper, quality, separate, unsplit"):
         load_recipe("best")
 
 

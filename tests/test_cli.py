@@ -1,5 +1,3 @@
-import io
-import json
 import signal
 import subprocess
 import sys
@@ -8,30 +6,7 @@ import time
 import pytest
 import tiny
 
-from moejax.cli import main
-
 COMMAND = [sys.executable, "-m", "moejax"]
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def run(*arguments, stdin=b"", status=0):
-        monkeypatch.setattr(sys, "argv", ["moejax", *map(str, arguments)])
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as stop:
-            main()
-        output = capsys.readouterr()
-        assert stop.value.code == status, output.err
-        return (
-            output.err
-            if status
-            else json.loads(output.out)
-            if "--json" in arguments
-            else output.out
-        )
-
-    return run
 
 
 def test_generate_converts_on_first_use(run, checkpoint, model):
@@ -139,3 +114,16 @@ def test_ctrl_c_stops_quietly_and_programs_are_cached_on_disk(store, tmp_path, m
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 130
         assert "Traceback" not in process.stderr.read()
+
+
+def test_hybrid_options(run, checkpoint, store):
+    options = ["--baseline", "KTransformers", "--device", "cpu", "--devices", 2, "--json"]
+    result = run("generate", checkpoint, "Hi", "--max-tokens", 2, *options)
+    assert (result["backend"], result["kernels"], result["devices"]) == ("hybrid", "twin", 2)
+    assert (result["device_share"], len(result["token_ids"])) == (0, 2)
+    for options, message in [
+        (["--backend", "cpu", "--device-memory", "1GB"], "--device-memory is for the hybrid"),
+        (["--device-memory", "1kB", "--device", "cpu"], "a device needs"),
+        (["--device", "gpu"], "a GPU was asked for, but"),
+    ]:
+        assert message in run("generate", store, "Hi", *options, status=2)

@@ -21,6 +21,7 @@ from moejax.resplit.rotation import rotate
 from moejax.runtime.cpu import CpuBackend
 from moejax.runtime.reference import ReferenceBackend
 
+pytestmark = pytest.mark.usefixtures("optimized")
 BACKENDS = [CpuBackend(Host(isa, 3)) for isa in instruction_sets()]
 FASTEST, PLAIN, ROUNDING = BACKENDS[0], ReferenceBackend(), ReferenceBackend(emulate_rounding=True)
 TOKENS = [1, 2, 31, 33, 513]
@@ -225,7 +226,9 @@ def attend(backend, shape, steps, capacity=768):
     """Runs steps of (sequence, position) tokens over two sequences whose pages are shuffled."""
     architecture = Architecture(1, 1, 2, 1, shape, RoutedExperts(1, 1, 1), 1e-6, True)
     table = np.random.default_rng(0).permutation(2 * capacity // 128).reshape(2, -1)
-    cache = Cache(backend.new_pages(architecture, table.size), jnp.array(table), jnp.zeros(2, int))
+    cache = Cache(
+        backend.new_pages(architecture, table.size), jnp.array(table), jnp.zeros(2, int), 0
+    )
     outputs = []
     for seed, (sequence, position) in enumerate(steps):
         qkv = activations(
@@ -269,7 +272,7 @@ def test_attention_stays_finite_on_extreme_activations(size):
     position = np.arange(130)
     rotary = np.stack([np.ones((130, 4)), np.zeros((130, 4))], axis=1).astype(np.float32)
     for backend in [ROUNDING, *BACKENDS]:
-        cache = Cache(backend.new_pages(architecture, 2), jnp.array([[0, 1]]), jnp.zeros(1, int))
+        cache = Cache(backend.new_pages(architecture, 2), jnp.array([[0, 1]]), jnp.zeros(1, int), 0)
         batch = Batch(position, 0 * position, position, position)
         heads, _ = backend.attend(cache, 0, batch, jnp.full((130, 4, 8), size), rotary, 1.0)
         np.testing.assert_allclose(heads, min(size, 65504), rtol=1e-5)

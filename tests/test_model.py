@@ -17,6 +17,8 @@ from moejax.models.families import FAMILIES
 from moejax.models.families.granitemoe import GRANITE_MOE, GraniteMoeConfig
 from moejax.runtime.reference import ReferenceBackend
 
+pytestmark = pytest.mark.usefixtures("optimized")
+
 
 def mean_kl(expected, actual):
     return float(compare(expected, actual, np.zeros(len(actual), int))[0].mean())
@@ -50,13 +52,13 @@ class MixedConfig(GraniteMoeConfig):
         return dataclasses.replace(super().architecture(), dense_layers=(0, 3, 4), dense_width=33)
 
 
-def test_dense_layers_among_sparse_ones(tmp_path, monkeypatch):
+def write_mixed_checkpoint(folder, monkeypatch):
     """A layer whose experts are all equal is a dense layer, so transformers can check one."""
-    theirs, ids = tiny.granite(num_hidden_layers=6), tiny.tokens(40)
+    theirs = tiny.granite(num_hidden_layers=6)
     for name, weights in theirs.named_parameters():
         if weights.ndim == 3 and int(name.split(".")[2]) in (0, 3, 4):
             weights.data[:] = weights.data[0].clone()
-    theirs.save_pretrained(tmp_path / "mixed")
+    theirs.save_pretrained(folder)
 
     def make_dense(tensors):
         for layer in (0, 3, 4):
@@ -65,13 +67,18 @@ def test_dense_layers_among_sparse_ones(tmp_path, monkeypatch):
             for part in ("input", "output"):
                 tensors[f"{layer}.{part}"] = tensors.pop(f"{block}{part}_linear.weight")[0]
 
-    tiny.edit_tensors(tmp_path / "mixed", make_dense)
+    tiny.edit_tensors(folder, make_dense)
     tensors = GRANITE_MOE.tensors | {
         "dense_gate_up": ["{layer}.input"],
         "dense_down": ["{layer}.output"],
     }
     family = dataclasses.replace(GRANITE_MOE, config=MixedConfig, tensors=tensors)
     monkeypatch.setitem(FAMILIES, "granitemoe", family)
+    return theirs
+
+
+def test_dense_layers_among_sparse_ones(tmp_path, monkeypatch):
+    theirs, ids = write_mixed_checkpoint(tmp_path / "mixed", monkeypatch), tiny.tokens(40)
     expected, ours = tiny.logits_of(theirs, ids), moejax.load(tmp_path / "mixed")
     np.testing.assert_allclose(ours.logits(ids), expected, atol=1e-3)
 

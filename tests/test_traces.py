@@ -11,7 +11,6 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from test_cli import run as run  # The fixture.
 
 from moejax import InputError
 from moejax.evaluation import trace_files

@@ -40,7 +40,9 @@ def granite(seed=0, **changes):
     import transformers
 
     torch.manual_seed(seed)
-    model = transformers.GraniteMoeForCausalLM(transformers.GraniteMoeConfig(**CONFIG | changes))
+    family = "GraniteMoeShared" if "shared_intermediate_size" in changes else "GraniteMoe"
+    config = getattr(transformers, f"{family}Config")(**CONFIG | changes)
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
     for name, weights in model.named_parameters():
         if "norm" in name:
             weights.data.uniform_(0.5, 1.5)

@@ -1,0 +1,92 @@
+"""Whole models at real shapes, as engines with no weights."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from host_ffi import Host
+from host_ffi.exchange import Link
+from kernels_pallas.kernels import Kernels
+from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
+from moejax.models.backend import ExpertPool
+from moejax.models.batch import Batch, Cache
+from moejax.resplit.formats import Packed
+from moejax.resplit.recipe import load_recipe
+from moejax.runtime.cpu import Mapped
+from moejax.runtime.hybrid.backend import HybridBackend
+from moejax.runtime.hybrid.block_table import blocks_for
+from moejax.runtime.hybrid.engine import HybridEngine
+from moejax.runtime.hybrid.memory import page_shape, plan_memory
+from moejax.runtime.hybrid.weights import DIVIDED, WHOLE, arrange, partitioning
+from moejax.runtime.sampling import Sampling
+from moejax.store.manifest import stored_layouts
+
+GRANITE = Architecture(
+    vocabulary=49155,
+    width=1024,
+    depth=24,
+    context=131072,
+    attention=GroupedQuery(16, 8, 64, 1 / 64, 1.5e6),
+    experts=RoutedExperts(32, 8, 512),
+    norm_epsilon=1e-6,
+    tied_head=True,
+)
+# DeepSeek-V3's experts and depth, with grouped-query attention in place of its own.
+DEEPSEEK = Architecture(
+    vocabulary=129280,
+    width=7168,
+    depth=58,
+    context=163840,
+    attention=GroupedQuery(64, 4, 128, 128**-0.5, 1e4),
+    experts=RoutedExperts(256, 8, 2048, shared_width=2048),
+    norm_epsilon=1e-6,
+    tied_head=False,
+)
+PAGES = 64
+
+
+class Programs:
+    def __init__(self, architecture, settings, mesh, capability):
+        layouts = stored_layouts(architecture, load_recipe(settings.recipe))
+        self.plan = plan = plan_memory(architecture, layouts, settings, math.inf)
+        kernels, link = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
+        backend = HybridBackend(kernels, link, mesh, plan.long_prompt, settings.misses == "fetch")
+        dense = {
+            name: Packed(None, layouts[name])
+            if stack.kind == "dense"
+            else jax.ShapeDtypeStruct((stack.count, *stack.shape), jnp.float32)
+            for name, stack in architecture.stacks.items()
+            if stack.kind != "expert"
+        }
+        names = layouts.keys() & {field.name for field in dataclasses.fields(ExpertPool)}
+        pool = ExpertPool(
+            **{name: Mapped(np.ones(1, np.int32), layouts[name], None) for name in names}
+        )
+        self._mesh, arranged = mesh, arrange(architecture, dense, pool, plan)
+        self.params = jax.tree.map(self._described, arranged, partitioning(arranged))
+        self.engine = HybridEngine(backend, self.params, plan)
+        heads = plan.division.layers * mesh.size, architecture.attention.kv_heads
+        pages = jax.ShapeDtypeStruct((*heads, PAGES, *page_shape(architecture)), jnp.float16)
+        rest = self._whole([np.zeros(shape, np.int32) for shape in [(1, PAGES), (1,), ()]])
+        self.cache = Cache(self._described(pages, DIVIDED), *rest)
+
+    def prefill(self, gate, tokens):
+        batch = Batch(*[np.zeros(tokens, np.int32)] * 4)
+        forward = jax.jit(self.engine.forward, donate_argnames="cache")
+        return forward, self.params, self.cache, *self._whole([batch, gate])
+
+    def decode(self, gate):
+        logits = np.zeros(self.engine.architecture.vocabulary, np.float32)
+        rest = [logits, gate, Sampling().arrays(), np.zeros(2, np.int32), np.int32(1)]
+        return self.engine.decode, self.params, self.cache, *self._whole(rest)
+
+    def _described(self, leaf, spec):
+        return jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=jax.NamedSharding(self._mesh, spec)
+        )
+
+    def _whole(self, tree):
+        return jax.tree.map(lambda leaf: self._described(jnp.asarray(leaf), WHOLE), tree)

@@ -1,0 +1,136 @@
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from programs import DEEPSEEK, GRANITE, Programs
+from targets import GPUS, compile_for, gpu_mesh, spilled_bytes
+
+import moejax
+from host_ffi.library import library
+from kernels_pallas.attention import Attending
+from kernels_pallas.kernels import Kernels
+from moejax.resplit.codebooks import distinct_formats
+from moejax.resplit.formats import Layout
+from moejax.runtime.hybrid.block_table import blocks_for
+from moejax.runtime.hybrid.weights import tiling, words_shape
+
+every_gpu = pytest.mark.parametrize("capability", GPUS)
+
+
+def assert_no_spills(compiled, capability, *expected):
+    assert compiled.kernels.keys() >= set(expected)
+    for module in {text for modules in compiled.kernels.values() for text in modules}:
+        spills = spilled_bytes(module, capability)
+        assert not any(spills.values()), spills
+
+
+def described(mesh, shape, dtype=jnp.int32):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+
+@every_gpu
+def test_the_exchange_kernels_assemble(capability):
+    spills = spilled_bytes(library().moejax_cuda_kernels().decode(), capability)
+    assert spills == dict.fromkeys(["claim", "carry", "post", "await", "release"], 0)
+
+
+@every_gpu
+def test_every_format(capability):
+    mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
+    # Rows and columns end inside a block, and the stack needs 64-bit offsets.
+    layouts = [Layout(4100, 7000, format) for format in distinct_formats().values()]
+
+    def multiply(stacks, matrices, x):
+        return [
+            kernels.multiply(tiling(layout), stack, matrices[:tokens], x[:tokens], distinct=1)
+            for layout, stack in zip(layouts, stacks, strict=True)
+            for tokens in (1, 70)
+        ]
+
+    stacks = [described(mesh, words_shape(layout, 1024), jnp.uint32) for layout in layouts]
+    arguments = stacks, described(mesh, (70, 2)), described(mesh, (70, 7000), jnp.float32)
+    compiled = compile_for(mesh, jax.jit(multiply), *arguments)
+    assert_no_spills(compiled, capability, "quantize")
+    for name, instruction in [("multiply_vectors", "dp4a"), ("multiply_grouped", "mma")]:
+        assert len(compiled.kernels[name]) == len(layouts)
+        assert all(instruction in module for module in compiled.kernels[name])
+    assert all("ld.global.v4" in module for module in compiled.kernels["multiply_vectors"])
+
+
+@every_gpu
+def test_attention_at_other_widths(capability):
+    mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
+
+    def job(tokens, sharing, width):
+        pages = described(mesh, (2, 2, 8, 2, 128, width), jnp.float16)
+        queries = described(mesh, (tokens, 2, sharing, width), jnp.float16)
+        rest = [described(mesh, (tokens,))] * 2
+        return Attending(pages, described(mesh, ()), described(mesh, (1, 8)), queries, *rest)
+
+    jobs = [job(3, 3, 16), job(100, 7, 256), job(1, 128, 512)]
+    compiled = compile_for(mesh, jax.jit(lambda jobs: list(map(kernels.attend, jobs))), jobs)
+    assert_no_spills(compiled, capability, "attend")
+
+
+def layer_schedule(text):
+    """The calls of the computation that runs a layer, in their scheduled order."""
+    assert "is_scheduled=true" in text
+    [body] = [part for part in text.split("\n}\n") if re.search("moejax_(wait|finish_fetch)", part)]
+    calls = [line for line in body.splitlines() if "custom_call_target" in line]
+    return [re.search(r'moejax_(\w+)"|\bname = "(\w+)"', line).group(1, 2) for line in calls]
+
+
+def check_program(programs, compiled, capability):
+    """Returns the order of a layer's exchanges and products, from its router on."""
+    text = compiled.executable.as_text()
+    assert_no_spills(compiled, capability, "attend", "multiply_floats")
+    targets = set(re.findall(r'custom_call_target="([^"]+)"', text))
+    assert all(
+        re.match(r"moejax_|__gpu\$xla.gpu.triton|__cublas|xla.gpu.ext.cub", t) for t in targets
+    )
+
+    # Weights are the only large arrays of uint32, and the cache the only one of float16.
+    for shape, source in re.findall(
+        r"= (?:u32|f16)\[([\d,]+)\]\S* (?:copy|transpose)\((\S+)", text
+    ):
+        assert math.prod(map(int, shape.split(","))) < 2**23 or source.startswith("%broadcast")
+    assert not re.search(r"= (u32\[\d+,\d+,\d{3,}|f16\[\d+,\d+,\d+,2,128)\S* dynamic-slice", text)
+    memory, pages = compiled.executable.memory_analysis(), programs.cache.pages
+    assert memory.alias_size_in_bytes >= pages.size * 2 / programs.plan.division.devices
+    assert memory.temp_size_in_bytes <= programs.plan.working_bytes
+
+    names = [ours or kernel for ours, kernel in layer_schedule(text)]
+    after_router = names[names.index("multiply_floats") + 1 :]
+    return [name.partition("_")[0] for name in after_router if not name.startswith("quantize")]
+
+
+@every_gpu
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+@pytest.mark.parametrize("architecture", [GRANITE, DEEPSEEK], ids=["granite", "deepseek"])
+def test_whole_programs(architecture, phase, capability):
+    # Each kind of gate and of budget meets each shape and phase, on one GPU or another.
+    with_norms, share = {80: (False, "100%"), 89: (True, "25%"), 90: (True, "100%")}[capability]
+    gains = np.ones((architecture.depth, architecture.experts.count), np.float32)
+    gate = moejax.Impact(gains=gains) if with_norms else moejax.Top(2)
+    mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory=share, long_prompt=0)
+    programs = Programs(architecture, settings, mesh, capability)
+    program = programs.decode(gate) if phase == "decode" else programs.prefill(gate, 512)
+    compiled = compile_for(mesh, *program)
+
+    start = ["submit", "multiply", "wait"] if share != "100%" else ["multiply"]
+    meanwhile = (1 if with_norms else 2) + (2 if architecture.experts.shared_width else 0)
+    expected = [*start, "submit", *["multiply"] * meanwhile, "wait"]
+    assert check_program(programs, compiled, capability) == expected
+    assert set(compiled.parents_of("kCustomCall")) == {"kCommandBuffer"}
+
+
+def test_a_long_prompt_streams_on_two_gpus():
+    mesh, settings = gpu_mesh(80, devices=2), moejax.Hybrid(devices=2, long_prompt=2048)
+    programs = Programs(DEEPSEEK, settings, mesh, 80)
+    compiled = compile_for(mesh, *programs.prefill(moejax.Top(2), 4096))
+    order = check_program(programs, compiled, 80)
+    assert sorted(order[:4]) == ["finish", "finish", "start", "start"]
+    assert order[4:] == ["multiply"] * 6

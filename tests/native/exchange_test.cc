@@ -1,0 +1,292 @@
+// The hybrid backend's handlers, for CUDA on a double of the driver and for CPUs, against the same
+// operations called directly.
+#include <thread>
+
+#include "call_frame.h"
+#include "driver_double.h"
+#include "fixtures.h"
+#include "hybrid/cuda_driver.h"
+#include "hybrid/job.h"
+#include "hybrid/lane.h"
+
+extern "C" XLA_FFI_Handler moejax_submit, moejax_wait, moejax_start_fetch, moejax_finish_fetch,
+    moejax_cuda_submit, moejax_cuda_wait, moejax_cuda_start_fetch, moejax_cuda_finish_fetch;
+
+namespace {
+
+namespace cuda = double_of_cuda;
+using Ints = std::vector<int32_t>;
+constexpr auto kF32 = XLA_FFI_DataType_F32, kS32 = XLA_FFI_DataType_S32;
+constexpr float kPatient = 600, kHasty = 0.02;
+
+// A GPU with a stream of its own, or a CPU.
+struct Device {
+  Device(bool gpu, int number) : gpu(gpu), context{gpu ? cuda::new_stream() : nullptr, number} {}
+
+  Buffer array(XLA_FFI_DataType type, std::vector<int64_t> shape) const {
+    void* data =
+        cuda::allocate(4 * std::accumulate(shape.begin(), shape.end(), 1, std::multiplies{}));
+    return {type, shape, gpu ? data : cuda::contents(data)};
+  }
+  void run(std::function<void()> work) const { gpu ? cuda::enqueue(context.stream, work) : work(); }
+  void finish() const {
+    if (gpu) cuda::synchronize(context.stream);
+  }
+  void* contents(const Buffer& buffer) const {
+    return gpu ? cuda::contents(buffer.data) : buffer.data;
+  }
+
+  template <typename T>
+  void put(const Buffer& buffer, const std::vector<T>& values) const {
+    run([=, this] { std::memcpy(contents(buffer), values.data(), values.size() * sizeof(T)); });
+  }
+  template <typename T>
+  std::vector<T> get(const Buffer& buffer, size_t count) const {
+    finish();
+    const T* values = static_cast<const T*>(contents(buffer));
+    return {values, values + count};
+  }
+
+  std::string call(XLA_FFI_Handler* for_cpu, XLA_FFI_Handler* for_gpu, std::vector<Buffer> operands,
+                   std::vector<Buffer> results, std::map<std::string, Attribute> attributes) const {
+    attributes.insert({{"isa", std::string("portable")}, {"threads", 2}});
+    return ::call(gpu ? for_gpu : for_cpu, context, operands, results, attributes);
+  }
+  void expect(bool condition, const std::string& what) const {
+    ::expect(condition, what + (gpu ? ", with CUDA" : ", on a CPU"));
+  }
+
+  bool gpu;
+  XLA_FFI_ExecutionContext context;
+};
+
+int32_t mapped(const RandomStack& weights) {
+  const ScratchFile file(weights.bytes);
+  return open_mapping(file.path, weights.stack().tiles(), weights.stack().tile_bytes);
+}
+
+// One submit and its wait, with their buffers.
+struct Exchange {
+  static constexpr int kT = ExpertCase::kTokens, kD = ExpertCase::kWidth,
+                       kR = 2 * ExpertCase::kInner;
+  static constexpr JobShape kShape{kT, 2, 3, kD, kR};
+
+  const Device& device;
+  Buffer inputs = device.array(kF32, {kT, kD}), input_marks = device.array(kS32, {kT});
+  Buffer gate_up = device.array(kF32, {2 * kT, kR}), gate_up_marks = device.array(kS32, {2 * kT});
+  Buffer control = device.array(kS32, {kShape.control_rows(), kControlRow});
+  Buffer wanted = device.array(kS32, {}), outputs = device.array(kF32, {kT, kD});
+  Buffer ticket = device.array(kS32, {3}), receipt = device.array(kS32, {3});
+  Ints shape{kT, 2, 3, kD, kR};
+
+  // The device supplies base gate and up of the refined choices; the host computes the others'.
+  void load(const ExpertCase& job) const {
+    static const int32_t handles[] = {mapped(job.base), mapped(job.low), mapped(job.residual),
+                                      mapped(job.high)};
+    Ints words = shape, tokens(kT), given, lacking;
+    const auto append = [&](const auto& values) {
+      words.insert(words.end(), values.begin(), values.end());
+    };
+    append(Ints{true, false});
+    for (int i = 0; const RandomStack* stack : {&job.base, &job.low, &job.residual, &job.high}) {
+      words.push_back(handles[i++]);
+      append(stack->description);
+    }
+    for (int choice = 0; choice < 2 * kT; ++choice) {
+      tokens[choice / 2] |= job.actions[choice] != kSkip;
+      given.push_back(job.actions[choice] == kRefine);
+      lacking.push_back(job.actions[choice] == kBase);
+    }
+    append(job.locations), append(job.experts), append(job.actions), append(lacking);
+    for (float weight : job.mixing) words.push_back(std::bit_cast<int32_t>(weight));
+
+    const Ints valid = ExpertCase().locations;
+    Floats base(2 * kT * kR);
+    Workspace workspace("portable", 1);
+    project_base(workspace, job.base.stack(),
+                 {kT, 2, job.experts.data(), job.actions.data(), valid}, job.inputs.data(),
+                 base.data());
+    device.put(control, words), device.put(inputs, job.inputs), device.put(gate_up, base);
+    device.put(input_marks, tokens), device.put(gate_up_marks, given), device.put(wanted, Ints{1});
+  }
+
+  std::string submit() const {
+    return device.call(moejax_submit, moejax_cuda_submit,
+                       {inputs, input_marks, gate_up, gate_up_marks, control, wanted},
+                       {inputs, gate_up, ticket}, {{"shape", shape}});
+  }
+  std::string wait(float deadline = kPatient) const {
+    return device.call(moejax_wait, moejax_cuda_wait, {ticket, input_marks, inputs},
+                       {outputs, receipt},
+                       {{"shape", shape}, {"finished", true}, {"deadline", deadline}});
+  }
+  int status() const { return device.get<int32_t>(receipt, 3)[1]; }
+  Floats result() const { return device.get<float>(outputs, kT * kD); }
+  bool gave(const ExpertCase& job) const {
+    return status() == kDone && result() == job.run("portable", 1);
+  }
+};
+
+ExpertCase varied(int seed) {
+  ExpertCase job;
+  job.inputs = gaussian(job.inputs.size(), seed);
+  std::ranges::shuffle(job.actions, std::mt19937(seed));
+  return job;
+}
+
+void test_missing_driver() {
+  const auto complaint = [](int version, int devices) {
+    cuda::pretend(version, devices);
+    try {
+      cuda_driver();
+      return std::string();
+    } catch (const std::exception& error) {
+      return std::string(error.what());
+    }
+  };
+  expect(complaint(11080, 1).ends_with("supports CUDA 11.8, and 12.0 is needed"), "an old driver");
+  expect(complaint(12000, 0).ends_with("finds no GPU"), "a driver without a GPU");
+  expect(complaint(12000, 1).empty(), "the oldest driver");
+}
+
+// This comes first, so that the module is loaded and the mailbox made while a graph is recorded.
+void test_replay(const Device& gpu) {
+  const Exchange exchange{gpu};
+  cuda::begin_capture(gpu.context.stream);
+  gpu.expect(exchange.submit().empty() && exchange.wait().empty(), "an exchange is recorded");
+  const cuda::Graph graph = cuda::end_capture(gpu.context.stream);
+  for (int seed = 0; seed < 4; ++seed) {
+    ExpertCase job = varied(seed);
+    if (seed == 1) job.locations = {9, 9, 9};
+    if (seed == 2) job.actions = {kSkip, kSkip, kRefine, kSkip, kSkip, kSkip};
+    if (seed == 3) std::this_thread::sleep_for(std::chrono::milliseconds(50));  // The lane naps.
+    exchange.load(job);
+    const uint64_t before = cuda::bytes_sent();
+    cuda::replay(graph, gpu.context.stream);
+    gpu.expect(seed == 1 ? exchange.status() == kFailed : exchange.gave(job),
+               "a replay runs a new job");
+    const uint64_t words =
+        Exchange::kShape.control_rows() * kControlRow + Exchange::kD + Exchange::kR;
+    if (seed == 2)
+      gpu.expect(cuda::bytes_sent() - before == 4 * (words + 3), "only marked rows are sent");
+  }
+}
+
+void test_overlap_and_faults(const Device& device) {
+  const Exchange exchange{device};
+  ExpertCase job = varied(7);
+  exchange.load(job);
+  hold_lanes(true);
+  exchange.submit();
+  device.run([&] {
+    device.expect(outstanding_jobs() == 1, "the stream goes on while the job is outstanding");
+    hold_lanes(false);
+  });
+  exchange.wait();
+  device.expect(exchange.gave(job), "a job's result");
+
+  hold_lanes(true);
+  exchange.submit(), exchange.wait(kHasty);
+  device.expect(exchange.status() == kStalled, "a stalled job ends at the deadline");
+  device.expect(exchange.result() == Floats(job.inputs.size()), "a stalled job leaves no result");
+  exchange.submit(), exchange.wait();
+  device.expect(exchange.status() == kStalled, "the next fails without waiting");
+  device.put(exchange.wanted, Ints{0});
+  exchange.submit(), exchange.wait();
+  device.expect(exchange.status() == kDone, "an exchange that is not wanted needs no host");
+  hold_lanes(false);
+  while (outstanding_jobs()) std::this_thread::yield();
+
+  job.locations[job.experts[0]] = job.locations[job.experts[1]] = 3;
+  exchange.load(job), exchange.submit(), exchange.wait();
+  device.expect(exchange.status() == kFailed && last_failure().ends_with("out of range"),
+                "a failed job");
+  job = varied(8);
+  exchange.load(job), exchange.submit(), exchange.wait();
+  device.expect(exchange.gave(job), "the lane recovers");
+
+  Exchange misshapen = exchange;
+  misshapen.shape[3] += 1;
+  device.expect(misshapen.submit().ends_with("wrong shape"), "a wrong shape is refused");
+  device.expect(exchange.wait(-1).starts_with("a deadline"), "a negative deadline is refused");
+}
+
+void test_crowding(const Device& device) {
+  const Exchange loaded{device};
+  const ExpertCase job = varied(9);
+  loaded.load(job);
+  std::vector<Exchange> crowd(33, loaded);
+  for (Exchange& each : crowd) each.ticket = device.array(kS32, {3}), each.submit();
+  for (const Exchange& each : crowd) {
+    each.wait();
+    device.expect(&each == &crowd.back() ? each.status() == kCrowded : each.gave(job),
+                  "32 at once");
+  }
+}
+
+// Two streams of one device, and a second device.
+void test_threads(bool gpu) {
+  std::vector<std::jthread> callers;
+  for (int caller = 0; caller < 3; ++caller) {
+    callers.emplace_back([=] {
+      const Device device(gpu, caller / 2);
+      const Exchange exchange{device};
+      for (int round = 0; round < 3; ++round) {
+        const ExpertCase job = varied(10 * caller + round);
+        exchange.load(job), exchange.submit(), exchange.wait();
+        device.expect(exchange.gave(job), "concurrent exchanges keep apart");
+      }
+    });
+  }
+}
+
+void test_fetch(const Device& device) {
+  // A matrix is more than half of the staging memory.
+  static const RandomStack weights(3, 16, 1 << 19, 10, 1);
+  static const int32_t handle = mapped(weights);
+  const size_t size = weights.stack().tile_bytes;
+  const Buffer buffer = device.array(XLA_FFI_DataType_U32, {4, 1, int64_t(size / 4)});
+  const Buffer request = device.array(kS32, {5}), status = device.array(kS32, {});
+  const auto fetch = [&](Ints words, float deadline) {
+    device.put(request, words);
+    device.call(moejax_start_fetch, moejax_cuda_start_fetch, {buffer, request, status},
+                {buffer, status}, {});
+    const std::string error =
+        device.call(moejax_finish_fetch, moejax_cuda_finish_fetch, {buffer, request},
+                    {buffer, status}, {{"deadline", deadline}});
+    return error.empty() ? device.get<int32_t>(status, 1)[0] : -1;
+  };
+  const auto holds = [&](int place, int matrix) {
+    device.finish();
+    return !std::memcmp(static_cast<char*>(device.contents(buffer)) + place * size,
+                        &weights.bytes[matrix * size], size);
+  };
+  device.expect(fetch({handle, 1, 2, 1, 0}, kPatient) == kDone, "a fetch");
+  device.expect(fetch({handle, 1, -1, 0, -1}, kPatient) == kDone, "a partial fetch");
+  device.expect(holds(1, 2) && holds(2, 0) && holds(3, 0), "a fetch fills only its places");
+  device.expect(fetch({handle, 2, 0, 0, 0}, kPatient) == kFailed, "a fetch past its buffer");
+  device.expect(fetch({handle, 0, 3, 0, 0}, kPatient) == kFailed, "a fetch past the pool");
+  device.expect(fetch({0, 0, 0, 0, 0}, kPatient) == -1, "finishing no fetch is refused");
+  hold_lanes(true);
+  device.expect(fetch({handle, 1, 1, 1, 1}, kHasty) == kStalled, "a stalled fetch");
+  device.expect(fetch({handle, 1, 1, 1, 1}, kPatient) == kStalled,
+                "the next fails without waiting");
+  hold_lanes(false);
+  while (fetch({handle, 0, 1, -1, -1}, kPatient) == kStalled) std::this_thread::yield();
+  device.expect(holds(0, 1) && holds(1, 2), "an abandoned fetch writes nothing later");
+}
+
+}  // namespace
+
+int main() {
+  test_missing_driver();
+  for (bool gpu : {true, false}) {
+    const Device device(gpu, 0);
+    if (gpu) test_replay(device);
+    test_overlap_and_faults(device);
+    test_crowding(device);
+    test_threads(gpu);
+    test_fetch(device);
+  }
+  return report("exchange");
+}
