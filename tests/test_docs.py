@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import tiny
@@ -30,6 +31,14 @@ def test_examples(page, store, checkpoint, tmp_path, monkeypatch, capsys):
         assert refined == pytest.approx([3] * 4, abs=0.3)
     else:
         assert names["refined"].shape == (32, 3, 2, 4)
+
+
+def test_gpu_example(store, tmp_path, monkeypatch):
+    (tmp_path / "granite-split").symlink_to(store)
+    monkeypatch.chdir(tmp_path)
+    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / "gpu.md").read_text(), re.DOTALL)
+    exec(compile(source, "gpu.md", "exec"), names := {"moejax": moejax, "jax": jax})
+    assert names["logits"].shape == (1, tiny.VOCABULARY) and np.isfinite(names["logits"]).all()
 
 
 def test_placement_policy_example(tmp_path, monkeypatch, capsys):
