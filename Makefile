@@ -18,6 +18,9 @@ test: $(VENV)/.built $(VENV)/.test
 test-granite: $(VENV)/.built $(VENV)/.test
 	$(BIN)/pytest -m granite
 
+test-gpu-compile: $(VENV)/.built $(VENV)/.test $(VENV)/.cuda
+	PYTHONPATH=$(VENV)/cuda $(BIN)/pytest -n 2 --dist load --confcutdir tests/gpu tests/gpu
+
 lint: $(VENV)/.built $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -41,4 +44,12 @@ $(VENV)/.built: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | $(VENV)/.made
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/.built
 	$(BIN)/pip install --quiet --group $*
+	@touch $@
+
+# XLA's GPU compiler and NVIDIA's assembler, kept apart so that nothing else finds them.
+$(VENV)/.cuda: | $(VENV)/.built
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/cuda \
+	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
+	  'nvidia-cuda-nvcc~=13.5.0' 'nvidia-nvvm~=13.5.0'
 	@touch $@

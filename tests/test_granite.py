@@ -7,7 +7,7 @@ import transformers
 import moejax
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-pytestmark = pytest.mark.granite
+pytestmark = [pytest.mark.granite, pytest.mark.usefixtures("optimized")]
 
 
 def test_greedy_text_matches_transformers():
