@@ -22,6 +22,7 @@ _HANDLERS = (
     "linear",
     "float_linear",
     "attend",
+    "multiply",
     "base_gate_up",
     "finish_experts",
 )

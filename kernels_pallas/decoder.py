@@ -37,7 +37,7 @@ class Decoder:
         self._read = lambda word: ref[matrix, tile, word]
         # The assembler cannot tell that this is zero, so it keeps a table that is added to it in a
         # register. A constant one it would move there again for every lookup.
-        self._zero = ((matrix >> 30) >> threads).astype(jnp.uint32)
+        self._zero = ((matrix >> 30) >> (threads & 31)).astype(jnp.uint32)
 
     def levels(self, group: Array, half: Array | int) -> list[UInt32[Array, "..."]]:
         """Each row's 16 words of levels in one half of a group's lines."""

@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Self
 
 import numpy as np
 from jaxtyping import Float
@@ -35,14 +33,11 @@ class Tiling:
     tables: tuple[tuple[Table, Table], ...]  # [plane][column % 2][window]
     zero: int
 
-    @classmethod
-    def described_by(cls, description: Sequence[int] | np.ndarray) -> Self:
-        """Reads the form that the host's kernels take too."""
-        rows, columns, first, second, zero, *levels = map(int, description)
-        even, odd, *rest = (tuple(levels[start : start + 16]) for start in range(0, 64, 16))
-        planes = 2 if second else 1
-        tables = ((even, odd), (rest[0], rest[1]))[:planes]
-        return cls(rows, columns, (first, second)[:planes], tables, zero)
+    def describe(self) -> np.ndarray:
+        """The form in which the host's kernels take it."""
+        half_bits, tables = np.zeros(2), np.zeros((2, 2, 16))
+        half_bits[: len(self.tables)], tables[: len(self.tables)] = self.half_bits, self.tables
+        return np.array([self.rows, self.columns, *half_bits, self.zero, *tables.flat], np.int32)
 
     @property
     def groups(self) -> int:

@@ -24,6 +24,8 @@ __all__ = sorted(name for names in _MODULES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "distributed":
+        return importlib.import_module("moejax.distributed")
     for module, names in _MODULES.items():
         if name in names:
             return getattr(importlib.import_module(f"moejax.{module}"), name)

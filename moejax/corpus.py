@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, Int
 from moejax.errors import InputError
 from moejax.files import read_text
 
-WINDOW, MAX_WINDOWS = 512, 4096
+WINDOW, MAX_WINDOWS, MAX_PROMPTS = 512, 4096, 1_000_000
 NO_TOKENIZER = "a model with no tokenizer.json"
 # Only about this much text is tokenized for each token wanted, however long the file is.
 _CHARACTERS_PER_TOKEN = 16
@@ -22,25 +22,59 @@ _LABELS = ("role", "from", "id", "type")
 def read_corpus(path: Path) -> str:
     """Plain text, or JSON Lines if the name says so or the first line is a JSON object."""
     text = read_text(path)
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or _is_object(text):
-        lines = enumerate(text.split("\n"), start=1)
-        rows = (_row_text(path, number, line) for number, line in lines if line.strip())
+    if _is_json_lines(path, text):
+        rows = (
+            _row(path, number, line, lambda row: "\n".join(_strings(row)))
+            for number, line in _lines(text)
+        )
         text = "\n\n".join(filter(None, rows))
     if not text.strip():
         raise InputError(f"{path} has no text; give plain text, or JSON Lines with a text field")
     return text
 
 
-def _is_object(text: str) -> bool:
+def read_prompts(path: Path) -> list[Any]:
+    """One to a line. In JSON Lines: a string, `prompt`, `text`, `messages`, or the first turn."""
+    lines = list(_lines(text := read_text(path)))
+    if not 0 < len(lines) <= MAX_PROMPTS:
+        raise InputError(f"{path} has {len(lines)} prompts; give from 1 to {MAX_PROMPTS:,}")
+    if not _is_json_lines(path, text):
+        return [line for _, line in lines]
+    prompts = [_row(path, number, line, _prompt) for number, line in lines]
+    if None in prompts:
+        raise InputError(
+            f"{path}, line {lines[prompts.index(None)][0]}, has no prompt, text, messages or turns"
+        )
+    return prompts
+
+
+def _prompt(row: Any) -> Any:
+    if not isinstance(row, dict):
+        return row if row and isinstance(row, str) else None
+    fields = {key.lower(): value for key, value in row.items()}
+    if isinstance(messages := fields.get("messages"), list) and messages:
+        return messages if all(isinstance(each, dict) for each in messages) else None
+    found = fields.get("prompt") or fields.get("text") or fields.get("turns")
+    first = found[0] if isinstance(found, list) and found else found
+    return first if first and isinstance(first, str) else None
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    return ((number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip())
+
+
+def _is_json_lines(path: Path, text: str) -> bool:
+    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
+        return True
     try:
         return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
     except (ValueError, RecursionError):
         return False
 
 
-def _row_text(path: Path, number: int, line: str) -> str:
+def _row(path: Path, number: int, line: str, read: Callable[[Any], Any]) -> Any:
     try:
-        return "\n".join(_strings(json.loads(line)))
+        return read(json.loads(line))
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path}, line {number}, is not JSON ({getattr(error, 'msg', 'nested too deeply')});"

@@ -18,7 +18,6 @@ from kernels_pallas.triton import Target
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Format, Layout, Packed, Plane
 from moejax.resplit.synthetic import random_matrices
-from moejax.runtime.hybrid.weights import tiling
 from moejax.runtime.reference import ReferenceBackend
 
 # Small, so that small arrays take several blocks and parts.
@@ -29,7 +28,7 @@ FORMATS = distinct_formats() | {"odd levels above 127": ODD_BYTES}
 
 
 def multiply(kernels, stack, matrices, x):
-    words, layout = stack.data.view(np.uint32), tiling(stack.layout)
+    words, layout = stack.data.view(np.uint32), stack.layout.tiling
     return np.asarray(kernels.multiply(layout, words, np.int32(matrices), x, distinct=len(words)))
 
 
@@ -101,7 +100,7 @@ def test_float_products(tokens):
 def test_rows():
     stack, rows = random_stack(1, 75, 161, "6"), np.int32([74, 0, 17])
     found = jax.jit(TWIN.rows, static_argnums=0)(
-        tiling(stack.layout), stack.data.view(np.uint32), rows
+        stack.layout.tiling, stack.data.view(np.uint32), rows
     )
     np.testing.assert_allclose(found, unpack(stack.layout, stack.data[0])[rows], atol=1e-6)
 

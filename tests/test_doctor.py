@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import math
+import re
 
 import jax
 import pytest
@@ -15,27 +16,20 @@ from moejax import Hybrid, InputError
 from moejax.evaluation import checks, hardware, tuning
 from moejax.evaluation.bench_layer import RandomExperts
 from moejax.models.architecture import RoutedExperts
-from moejax.resplit.codebooks import distinct_formats
 from moejax.runtime.hybrid.block_table import blocks_for, save_blocks, tuned_path
 from moejax.umia.latency import LatencyModel, fit_latency, load_hardware
 
 SMALL = ["--width", 64, "--expert-width", 32]
 
 
-@pytest.fixture
-def one_format(monkeypatch):
-    """test_device_kernels.py has the others."""
-    monkeypatch.setattr(checks, "distinct_formats", lambda: {"2": distinct_formats()["2"]})
+def only(monkeypatch, pattern):
+    """Other tests cover every format and kind of exchange."""
+    chosen = lambda *arguments: (t for t in checks.trials(*arguments) if re.search(pattern, t.name))  # noqa: E731
+    monkeypatch.setattr("moejax.evaluation.doctor.trials", chosen)
 
 
-def test_doctor_writes_a_profile(run, one_format, tmp_path, monkeypatch):
-    # Interpreting whole layers is slow, and test_hybrid_layer.py has every kind of exchange.
-    check_backends = checks.check_backends
-    monkeypatch.setattr(checks, "EXCHANGES", dict([*checks.EXCHANGES.items()][:1]))
-    monkeypatch.setattr(
-        "moejax.evaluation.doctor.check_backends",
-        lambda settings, host: check_backends(dataclasses.replace(settings, kernels="twin"), host),
-    )
+def test_doctor_writes_a_profile(run, tmp_path, monkeypatch):
+    only(monkeypatch, "host products, 2 |, 1 at once|all of the base|stalled|model, cpu")
     result = run("doctor", *SMALL, "-o", tmp_path / "mine.toml", "--json")
     assert result["ok"] and len(result["checks"]) == 6 and result["backend"] == "cpu"
     profile = load_hardware(tmp_path / "mine.toml")
@@ -43,14 +37,21 @@ def test_doctor_writes_a_profile(run, one_format, tmp_path, monkeypatch):
     assert profile.rates.exchange_s == result["exchange_s"] and not profile.rates.device_bytes_per_s
 
 
-def test_doctor_catches_a_wrong_kernel(run, one_format, tmp_path, monkeypatch):
+def test_doctor_catches_a_wrong_kernel(run, tmp_path, monkeypatch):
+    only(monkeypatch, "device products, 2 ")
     right = decoder._bits
     monkeypatch.setattr(decoder, "_bits", lambda lines, *field: right(lines[::-1], *field))
-    monkeypatch.setattr("moejax.evaluation.doctor.check_backends", lambda *_: [])
-    Kernels.multiply.clear_cache()
     run("doctor", *SMALL, "-o", tmp_path / "mine.toml", status=1)
     Kernels.multiply.clear_cache()
     assert not (tmp_path / "mine.toml").exists()
+
+
+def test_a_check_that_raises_is_a_failure_with_its_reason():
+    def broken():
+        raise RuntimeError("no kernel image")
+
+    check = checks.Trial("a kernel", 1, broken).run()
+    assert not check.ok and check.failure == "no kernel image"
 
 
 def test_doctor_and_tune_refuse(run, tmp_path):

@@ -69,7 +69,6 @@ void project(Workspace& workspace, const Stack& shape, StackOf stack_of, const C
 
 void project_base(Workspace& workspace, const Stack& base, const Choices& choices,
                   const float* inputs, float* gate_up) {
-  check(base.rows % 2 == 0, "gate and up must have the same number of rows");
   workspace.stopwatch.begin("base gate and up");
   project(
       workspace, base, [&](int) { return &base; }, choices, inputs, gate_up, Outputs::kOverwrite);
@@ -77,6 +76,7 @@ void project_base(Workspace& workspace, const Stack& base, const Choices& choice
 
 void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
                   const float* inputs, float* gate_up, float* norms) {
+  check(!norms || base.rows % 2 == 0, "gate and up must have the same number of rows");
   project_base(workspace, base, choices, inputs, gate_up);
   for (int64_t choice = 0; choice < choices.count(); ++choice) {
     if (choices.actions[choice] == kSkip) std::fill_n(gate_up + choice * base.rows, base.rows, 0.f);

@@ -1,5 +1,6 @@
 // The XLA FFI handlers of the cpu backend: each checks its buffers' shapes, then calls one
 // operation.
+#include <numeric>
 #include <optional>
 
 #include "attention.h"
@@ -107,6 +108,24 @@ void BaseGateUp(Workspace& workspace, Ints<1> handle, Ints<2> locations, Ints<0>
                norms->element_count() ? shaped(*norms, {tokens, per_token}) : nullptr);
 }
 
+// Each choice's input times one matrix of a stack that XLA holds, or zeros if that is negative.
+void Multiply(Workspace& workspace, ffi::Buffer<ffi::U32, 3> weights, Ints<2> matrices,
+              Floats<2> inputs, Out<Floats<3>> outputs, Description format) {
+  const Stack stack = stack_of(
+      format, {reinterpret_cast<const uint8_t*>(weights.typed_data()), weights.size_bytes()});
+  const int tokens = size(matrices, 0), per_token = size(matrices, 1);
+  check(matrices.element_count() < 1 << 30, "too many choices of experts in one call");
+  const auto locations = workspace.allocate<int32_t>(size(weights, 0));
+  const auto actions = workspace.allocate<int8_t>(matrices.element_count());
+  std::iota(locations.begin(), locations.end(), 0);
+  std::ranges::transform(span(matrices), actions.begin(),
+                         [](int index) { return index < 0 ? kSkip : kBase; });
+  base_gate_up(workspace, stack,
+               {tokens, per_token, matrices.typed_data(), actions.data(), locations},
+               shaped(inputs, {tokens, stack.columns}),
+               shaped(*outputs, {tokens, per_token, stack.rows}), nullptr);
+}
+
 // The residual's and high down's formats are empty if the experts are not split.
 void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
                    Ints<1> residual_handle, Ints<1> high_handle, Ints<2> locations, Ints<0> layer,
@@ -151,6 +170,7 @@ MOEJAX_HANDLER(moejax_rms_norm, make_handler(RmsNorm, {"epsilon"}))
 MOEJAX_HANDLER(moejax_linear, make_handler(Linear, {"format"}))
 MOEJAX_HANDLER(moejax_float_linear, make_handler(FloatLinear))
 MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale"}))
+MOEJAX_HANDLER(moejax_multiply, make_handler(Multiply, {"format"}))
 MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format"}))
 MOEJAX_HANDLER(moejax_finish_experts, make_handler(FinishExperts, {"low_format", "residual_format",
                                                                    "high_format", "replaces"}))

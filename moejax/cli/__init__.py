@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from moejax.cli import balance, machine, measure, prepare, talk
+from moejax.cli import balance, machine, measure, prepare, processes, talk
 from moejax.errors import HostError, InputError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app.command("eval")(measure.evaluate)
 app.command()(measure.bench)
 app.command()(balance.trace)
 app.command()(balance.balance)
+app.command(context_settings={"allow_interspersed_args": False})(processes.launch)
 app.command()(machine.doctor)
 app.command()(machine.tune)
 
@@ -42,4 +43,18 @@ def main() -> None:
         app(prog_name="moejax")
     except (HostError, InputError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, HostError) else 2)
+        _exit(1 if isinstance(error, HostError) else 2)
+    except RuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        print(
+            "error: the device ran out of memory; give a smaller --device-memory", file=sys.stderr
+        )
+        _exit(1)
+
+
+def _exit(status: int) -> None:
+    """One of a job's processes must not wait for the others, which may be waiting for it."""
+    if (job := sys.modules.get("moejax.distributed.job")) and job.current().watchdog.is_running:
+        job.abandon(status)
+    sys.exit(status)

@@ -10,6 +10,7 @@ from moejax.cli.common import (
     GateName,
     ModelName,
     cell,
+    check_output,
     print_table,
     progress_bar,
     report,
@@ -24,19 +25,13 @@ POLICY_HELP = (
 )
 
 
-def _check_output(path: Path | None) -> Path | None:
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise InputError(f"cannot write {path}: name a file in a folder that exists")
-    return path
-
-
 @loads_a_model
 def trace(
     load: Loader,
     model: ModelName,
     text: Annotated[Path, typer.Option(help="Plain text or JSON Lines.")],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="An .npz file.", callback=_check_output)
+        Path, typer.Option("--output", "-o", help="An .npz file.", callback=check_output)
     ],
     windows: Annotated[int, typer.Option(min=1, help="How many windows to run, at most.")] = 16,
     window_size: Annotated[int, typer.Option(min=4, help="Tokens in a window.")] = 512,
@@ -82,11 +77,11 @@ def balance(
     lag: Annotated[int, typer.Option(help="Step t's counts first serve step t + LAG.")] = 2,
     cluster: Annotated[str, typer.Option(help="A cost profile's name, or a TOML file.")] = "paper",
     plot: Annotated[
-        Path | None, typer.Option(help="Draw balance over time here.", callback=_check_output)
+        Path | None, typer.Option(help="Draw balance over time here.", callback=check_output)
     ] = None,
     sglang: Annotated[
         Path | None,
-        typer.Option(help="Write a .json for --init-expert-location.", callback=_check_output),
+        typer.Option(help="Write a .json for --init-expert-location.", callback=check_output),
     ] = None,
     dense_layers: Annotated[
         int, typer.Option(min=0, help="For --sglang: leading layers that the traces leave out.")

@@ -4,12 +4,14 @@ import contextlib
 import json
 import sys
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import rich.console
 import rich.progress
 import typer
 
+from moejax.errors import InputError
 from moejax.progress import Progress
 
 ModelName = Annotated[
@@ -33,6 +35,19 @@ def check_gates(names: Any) -> Any:
 GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP, callback=check_gates)]
 Threads = Annotated[int | None, typer.Option(help="Host threads. Default: every available core.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def check_output(path: Path | None) -> Path | None:
+    if path is not None and (path.is_dir() or not path.parent.is_dir()):
+        raise InputError(f"cannot write {path}: name a file in a folder that exists")
+    return path
+
+
+def is_first_process() -> bool:
+    """Of a job's processes, only this one reports."""
+    import jax
+
+    return jax.process_index() == 0
 
 
 def stay_on_host() -> None:

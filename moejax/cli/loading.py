@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any
 
@@ -9,6 +11,7 @@ import typer
 
 import moejax
 from moejax.cli.common import Threads, stay_on_host
+from moejax.cli.processes import NODES_HELP, TIMEOUT_HELP
 from moejax.errors import InputError
 from moejax.progress import Progress
 
@@ -35,17 +38,52 @@ _OPTIONS = {
     ),
     "threads": Threads,
 } | _HYBRID
+_MESH = {
+    "processes": _option(int, "Divide the experts among this many processes, started here."),
+    "policy": _option(str, "What fills the slots: waterfill, exact, vexpert, eplb, vanilla."),
+    "slots": _option(int, "For each device and layer. [1]"),
+    "overlap": Annotated[bool | None, typer.Option("--overlap", help="Two-batch overlap.")],
+    "nodes": _option(int, NODES_HELP),
+    "timeout": _option(float, f"{TIMEOUT_HELP} [300]"),
+    "coordinator": _option(str, "Join a job at this host:port, in place of starting one."),
+    "process": _option(int, "With --coordinator: which of the processes this is, from 0."),
+}
 
 
 class Loader:
     """Loads models as the options say."""
 
-    def __init__(self, backend: str | None, threads: int | None, **hybrid: Any) -> None:
+    def __init__(self, backend: str | None, threads: int | None, **options: Any) -> None:
         self.threads, self._backend = threads, backend
-        self._hybrid = {name: value for name, value in hybrid.items() if value is not None}
+        self._hybrid, self._mesh = (
+            {name: options[name] for name in names if options.get(name) is not None}
+            for names in (_HYBRID, _MESH)
+        )
         if self._hybrid and backend not in (None, "hybrid"):
             option = next(iter(self._hybrid)).replace("_", "-")
             raise InputError(f"--{option} is for the hybrid backend, not for {backend}")
+        for option, needed in [("nodes", "processes"), ("process", "coordinator")]:
+            if option in self._mesh and needed not in self._mesh:
+                raise InputError(f"--{option} needs --{needed}")
+
+    @property
+    def has_mesh(self) -> bool:
+        return bool(self._mesh)
+
+    @property
+    def starts_processes(self) -> bool:
+        joined = "coordinator" in self._mesh or "MOEJAX_COORDINATOR" in os.environ
+        return "processes" in self._mesh and not joined
+
+    def run_in_processes(self, *more_arguments: object, stdin: bytes = b"") -> int:
+        """Runs this command again in each process, and returns the job's status."""
+        from moejax.distributed.launch import launch
+        from moejax.vexpert.planner import parse_policy
+
+        parse_policy(self._mesh.get("policy", "vanilla"))
+        command = [sys.executable, "-m", "moejax", sys.argv[1], *map(str, more_arguments)]
+        options = self._given("processes", "nodes", "timeout")
+        return launch([*command, *sys.argv[2:]], **options, stdin=stdin, one_voice=True)
 
     def __call__(self, model: str, progress: Progress) -> "moejax.Model":
         from moejax.runtime.loading import default_backend
@@ -56,8 +94,15 @@ class Loader:
             _make_cpu_devices(backend.devices)
         if backend == "cpu":
             stay_on_host()
+        parallel = self._given("policy", "slots", "overlap")
+        if self._mesh:
+            joining = self._given("coordinator", "processes", "process", "timeout")
+            parallel["mesh"] = moejax.distributed.init(**joining)
         backend = backend or default_backend()
-        return moejax.load(model, backend, threads=self.threads, progress=progress)
+        return moejax.load(model, backend, threads=self.threads, progress=progress, **parallel)
+
+    def _given(self, *names: str) -> dict[str, Any]:
+        return {name: self._mesh[name] for name in names if name in self._mesh}
 
 
 def _make_cpu_devices(count: int) -> None:
@@ -67,19 +112,23 @@ def _make_cpu_devices(count: int) -> None:
         jax.config.update("jax_num_cpu_devices", count)
 
 
-def loads_a_model(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command these options in place of its parameter `load`, which gets a `Loader`."""
+def _with_options(options: dict[str, Any], command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command some options in place of its parameter `load`, which gets a `Loader`."""
 
     @functools.wraps(command)
     def with_options(**arguments: Any) -> None:
-        load = Loader(**{name: arguments.pop(name) for name in _OPTIONS})
+        load = Loader(**{name: arguments.pop(name) for name in options})
         command(load=load, **arguments)
 
     own = [each for each in inspect.signature(command).parameters.values() if each.name != "load"]
     own += [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
-        for name, option in _OPTIONS.items()
+        for name, option in options.items()
     ]
     vars(with_options)["__signature__"] = inspect.Signature(own)
     with_options.__annotations__ = {each.name: each.annotation for each in own}
     return with_options
+
+
+loads_a_model = functools.partial(_with_options, _OPTIONS)
+loads_a_model_on_a_mesh = functools.partial(_with_options, _OPTIONS | _MESH)

@@ -51,7 +51,7 @@ def doctor(
         report(result | {"checks": checks}, as_json)
     else:
         lines = [
-            [c.name, cell(c.error), cell(c.limit), "ok" if c.ok else "FAILED"]
+            [c.name, cell(c.error), cell(c.limit), "ok" if c.ok else f"FAILED {c.failure or ''}"]
             for c in findings.checks
         ]
         print_table([["check", "error", "limit", ""], *lines])

@@ -13,11 +13,12 @@ from moejax.cli.common import (
     ModelName,
     cell,
     check_gates,
+    is_first_process,
     print_table,
     progress_bar,
     report,
 )
-from moejax.cli.loading import Loader, loads_a_model
+from moejax.cli.loading import Loader, loads_a_model, loads_a_model_on_a_mesh
 
 
 @loads_a_model
@@ -95,7 +96,7 @@ def _print_quality(rows: list[dict[str, Any]]) -> None:
     )
 
 
-@loads_a_model
+@loads_a_model_on_a_mesh
 def bench(
     load: Loader,
     model: ModelName,
@@ -110,6 +111,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode rates."""
+    if load.starts_processes:
+        raise typer.Exit(load.run_in_processes())
     from moejax.evaluation import speed
 
     with progress_bar() as progress:
@@ -137,6 +140,8 @@ def bench(
         ]:
             measured = speed.breakdown(loaded, prepare(tokens), tokens)
             stages[phase] = {name: stage._asdict() for name, stage in measured.items()}
+    if not is_first_process():
+        return
     report(result | {"breakdown": stages} if as_json and stages else result, as_json)
     if not as_json:
         for phase, table in stages.items():

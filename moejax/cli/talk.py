@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Iterable
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -10,10 +11,12 @@ from moejax.cli.common import (
     AsJson,
     GateName,
     ModelName,
+    check_output,
+    is_first_process,
     progress_bar,
     report,
 )
-from moejax.cli.loading import Loader, loads_a_model
+from moejax.cli.loading import Loader, loads_a_model, loads_a_model_on_a_mesh
 from moejax.errors import InputError
 
 MaxTokens = Annotated[int, typer.Option(min=1, help="The longest reply.")]
@@ -24,11 +27,30 @@ MinP = Annotated[float, typer.Option(help="Drop tokens below this share of the l
 Seed = Annotated[int, typer.Option(help="The same seed gives the same reply.")]
 
 
-@loads_a_model
+@loads_a_model_on_a_mesh
 def generate(
     load: Loader,
     model: ModelName,
-    prompt: Annotated[str, typer.Argument(help="A message, or - to read it from standard input.")],
+    prompt: Annotated[
+        str | None, typer.Argument(help="A message, or - to read it from standard input.")
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(help="A file of them, in place of PROMPT: one to a line, or JSON Lines."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output",
+            "-o",
+            help="A new file for each reply to --prompts, as it ends.",
+            callback=check_output,
+        ),
+    ] = None,
+    trace: Annotated[
+        Path | None,
+        typer.Option(help="With --processes: an .npz for each step's load.", callback=check_output),
+    ] = None,
     gate: GateName = None,
     max_tokens: MaxTokens = 512,
     temperature: Temperature = 0.0,
@@ -43,34 +65,35 @@ def generate(
     as_json: AsJson = False,
 ) -> None:
     """Answer a prompt. A checkpoint is converted on first use, and kept in the cache."""
-    from moejax.corpus import parse_token_ids
+    from moejax.cli import replies
+    from moejax.corpus import parse_token_ids, read_prompts
     from moejax.runtime.sampling import Sampling
 
-    sampling = vars(Sampling(temperature, top_k, top_p, min_p, seed))
-    if prompt == "-":
-        prompt = sys.stdin.read()
+    options = vars(Sampling(temperature, top_k, top_p, min_p, seed))
+    options |= {"gate": gate, "chat": not raw, "max_tokens": max_tokens}
+    replies.check_options(prompt, prompts, output, trace, load)
+    texts = read_prompts(prompts) if prompts else [sys.stdin.read() if prompt == "-" else prompt]
+    if load.starts_processes:
+        stdin = texts[0].encode(errors="surrogateescape") if prompt == "-" and texts[0] else b""
+        raise typer.Exit(replies.from_processes(load, stdin, bool(prompts and as_json), output))
+    asked: list[Any] = texts
+    if token_ids:
+        asked = [parse_token_ids(str(text), required_by="--token-ids") for text in texts]
     with progress_bar() as progress:
         loaded = load(model, progress)
-    completion = loaded.stream(
-        parse_token_ids(prompt, required_by="--token-ids") if token_ids else prompt,
-        gate=gate,
-        chat=not raw,
-        max_tokens=max_tokens,
-        **sampling,
-    )
-    if as_json:
-        completion.finish()
-        result = {
-            "text": completion.text,
-            "token_ids": completion.token_ids,
-            "finish_reason": "stop" if completion.stopped else "length",
-            "mean_refined": completion.mean_refined,
-        }
-        report(result | loaded.engine.describe(), as_json)
-    elif loaded.has_tokenizer:
-        _show(completion)
-    else:
-        print(",".join(map(str, completion.finish().token_ids)))
+    with replies.tracing(loaded, trace):
+        if prompts:
+            replies.answer_all(loaded, loaded.complete(asked, **options), output, as_json)
+            return
+        completion = loaded.stream(asked[0], **options)
+        if not is_first_process():
+            completion.finish()
+        elif as_json:
+            report(replies.fields(completion.finish()) | loaded.engine.describe(), as_json)
+        elif loaded.has_tokenizer:
+            _show(completion)
+        else:
+            print(",".join(map(str, completion.finish().token_ids)))
 
 
 @loads_a_model

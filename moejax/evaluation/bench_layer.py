@@ -1,4 +1,4 @@
-"""One layer of random experts, on any backend, with the routing forced."""
+"""Random experts on any backend, and one layer of them with the routing forced."""
 
 import functools
 import tempfile
@@ -27,11 +27,13 @@ from moejax.store.synthetic import map_experts, plain_architecture, random_dense
 class RandomExperts:
     """Their files last until the end of a `with` block."""
 
-    def __init__(self, width: int, experts: RoutedExperts, recipe: str = "default") -> None:
-        self.architecture = plain_architecture(width, experts, depth=1)
+    def __init__(
+        self, width: int, experts: RoutedExperts, recipe: str = "default", depth: int = 1
+    ) -> None:
+        self.architecture = plain_architecture(width, experts, depth)
         self.layouts = stored_layouts(self.architecture, load_recipe(recipe))
         self._folder = tempfile.TemporaryDirectory()
-        write_experts(Path(self._folder.name), self.layouts, experts.count)
+        write_experts(Path(self._folder.name), self.layouts, depth * experts.count)
 
     def __enter__(self) -> Self:
         return self

@@ -1,9 +1,10 @@
 """Checks each kernel, and the whole exchange, against the reference on this machine's devices."""
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,42 +13,54 @@ import numpy as np
 
 from host_ffi import Host, instruction_sets
 from host_ffi.exchange import STALLED, host_held
+from kernels_pallas.attention import Attending
 from kernels_pallas.kernels import Kernels
 from moejax.evaluation.bench_layer import RandomExperts, run_layer
 from moejax.models.architecture import RoutedExperts
-from moejax.models.batch import Batch
+from moejax.models.batch import PAGE, Batch
 from moejax.resplit.codebooks import distinct_formats
-from moejax.resplit.formats import Layout, Packed
+from moejax.resplit.formats import Format, Layout, Packed
 from moejax.resplit.synthetic import random_matrices
-from moejax.runtime.cpu import CpuBackend
+from moejax.runtime.cpu import CpuBackend, host_devices
 from moejax.runtime.engine import Engine
 from moejax.runtime.hybrid.settings import Hybrid
-from moejax.runtime.hybrid.weights import tiling
 from moejax.runtime.reference import ReferenceBackend
-from moejax.umia.base import BASE, REFINE
+from moejax.umia.base import BASE, REFINE, SKIP
 from moejax.umia.gates import Top
 
 TWIN = ReferenceBackend(emulate_rounding=True)
-# The twin rounds alike, but a near-tie may fall the other way. Rounding itself is a noise of 0.9%.
-_ONE_PRODUCT, _EXPERTS, _WHOLE_MODEL = 0.002, 0.005, 0.05
+# The twin rounds alike, but a near-tie may fall the other way. Rounding itself is a noise of 0.9%,
+# and through a whole model the two soon round independently.
+_KERNEL, _EXPERTS, _WHOLE_MODEL = 0.002, 0.005, 0.08
 # Settings, whether the gate needs norms, and the tokens of a step.
-EXCHANGES: dict[str, tuple[dict[str, Any], bool, int]] = {
+_EXCHANGES: dict[str, tuple[dict[str, Any], bool, int]] = {
     "all of the base held": ({"device_memory": "100%"}, False, 1),
     "half held, a gate with norms": ({"device_memory": "50%"}, True, 21),
-    "streamed": ({"device_memory": "50%", "long_prompt": 16}, False, 21),
+    "misses fetched": ({"device_memory": "50%", "misses": "fetch"}, False, 1),
 }
-# Beside the kernels these are the layers of experts, the stall, and a whole model on two backends.
-CHECK_COUNT = len(distinct_formats()) * 2 + len(EXCHANGES) + 3
 
 
 class Check(NamedTuple):
     name: str
-    error: float | None  # Of the worst row, relative to its norm. None if it is not a number.
     limit: float
+    error: float | None  # Of the worst row, relative to its norm. None if there is no number.
+    failure: str | None = None  # What it raised.
 
     @property
     def ok(self) -> bool:
         return self.error is not None and self.error <= self.limit
+
+
+class Trial(NamedTuple):
+    name: str
+    limit: float
+    measure: Callable[[], float | None]
+
+    def run(self) -> Check:
+        try:
+            return Check(self.name, self.limit, self.measure())
+        except RuntimeError as error:  # From the compiler, the driver or the host.
+            return Check(self.name, self.limit, None, str(error)[:500])
 
 
 def relative_error(actual: Any, expected: Any) -> float | None:
@@ -57,67 +70,124 @@ def relative_error(actual: Any, expected: Any) -> float | None:
     return worst if math.isfinite(worst) else None
 
 
-def _on_host() -> Any:
-    return jax.default_device(jax.local_devices(backend="cpu")[0])
-
-
-def check_products(kernels: Kernels, device: jax.Device, threads: int) -> Iterator[Check]:
-    """Decode and prefill, for each format, on every instruction set and on the device."""
-    x = np.random.default_rng(0).standard_normal((37, 600), np.float32)
-    hosts = [CpuBackend(Host(isa, threads)) for isa in instruction_sets()]
+def trials(settings: Hybrid, kernels: Kernels, host: Host, devices: int) -> Iterator[Trial]:
+    """They run on JAX's default device, and the last on all `devices`."""
+    partial = functools.partial
     for name, format in distinct_formats().items():
-        stack = Packed(random_matrices(layout := Layout(75, 600, format), 2), layout)
+        yield Trial(f"host products, {name} bits", _KERNEL, partial(_host_products, host, format))
+        yield Trial(f"device products, {name} bits", _KERNEL, partial(_products, kernels, format))
+    for tokens in (1, 37):
+        yield Trial(f"the router, {tokens} at once", _KERNEL, partial(_router, kernels, tokens))
+        yield Trial(f"attention, {tokens} at once", _KERNEL, partial(_attention, kernels, tokens))
+    for name, (changes, norms, tokens) in _EXCHANGES.items():
+        changed = dataclasses.replace(settings, **changes)
+        yield Trial(f"exchange, {name}", _EXPERTS, partial(_exchange, changed, host, norms, tokens))
+    yield Trial("a stalled host ends at the deadline", 0, partial(_stall, settings, host))
+    yield Trial("a whole model, cpu", _WHOLE_MODEL, partial(_model, CpuBackend(host), host))
+    streaming = dataclasses.replace(settings, device_memory="50%", long_prompt=64, devices=devices)
+    name = f"a whole model, hybrid, its prompt streamed, on {devices} of the devices"
+    yield Trial(name, _WHOLE_MODEL, partial(_model, streaming, host))
+
+
+def _on_host() -> Any:
+    return jax.default_device(host_devices()[0])
+
+
+def _gaussian(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@functools.cache
+def _product_case(format: Format) -> tuple[Packed, list[np.ndarray], np.ndarray]:
+    """Weights, inputs for decode and for prefill, and their products. No size is a whole block."""
+    layout, x = Layout(75, 1200, format), _gaussian(37, 1200)
+    stack = Packed(random_matrices(layout, 2), layout)
+    with _on_host():
+        expected = np.asarray(jax.jit(TWIN.linear)(stack, 1, x))
+    return stack, [x[:1], x], np.concatenate([expected[:1], expected])
+
+
+def _host_products(host: Host, format: Format) -> float | None:
+    stack, inputs, expected = _product_case(format)
+    backends = [CpuBackend(Host(isa, host.threads)) for isa in instruction_sets()]
+    with _on_host():
+        found = [backend.linear(stack, 1, jnp.array(x)) for backend in backends for x in inputs]
+    return relative_error(np.concatenate(found), np.tile(expected, (len(backends), 1)))
+
+
+def _products(kernels: Kernels, format: Format) -> float | None:
+    stack, inputs, expected = _product_case(format)
+    multiply = functools.partial(kernels.multiply, stack.layout.tiling, stack.data.view(np.uint32))
+    found = [multiply(np.ones((len(x), 1), np.int32), x, distinct=2)[:, 0] for x in inputs]
+    return relative_error(np.concatenate(found), expected)
+
+
+def _router(kernels: Kernels, tokens: int) -> float | None:
+    stack, x = _gaussian(2, 21, 1200), _gaussian(tokens, 1200)
+    return relative_error(kernels.multiply_floats(stack, np.int32(1), x), x @ stack[1].T)
+
+
+def _attention(kernels: Kernels, tokens: int) -> float | None:
+    pages, queries = _gaussian(2, 2, 4, 2, PAGE, 128), _gaussian(tokens, 2, 3, 128) / 11
+    sequence, position = np.arange(tokens) // 20, 200 + np.arange(tokens)
+    fields = (
+        np.float16(pages),
+        1,
+        np.array([[2, 0], [3, 1]]),
+        np.float16(queries),
+        sequence,
+        position,
+    )
+    job = Attending(*map(jnp.asarray, fields))
+    return relative_error(
+        kernels.attend(job), dataclasses.replace(kernels, mode="twin").attend(job)
+    )
+
+
+def _small_experts() -> RandomExperts:
+    return RandomExperts(200, RoutedExperts(count=6, per_token=3, width=72))
+
+
+def _layers(experts: RandomExperts, engine: Engine, norms: bool, tokens: int) -> list[Any]:
+    """One program on three different inputs, since a GPU records it and then replays it."""
+    run, results = jax.jit(functools.partial(run_layer, engine.backend, norms=norms)), []
+    for seed in range(3):
+        actions = np.resize(np.roll([REFINE, BASE, BASE, SKIP, REFINE], seed), (tokens, 3))
+        operands = experts.choose(tokens, seed=seed), actions, np.roll(experts.inputs(tokens), seed)
+        results.append(jax.device_get(run(engine.params, *operands)))
+    return results
+
+
+def _exchange(settings: Hybrid, host: Host, norms: bool, tokens: int) -> float | None:
+    with _small_experts() as experts:
         with _on_host():
-            expected = np.asarray(jax.jit(TWIN.linear)(stack, 1, x))
-            found = [host.linear(stack, 1, jnp.array(x[:n])) for host in hosts for n in (1, len(x))]
-        expected = np.concatenate([expected[:1], expected])
-        error = relative_error(np.concatenate(found), np.tile(expected, (len(hosts), 1)))
-        yield Check(f"host products, {name} bits", error, _ONE_PRODUCT)
-
-        words = jax.device_put(np.asarray(stack.data).view(np.uint32), device)
-        multiply = functools.partial(kernels.multiply, tiling(layout), words, distinct=2)
-        found = [multiply(np.ones((n, 1), np.int32), x[:n])[:, 0] for n in (1, len(x))]
-        error = relative_error(np.concatenate(found), expected)
-        yield Check(f"device products, {name} bits", error, _ONE_PRODUCT)
+            expected = _layers(experts, experts.engine(TWIN, host), norms, tokens)
+        found = _layers(experts, experts.engine(settings, host), norms, tokens)
+    return relative_error(*([result.mixed for result, _ in each] for each in (found, expected)))
 
 
-def check_backends(settings: Hybrid, host: Host) -> Iterator[Check]:
-    with RandomExperts(200, RoutedExperts(count=6, per_token=3, width=72)) as experts:
-        with _on_host():
-            reference = experts.engine(TWIN, host)
-        for name, (changes, norms, tokens) in EXCHANGES.items():
-            engine = experts.engine(dataclasses.replace(settings, **changes), host)
-            actions = np.resize([REFINE, BASE, BASE, 0, REFINE], (tokens, 3))
-            operands = experts.choose(tokens), actions, experts.inputs(tokens)
-            with _on_host():
-                expected, _ = _layer(reference, *operands, norms=norms)
-            found, _ = _layer(engine, *operands, norms=norms)
-            yield Check(f"exchange, {name}", relative_error(found.mixed, expected.mixed), _EXPERTS)
-
+def _stall(settings: Hybrid, host: Host) -> float:
+    with _small_experts() as experts:
         hasty = dataclasses.replace(settings, device_memory="0%", deadline=0.05)
         engine = experts.engine(hasty, host)
         with host_held():
-            stalled = _layer(engine, *operands)[1] == STALLED
-        yield Check("a stalled host ends at the deadline", float(not stalled), 0)
+            return float(any(status != STALLED for _, status in _layers(experts, engine, False, 1)))
 
-    # With every expert chosen, no near-tie of the router's can come between the backends.
-    with RandomExperts(200, RoutedExperts(count=3, per_token=3, width=72)) as experts:
+
+def _model(backend: CpuBackend | Hybrid, host: Host) -> float | None:
+    """With every expert chosen and refined, no near-tie of the router's can part the backends."""
+
+    def logits(engine: Engine) -> np.ndarray:
+        ids, step = jnp.arange(PAGE + 3), jax.jit(engine.step)
+        rows, cache, _ = step(engine.params, engine.new_cache(1, 256), Batch.prompt(ids), Top(3))
+        for token in ids[:3, None]:
+            row, cache, _ = step(engine.params, cache, Batch.continuing(cache, token), Top(3))
+            rows = np.concatenate([rows, row])
+        return rows
+
+    depth = max(3, backend.devices if isinstance(backend, Hybrid) else 1)
+    with RandomExperts(200, RoutedExperts(count=3, per_token=3, width=72), depth=depth) as experts:
         with _on_host():
-            expected = _logits(experts.engine(TWIN, host))
-            found = _logits(experts.engine(CpuBackend(host), host))
-        yield Check("a whole model, cpu", relative_error(found, expected), _WHOLE_MODEL)
-        found = _logits(experts.engine(settings, host))
-        yield Check("a whole model, hybrid", relative_error(found, expected), _WHOLE_MODEL)
-
-
-def _layer(engine: Engine, *operands: Any, norms: bool = False) -> Any:
-    run = jax.jit(functools.partial(run_layer, engine.backend, norms=norms))
-    return jax.device_get(run(engine.params, *operands))
-
-
-def _logits(engine: Engine) -> np.ndarray:
-    """Of a prompt that is longer than a page, and of a decode step after it."""
-    ids, step = jnp.arange(131), jax.jit(engine.step)
-    prompt, cache, _ = step(engine.params, engine.new_cache(1, 256), Batch.prompt(ids), Top(3))
-    token, _, _ = step(engine.params, cache, Batch.continuing(cache, ids[:1]), Top(3))
-    return np.concatenate([prompt, token])
+            expected = logits(experts.engine(TWIN, host))
+        with _on_host() if isinstance(backend, CpuBackend) else contextlib.nullcontext():
+            return relative_error(logits(experts.engine(backend, host)), expected)

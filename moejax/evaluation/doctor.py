@@ -1,7 +1,6 @@
 """Validates this machine's backends and, if they are right, measures its hardware profile."""
 
 import dataclasses
-import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +9,7 @@ from host_ffi.exchange import driver_problem
 from kernels_pallas.kernels import Kernels
 from moejax.evaluation import hardware
 from moejax.evaluation.bench_layer import RandomExperts
-from moejax.evaluation.checks import CHECK_COUNT, Check, check_backends, check_products
+from moejax.evaluation.checks import Check, trials
 from moejax.models.architecture import RoutedExperts
 from moejax.progress import Progress
 from moejax.runtime.cpu import CpuBackend
@@ -32,7 +31,7 @@ class Findings(NamedTuple):
 def examine(
     settings: Hybrid, threads: int | None, width: int, expert_width: int, progress: Progress
 ) -> Findings:
-    """Without a GPU the Pallas kernels are interpreted, and the layer that is timed is `cpu`'s."""
+    """Without a GPU, single kernels are interpreted, and the layer that is timed is `cpu`'s."""
     host, device = choose_host(threads), settings.find_devices()[0]
     on_gpu = device.platform == "gpu"
     settings = dataclasses.replace(settings, device="gpu" if on_gpu else "cpu")
@@ -44,12 +43,11 @@ def examine(
 
     checks: list[Check] = []
     with jax.default_device(device):
-        for check in itertools.chain(
-            check_products(kernels, device, host.threads),
-            check_backends(dataclasses.replace(settings, kernels=kernels.mode), host),
-        ):
-            checks.append(check)
-            progress("Checking", len(checks), CHECK_COUNT)
+        devices = len(jax.local_devices(backend=device.platform)) if on_gpu else 1
+        planned = list(trials(settings, kernels, host, devices))
+        for trial in planned:
+            checks.append(trial.run())
+            progress("Checking", len(checks), len(planned))
         if not all(check.ok for check in checks):
             return Findings(machine, checks, {}, None)
 

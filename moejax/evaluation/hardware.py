@@ -13,10 +13,10 @@ from jaxtyping import Array
 from host_ffi import Host
 from host_ffi.exchange import Job
 from host_ffi.timing import read_bandwidth
+from moejax.errors import HostError
 from moejax.evaluation.bench_layer import RandomExperts, repeated
 from moejax.evaluation.speed import seconds
 from moejax.runtime.engine import Engine
-from moejax.runtime.hybrid.weights import tiling
 from moejax.umia.base import BASE, REFINE, SKIP
 from moejax.umia.latency import LatencyModel, fit_latency
 
@@ -83,7 +83,7 @@ def exchange_seconds(engine: Any) -> float:
     )
     [time] = median_seconds(once)
     if not np.isfinite(once()).all():
-        raise RuntimeError("an empty exchange failed")
+        raise HostError("an empty exchange failed")
     return time / _EXCHANGES
 
 
@@ -104,7 +104,7 @@ def device_bandwidths(experts: RandomExperts, engine: Any) -> dict[str, float]:
     @jax.jit
     def multiply(stack: Array, chosen: Array, x: Array) -> list[Array]:
         call = functools.partial(
-            backend.kernels.multiply, tiling(layout), stack, distinct=len(stack)
+            backend.kernels.multiply, layout.tiling, stack, distinct=len(stack)
         )
         return [call(matrices, x) for matrices in chosen]
 

@@ -78,14 +78,14 @@ class Sensitivity:
         """Each expert's ‖refined − base‖ / ‖a‖, and its mean (g ‖a‖ / ‖h‖)² for each token."""
         model, backend = self._model, self._model.engine.backend
         shape = len(model.architecture.sparse_layers), model.architecture.experts.count
-        if model.engine.describe().get("devices", 1) > 1:
+        if model.engine.describe().get("devices", 1) > 1 or "slots" in model.engine.describe():
             raise InputError("measuring each expert needs the model on one device")
 
         @jax.jit
         def run(params: Decoder, ids: Array, sink: jax.Ref) -> Any:
             recorder = cast(Backend, _ErrorRecorder(backend, sink))
             gate = Impact(level=0.0, gains=jnp.ones(shape))
-            return params(recorder, model.new_cache(1, len(ids)), Batch.prompt(ids), gate)[2]
+            return params(recorder, model.new_cache(1, len(ids)), Batch.prompt(ids), gate)[1:]
 
         squares, counts, exposures = np.zeros((3, *shape))
         for done, ids in enumerate(self._windows):
@@ -93,7 +93,9 @@ class Sensitivity:
             sink = jax.new_ref(
                 jnp.zeros((shape[0], len(ids), model.architecture.experts.per_token))
             )
-            routing = jax.device_get(run(model.params, ids, sink))
+            cache, routing = run(model.params, ids, sink)
+            model.check(cache)
+            routing = jax.device_get(routing)
             norms = np.maximum(np.float64(routing.activation_norms), 1e-30)
             where = np.arange(shape[0])[:, None, None], routing.experts
             np.add.at(squares, where, (np.asarray(sink[...]) / norms) ** 2)
@@ -117,6 +119,9 @@ class _ErrorRecorder:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
+
+    def begin_step(self, pool: ExpertPool, location: Array, cache: Cache, tokens: int) -> Cache:
+        return cache  # Weights that are streamed can serve a layer only once.
 
     def run_experts(
         self, pool: ExpertPool, task: ExpertTask, cache: Cache

@@ -19,7 +19,6 @@ from moejax.models.batch import PAGE
 from moejax.progress import Progress
 from moejax.resplit.recipe import load_recipe
 from moejax.resplit.synthetic import random_matrices
-from moejax.runtime.hybrid.weights import tiling
 
 Block = TypeVar("Block", bound=Any)
 # A function of the kernels and some arrays, and those arrays.
@@ -91,7 +90,7 @@ def _workloads(width: int, expert_width: int) -> dict[str, list[Workload]]:
         matrices = generator.integers(distinct, size=(tokens, choices), dtype=np.int32)
 
         def run(kernels: Kernels, words: jax.Array, matrices: jax.Array, x: jax.Array) -> jax.Array:
-            multiply = functools.partial(kernels.multiply, tiling(layout), words, distinct=distinct)
+            multiply = functools.partial(kernels.multiply, layout.tiling, words, distinct=distinct)
             shifts = range(0, _MATRICES, _MATRICES // _CALLS)
             return jnp.stack([multiply((matrices + n) % _MATRICES, x)[:, 0] for n in shifts])
 

@@ -65,6 +65,8 @@ class ExpertTask(NamedTuple):
     # From the norms of the base activations to the final actions, if the gate needs those.
     regate: Callable[[Float[Array, "T K"]], Int[Array, "T K"]] | None = None
     shared: Callable[[Float[Array, "T D"]], Float[Array, "T D"]] | None = None  # Shared experts.
+    # If `regate` only refines the choices whose own norms reach some bounds: those bounds.
+    least_norms: Float[Array, "T K"] | None = None
 
 
 class ExpertResult(NamedTuple):
@@ -123,7 +125,7 @@ class InTurn(abc.ABC):
     def run_experts(
         self, pool: ExpertPool, task: ExpertTask, cache: Cache
     ) -> tuple[ExpertResult, Cache]:
-        choices, x, mixing, regate, shared = task
+        choices, x, mixing, regate, shared, _ = task
         started = choices
         if pool.gate_up_high and not regate:
             started = choices._replace(actions=choices.actions * (choices.actions != REFINE))

@@ -53,6 +53,8 @@ class Batch:
     position: Int[Array, " T"]
     phase: Int[Array, " T"]  # PREFILL or DECODE; only gates look at it.
     outputs: Int[Array, " N"] | None = None  # The tokens whose logits are wanted; default all.
+    # Whether it is known to have one token for each sequence, which bounds a device's share of it.
+    one_each: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def prompt(cls, ids: Int[Array, " T"]) -> "Batch":
@@ -70,7 +72,7 @@ class Batch:
                 f" not an array of shape {ids.shape}"
             )
         sequences = jnp.arange(len(ids), dtype=jnp.int32)
-        return cls(ids, sequences, cache.lengths, jnp.full_like(ids, DECODE))
+        return cls(ids, sequences, cache.lengths, jnp.full_like(ids, DECODE), one_each=True)
 
 
 @jax.tree_util.register_dataclass

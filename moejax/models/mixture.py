@@ -72,6 +72,7 @@ class Mixture(nnx.Module):
             weights,
             regate if gate.needs_norms else None,
             functools.partial(self.shared, backend, index) if self.shape.shared_width else None,
+            gate.least_norms(candidates) if gate.needs_norms else None,
         )
         (mixed, actions, norms), cache = backend.run_experts(self.pool, task, cache)
         return mixed, cache, Routing(experts, weights, actions, stream_norm, norms)

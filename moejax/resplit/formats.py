@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt8
 
+from kernels_pallas.layout import TILE_ROWS, Tiling
 from moejax.resplit.rotation import GROUP
 
-TILE_ROWS = 16
 _LINE = 64
 
 
@@ -69,13 +69,14 @@ class Layout:
     def nbytes(self) -> int:
         return self.tiles * self.tile_bytes
 
-    def describe(self) -> Int[np.ndarray, " 69"]:
+    @property
+    def tiling(self) -> Tiling:
         """The form in which kernels take a layout."""
-        half_bits, tables = np.zeros(2), np.zeros((2, 2, 16))
-        for index, plane in enumerate(self.format.planes):
-            half_bits[index], tables[index] = plane.half_bits, plane.tables
-        fields = [self.rows, self.columns, *half_bits, self.format.zero, *tables.ravel()]
-        return np.array(fields, np.int32)
+        half_bits, tables = zip(*((p.half_bits, p.tables) for p in self.format.planes), strict=True)
+        return Tiling(self.rows, self.columns, half_bits, tables, self.format.zero)
+
+    def describe(self) -> Int[np.ndarray, " 69"]:
+        return self.tiling.describe()
 
 
 @jax.tree_util.register_dataclass

@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from host_ffi import Host, Mapping
+from kernels_pallas.layout import Tiling
+from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.backend import Choices, ExpertPool, Index, InTurn, Weights
 from moejax.models.batch import PAGE, Batch, Cache
@@ -33,6 +35,13 @@ class Mapped:
     def open(cls, path: Path, layout: Layout) -> "Mapped":
         mapping = Mapping(path, layout.tiles, layout.tile_bytes)
         return cls(jax.device_put(mapping.handle), layout, mapping)
+
+
+def host_devices() -> list[jax.Device]:
+    try:
+        return jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise InputError("JAX needs its CPU platform too: add cpu to JAX_PLATFORMS") from None
 
 
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
@@ -103,6 +112,17 @@ class CpuBackend(InTurn):
             scale=np.float32(scale),
         )
         return heads, dataclasses.replace(cache, pages=pages)
+
+    def multiply(
+        self, tiling: Tiling, stack: Array, matrices: Array, x: Array, *, distinct: int
+    ) -> Array:
+        """As the GPU's `Kernels.multiply`, for a CPU that is one device of a mesh."""
+        chosen = matrices if x.ndim == 2 else matrices.reshape(-1, 1)
+        operands = stack, *_ints(chosen), x.reshape(-1, x.shape[-1])
+        products = self.host.call(
+            "multiply", _floats(*chosen.shape, tiling.rows), *operands, format=tiling.describe()
+        )
+        return products.reshape(*matrices.shape, -1)
 
     def start_experts(
         self, pool: ExpertPool, choices: Choices, x: Array, *, norms: bool

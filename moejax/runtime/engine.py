@@ -40,8 +40,9 @@ class Engine:
 
     chunks: tuple[int, ...] = CHUNKS
 
-    def __init__(self, backend: Backend, params: Decoder) -> None:
-        self.backend, self._params = backend, params
+    def __init__(self, backend: Backend, params: Decoder, device: jax.Device | None = None) -> None:
+        """`device` is for caches, if it is not JAX's default."""
+        self.backend, self._params, self._device = backend, params, device
         self.architecture = params.architecture
         self._layers = jax.jit(self.forward, donate_argnames="cache")
         self._head = jax.jit(self.head)
@@ -65,6 +66,9 @@ class Engine:
         hidden, cache, routing = self.forward(params, cache, batch, gate)
         return self.head(params, hidden), cache, routing
 
+    def run_chunk(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Array, Cache, Routing]:
+        return self._layers(self.params, cache, batch, gate)
+
     def begin_request(self) -> None:
         """An engine whose device holds some of the experts may now choose others."""
 
@@ -82,7 +86,9 @@ class Engine:
         if sequences < 1 or capacity < 1:
             raise InputError("a cache needs at least one sequence and one position")
         pages = sequences * -(-capacity // PAGE)
-        return Cache.around(self.backend.new_pages(self.architecture, pages), sequences)
+        with jax.default_device(self._device or jax.config.values["jax_default_device"]):
+            cache = Cache.around(self.backend.new_pages(self.architecture, pages), sequences)
+        return jax.device_put(cache, self._device) if self._device else cache
 
     def with_room(self, cache: Cache | None, length: int) -> Cache:
         """A cache of one sequence that can hold `length` tokens. It grows by doubling."""
@@ -119,8 +125,8 @@ class Engine:
                 position,
                 np.where(decoding, DECODE, PREFILL),
             )
-            batch = Batch(*(jnp.asarray(field.astype(np.int32)) for field in fields))
-            hidden, cache, routing = self._layers(self.params, cache, batch, gate)
+            batch = Batch(*jax.device_put(tuple(field.astype(np.int32) for field in fields)))
+            hidden, cache, routing = self.run_chunk(cache, batch, gate)
             routing = jax.tree.map(operator.itemgetter(np.s_[:, :count]), jax.device_get(routing))
             self.check(cache)
             self.note(routing.experts)

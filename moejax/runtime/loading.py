@@ -1,25 +1,31 @@
 """From a model's name to a split store, and to a model that runs."""
 
+import functools
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from host_ffi import Host
+from host_ffi import Host, available_cores
 from moejax.corpus import MAX_WINDOWS, WINDOW, read_corpus
+from moejax.distributed import job
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest
 from moejax.models.backend import Backend
+from moejax.models.decoder import Decoder
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
-from moejax.runtime.cpu import CpuBackend
+from moejax.runtime.cpu import CpuBackend, host_devices
 from moejax.runtime.engine import Engine
 from moejax.runtime.hybrid.loading import prepare, start_engine
 from moejax.runtime.hybrid.settings import Hybrid
 from moejax.runtime.model import Model, checked_windows
 from moejax.runtime.own_text import write_windows
+from moejax.runtime.parallel.loading import Parallel, load_parallel
 from moejax.runtime.reference import ReferenceBackend
 from moejax.runtime.tokenizer import Tokenizer, has_tokenizer
 from moejax.store.activations import Sample
@@ -37,13 +43,28 @@ def load(
     *,
     threads: int | None = None,
     progress: Progress = quietly,
+    mesh: jax.sharding.Mesh | None = None,
+    **parallel: Any,
 ) -> Model:
     """Loads a split store, a Hugging Face folder or a hub id.
 
     A store runs by default on `hybrid` if JAX has a GPU, and otherwise on `cpu`. A checkpoint runs
     unquantized on `reference`; on any other backend it is first converted, into the cache.
+
+    With a `mesh`, experts are divided among its devices; `parallel` may then have `policy`,
+    `slots`, `group`, `pool`, `cluster` and `overlap`.
     """
+    settings, converting_threads = Parallel(**parallel), threads
+    if mesh is None and parallel:
+        raise InputError(f"{next(iter(parallel))} needs a mesh, as from moejax.distributed.init()")
+    if mesh is not None:
+        backend = backend or default_backend()
+        threads = (
+            max(1, available_cores() // job.current().neighbours) if threads is None else threads
+        )
     chosen = _backend(backend, threads) if isinstance(backend, str) else backend
+    if mesh is not None and not isinstance(chosen, CpuBackend | Hybrid):
+        raise InputError("a mesh needs the cpu or the hybrid backend")
     if isinstance(chosen, Hybrid):
         chosen.find_devices()  # Before a download.
     folder = locate(model)
@@ -51,22 +72,25 @@ def load(
     if not is_store(folder):
         checkpoint, chosen = Checkpoint(folder), chosen or ReferenceBackend()
         if isinstance(chosen, ReferenceBackend):
-            return Model(folder, checkpoint.fingerprint, Engine(chosen, checkpoint.load()))
+            return Model(folder, checkpoint.fingerprint, _host_engine(chosen, checkpoint.load))
         recipe = load_recipe(chosen.recipe if isinstance(chosen, Hybrid) else "default")
-        if isinstance(chosen, Hybrid):  # Before a conversion.
+        if isinstance(chosen, Hybrid) and mesh is None:  # Before a conversion.
             architecture = checkpoint.architecture
             prepare(
                 chosen, choose_host(threads), architecture, stored_layouts(architecture, recipe)
             )
         source = _source(model, folder)
         origin = Origin(source=source, fingerprint=checkpoint.fingerprint, recipe=recipe)
-        folder = _cached_store(checkpoint, origin, threads, progress)
+        folder = _cached_store(checkpoint, origin, converting_threads, progress)
     store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
+    identity = digest(store.manifest, store.architecture)
+    if mesh is not None and isinstance(chosen, CpuBackend | Hybrid):
+        return load_parallel(store, identity, chosen, choose_host(threads), mesh, settings)
     if isinstance(chosen, Hybrid):
         engine: Engine = _hybrid_engine(store, chosen, threads)
     else:
-        engine = Engine(chosen, store.load(chosen))
-    return Model(folder, digest(store.manifest, store.architecture), engine)
+        engine = _host_engine(chosen, functools.partial(store.load, chosen))
+    return Model(folder, identity, engine)
 
 
 def default_backend() -> str:
@@ -80,11 +104,20 @@ def _cached_store(
     versions = cache_folder() / "stores" / f"{name}-{digest(origin.source, origin.recipe)}"
     folder = versions / digest(VERSION, origin)
     if not (folder / MANIFEST).exists():
-        write_store(checkpoint, origin, folder, choose_host(threads), progress)
+        with jax.default_device(host_devices()[0]):
+            write_store(checkpoint, origin, folder, choose_host(threads), progress)
         # Stores of what the source held before it changed would never be used again.
         for outdated in {path.parent for path in versions.glob(f"*/{MANIFEST}")} - {folder}:
             shutil.rmtree(outdated, ignore_errors=True)
     return folder
+
+
+def _host_engine(backend: Backend, read: Callable[[], Decoder]) -> Engine:
+    """Where a GPU is JAX's default, weights that are committed to the CPU draw programs there."""
+    if jax.default_backend() == "cpu":
+        return Engine(backend, read())
+    with jax.default_device(device := host_devices()[0]):
+        return Engine(backend, jax.device_put(read(), device), device)
 
 
 def _hybrid_engine(store: SplitStore, settings: Hybrid, threads: int | None) -> Engine:
@@ -131,7 +164,7 @@ def convert(
         size = min(WINDOW, architecture.context)
 
         def write() -> np.ndarray:
-            writer = load(model, default_backend(), threads=threads, progress=progress)
+            writer = load(model, "cpu", threads=threads, progress=progress)
             return write_windows(writer, calibration_windows, size, progress)
 
         name = f"auto:{calibration_windows}"
@@ -143,7 +176,8 @@ def convert(
         calibration=name,
     )
     _cache_programs_on_disk()
-    write_store(checkpoint, origin, output, host, progress, sample)
+    with jax.default_device(host_devices()[0]):
+        write_store(checkpoint, origin, output, host, progress, sample)
     return SplitStore(output)
 
 
@@ -165,8 +199,6 @@ def _backend(name: str, threads: int | None) -> Backend | Hybrid:
         return ReferenceBackend()
     if name != "cpu":
         raise InputError(f"unknown backend {name!r}; choose cpu, hybrid or reference")
-    if jax.default_backend() != "cpu":
-        raise InputError("the cpu backend needs JAX on the CPU: set JAX_PLATFORMS=cpu")
     return CpuBackend(choose_host(threads))
 
 

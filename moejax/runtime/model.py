@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, overload
 
@@ -15,7 +15,7 @@ from moejax.models.architecture import Architecture
 from moejax.models.batch import Batch, Cache, Routing
 from moejax.models.decoder import Decoder
 from moejax.runtime.engine import Engine, checked_ids
-from moejax.runtime.generation import Completion, Context
+from moejax.runtime.generation import Completion, Context, Step
 from moejax.runtime.sampling import Sampling
 from moejax.runtime.tokenizer import Messages, Tokenizer, has_tokenizer, stop_tokens
 from moejax.store.calibration import RECORD, read_calibration
@@ -196,27 +196,79 @@ class Model:
 
         `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`; the default is greedy.
         """
-        if max_tokens < 1:
-            raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
-        ids = self.encode(prompt, chat=chat)
-        if len(ids) == self.architecture.context:
-            raise InputError(f"the prompt fills the model's context of {len(ids)} tokens")
+        ids, limit = self._request(prompt, chat, max_tokens)
         context = gate if isinstance(gate, Context) else self.new_context(gate)
         stops = frozenset() if ignore_stop else self.stop_tokens
-        limit = min(max_tokens, self.architecture.context - len(ids))
-        steps = context.generate(ids, limit, Sampling(**sampling), stops)
-        decode = self.tokenizer.decoder(ids.tolist()) if self.has_tokenizer else lambda _: ""
-        return Completion(steps, stops, decode)
+        return self._completion(
+            ids, context.generate(ids, limit, Sampling(**sampling), stops), stops
+        )
+
+    def complete(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        gate: GateLike = None,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        chat: bool = True,
+        ignore_stop: bool = False,
+        **sampling: Any,
+    ) -> Iterator[tuple[int, Completion]]:
+        """Yields each prompt's index and whole reply, as it ends. The options are `stream`'s."""
+        if isinstance(prompts, str) or not len(prompts):
+            raise InputError("give a list of one or more prompts")
+        encoded, limits = zip(
+            *(self._request(each, chat, max_tokens) for each in prompts), strict=True
+        )
+        stops = frozenset() if ignore_stop else self.stop_tokens
+        replies = self._replies(encoded, limits, self.gate(gate), Sampling(**sampling), stops)
+        return ((i, self._completion(encoded[i], steps, stops).finish()) for i, steps in replies)
 
     @overload
     def generate(self, prompt: str | Messages, **options: Any) -> str: ...
     @overload
     def generate(self, prompt: TokenIds, **options: Any) -> list[int]: ...
-    def generate(self, prompt: Prompt, **options: Any) -> str | list[int]:
-        """A whole reply: text for text or messages, ids for ids. `stream` has the options."""
-        completion = self.stream(prompt, **options).finish()
-        is_text = isinstance(prompt, str) or _is_messages(prompt)
-        return completion.text if is_text else completion.token_ids
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Any]: ...
+    def generate(self, prompt: Any, **options: Any) -> Any:
+        """A whole reply: text for text or messages, ids for ids, and a list for a list of those.
+
+        `stream` has the options.
+        """
+
+        def reply(prompt: Prompt, completion: Completion) -> str | list[int]:
+            is_text = isinstance(prompt, str) or _is_messages(prompt)
+            return completion.text if is_text else completion.token_ids
+
+        if isinstance(prompt, list | tuple) and prompt and all(map(_is_prompt, prompt)):
+            finished = dict(self.complete(prompt, **options))
+            return [reply(each, finished[index]) for index, each in enumerate(prompt)]
+        return reply(prompt, self.stream(prompt, **options).finish())
+
+    def _request(self, prompt: Prompt, chat: bool, max_tokens: int) -> tuple[np.ndarray, int]:
+        """The prompt's ids, and the most tokens that can follow them."""
+        if max_tokens < 1:
+            raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
+        ids = self.encode(prompt, chat=chat)
+        if len(ids) == self.architecture.context:
+            raise InputError(f"the prompt fills the model's context of {len(ids)} tokens")
+        return ids, min(max_tokens, self.architecture.context - len(ids))
+
+    def _completion(
+        self, ids: np.ndarray, steps: Iterator[Step], stops: Collection[int]
+    ) -> Completion:
+        decode = self.tokenizer.decoder(ids.tolist()) if self.has_tokenizer else lambda _: ""
+        return Completion(steps, stops, decode)
+
+    def _replies(
+        self,
+        prompts: Sequence[np.ndarray],
+        limits: Sequence[int],
+        gate: Gate,
+        sampling: Sampling,
+        stops: Collection[int],
+    ) -> Iterator[tuple[int, Iterator[Step]]]:
+        for index, (ids, limit) in enumerate(zip(prompts, limits, strict=True)):
+            yield index, self.new_context(gate).generate(ids, limit, sampling, stops)
 
 
 def checked_windows(
@@ -236,3 +288,7 @@ def checked_windows(
 
 def _is_messages(prompt: Prompt) -> bool:
     return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, Sequence) or np.ndim(value) == 1

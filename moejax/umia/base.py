@@ -90,6 +90,13 @@ class Gate(Parameters):
         """Returns SKIP, BASE or REFINE for each expert, or a mask of the ones to refine."""
         raise NotImplementedError
 
+    def least_norms(self, candidates: Candidates) -> Float[Array, "T K"] | None:
+        """If the rule is to refine each expert whose own norm reaches a bound: those bounds.
+
+        On a mesh they travel with the token, which saves an exchange.
+        """
+        return None
+
 
 class Function(Gate):
     """Makes a gate of a plain function of `Candidates`, or of `Candidates` and a level."""

@@ -7,6 +7,7 @@ Factors multiply, and a larger one refines fewer experts.
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
@@ -98,6 +99,18 @@ class Impact(Threshold):
         stream = jnp.maximum(candidates.stream_norm[:, None], 1e-30)
         return candidates.weights * gains * candidates.activation_norms / stream
 
+    def least_norms(self, candidates: Candidates) -> Float[Array, "T K"] | None:
+        def factor(norms: Array) -> Array:
+            return _factor(self.modulators, candidates.replace(activation_norms=norms))
+
+        ones = jnp.ones(candidates.weights.shape)
+        traced = jax.make_jaxpr(factor)(ones).jaxpr
+        reads_norms = any(each is traced.invars[0] for step in traced.eqns for each in step.invars)
+        if type(self) is not Impact or reads_norms:
+            return None
+        for_one = self.scores(candidates.replace(activation_norms=ones))
+        return jnp.where(jnp.asarray(self.level) > 0, self.level / for_one, 0)
+
 
 class Averaged(Gate):
     """The paper's rule for batches: `gate` sees each rank's weight averaged over the tokens.
@@ -131,5 +144,6 @@ class Averaged(Gate):
         earlier = (sequence[:, None] == sequence[None]) & (position[:, None] > position[None])
         step = jnp.where(decoding, jnp.sum(earlier & decoding[None], axis=1), -1)
         together = (step[:, None] == step[None]) & (sequence >= 0)[None]
-        means = together @ candidates.weights / jnp.maximum(together.sum(1, keepdims=True), 1)
+        sums = jnp.matmul(together, candidates.weights, precision="highest")
+        means = sums / jnp.maximum(together.sum(1, keepdims=True), 1)
         return self.gate(candidates.replace(weights=means))

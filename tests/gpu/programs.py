@@ -1,6 +1,7 @@
 """Whole models at real shapes, as engines with no weights."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from host_ffi import Host
 from host_ffi.exchange import Link
 from kernels_pallas.kernels import Kernels
+from moejax.distributed import job
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.backend import ExpertPool
 from moejax.models.batch import Batch, Cache
@@ -20,7 +22,12 @@ from moejax.runtime.hybrid.backend import HybridBackend
 from moejax.runtime.hybrid.block_table import blocks_for
 from moejax.runtime.hybrid.engine import HybridEngine
 from moejax.runtime.hybrid.memory import page_shape, plan_memory
-from moejax.runtime.hybrid.weights import DIVIDED, WHOLE, arrange, partitioning
+from moejax.runtime.hybrid.weights import AXIS, DIVIDED, WHOLE, arrange, partitioning, words_shape
+from moejax.runtime.parallel import weights as parallel
+from moejax.runtime.parallel.engine import ParallelEngine
+from moejax.runtime.parallel.loading import parallel_backend, parallel_params
+from moejax.runtime.parallel.placements import Placements
+from moejax.runtime.parallel.program import CACHE
 from moejax.runtime.sampling import Sampling
 from moejax.store.manifest import stored_layouts
 
@@ -48,23 +55,26 @@ DEEPSEEK = Architecture(
 PAGES = 64
 
 
+def unloaded(architecture, layouts):
+    dense = {}
+    for name, stack in architecture.stacks.items():
+        if stack.kind == "dense":
+            shape = stack.count, layouts[name].tiles, layouts[name].tile_bytes
+            dense[name] = Packed(np.empty(shape, np.uint8), layouts[name])  # Never touched.
+        elif stack.kind == "float":
+            dense[name] = jax.ShapeDtypeStruct((stack.count, *stack.shape), jnp.float32)
+    names = layouts.keys() & {field.name for field in dataclasses.fields(ExpertPool)}
+    stacks = {name: Mapped(np.ones(1, np.int32), layouts[name], None) for name in names}
+    return dense, ExpertPool(**stacks)
+
+
 class Programs:
     def __init__(self, architecture, settings, mesh, capability):
         layouts = stored_layouts(architecture, load_recipe(settings.recipe))
         self.plan = plan = plan_memory(architecture, layouts, settings, math.inf)
         kernels, link = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
         backend = HybridBackend(kernels, link, mesh, plan.long_prompt, settings.misses == "fetch")
-        dense = {
-            name: Packed(None, layouts[name])
-            if stack.kind == "dense"
-            else jax.ShapeDtypeStruct((stack.count, *stack.shape), jnp.float32)
-            for name, stack in architecture.stacks.items()
-            if stack.kind != "expert"
-        }
-        names = layouts.keys() & {field.name for field in dataclasses.fields(ExpertPool)}
-        pool = ExpertPool(
-            **{name: Mapped(np.ones(1, np.int32), layouts[name], None) for name in names}
-        )
+        dense, pool = unloaded(architecture, layouts)
         self._mesh, arranged = mesh, arrange(architecture, dense, pool, plan)
         self.params = jax.tree.map(self._described, arranged, partitioning(arranged))
         self.engine = HybridEngine(backend, self.params, plan)
@@ -83,6 +93,16 @@ class Programs:
         rest = [logits, gate, Sampling().arrays(), np.zeros(2, np.int32), np.int32(1)]
         return self.engine.decode, self.params, self.cache, *self._whole(rest)
 
+    def refill(self):
+        pool = self.params.layers.mixture.pool
+        handles = {name: pool.stacks[name].handle for name in pool.held}
+        return (
+            self.engine._refill,
+            pool.held,
+            handles,
+            self._whole(np.zeros(self.plan.slots, np.int32)),
+        )
+
     def _described(self, leaf, spec):
         return jax.ShapeDtypeStruct(
             leaf.shape, leaf.dtype, sharding=jax.NamedSharding(self._mesh, spec)
@@ -90,3 +110,36 @@ class Programs:
 
     def _whole(self, tree):
         return jax.tree.map(lambda leaf: self._described(jnp.asarray(leaf), WHOLE), tree)
+
+
+class ParallelPrograms(Programs):
+    def __init__(self, architecture, settings, mesh, capability):
+        self._mesh = mesh = jax.sharding.Mesh(mesh.devices, (job.AXIS,))
+        layouts, planner = (
+            stored_layouts(architecture, load_recipe("default")),
+            settings.planner(architecture, mesh.size, 1),
+        )
+        kernels, link = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
+        local = HybridBackend(kernels, link, jax.sharding.Mesh(mesh.devices[:1], (AXIS,)))
+        backend = parallel_backend(local, planner, settings.overlap)
+        params = parallel_params(backend, architecture, *unloaded(architecture, layouts), planner)
+        count, mixture = planner.placement.resident.size, params.layers.mixture
+        mixture.pool = dataclasses.replace(
+            mixture.pool,
+            held={
+                name: jax.ShapeDtypeStruct(words_shape(layouts[name], count), jnp.uint32)
+                for name in parallel.BASE_STACKS
+            },
+            slot=np.zeros((mesh.size * architecture.depth, architecture.experts.count), np.int32),
+        )
+        self.params = jax.tree.map(self._described, params, parallel.partitioning(params))
+        self.engine = ParallelEngine(backend, mesh, self.params, Placements(planner), None)
+        heads = architecture.depth, architecture.attention.kv_heads
+        pages = jax.ShapeDtypeStruct((*heads, PAGES, *page_shape(architecture)), jnp.float16)
+        rest = self._whole([np.zeros(shape, np.int32) for shape in [(16, 4), (16,), ()]])
+        self.cache = Cache(self._described(pages, CACHE.pages), *rest)
+
+    def decode(self, gate):
+        step = functools.partial(self.engine.sampled_step, most=16 // self._mesh.size)
+        rest = [Batch(*[np.zeros(16, np.int32)] * 5), gate, Sampling().arrays()]
+        return jax.jit(step, donate_argnums=1), self.params, self.cache, *self._whole(rest)

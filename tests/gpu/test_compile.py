@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from programs import DEEPSEEK, GRANITE, Programs
+from programs import DEEPSEEK, GRANITE, ParallelPrograms, Programs
 from targets import GPUS, compile_for, gpu_mesh, spilled_bytes
 
 import moejax
@@ -15,7 +15,8 @@ from kernels_pallas.kernels import Kernels
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Layout
 from moejax.runtime.hybrid.block_table import blocks_for
-from moejax.runtime.hybrid.weights import tiling, words_shape
+from moejax.runtime.hybrid.weights import words_shape
+from moejax.runtime.parallel.loading import Parallel
 
 every_gpu = pytest.mark.parametrize("capability", GPUS)
 
@@ -45,7 +46,7 @@ def test_every_format(capability):
 
     def multiply(stacks, matrices, x):
         return [
-            kernels.multiply(tiling(layout), stack, matrices[:tokens], x[:tokens], distinct=1)
+            kernels.multiply(layout.tiling, stack, matrices[:tokens], x[:tokens], distinct=1)
             for layout, stack in zip(layouts, stacks, strict=True)
             for tokens in (1, 70)
         ]
@@ -83,6 +84,15 @@ def layer_schedule(text):
     return [re.search(r'moejax_(\w+)"|\bname = "(\w+)"', line).group(1, 2) for line in calls]
 
 
+def assert_nothing_large_is_copied(text):
+    # Weights are the only large arrays of uint32, and the cache the only one of float16.
+    for shape, source in re.findall(
+        r"= (?:u32|f16)\[([\d,]+)\]\S* (?:copy|transpose)\((\S+)", text
+    ):
+        assert math.prod(map(int, shape.split(","))) < 2**23 or source.startswith("%broadcast")
+    assert not re.search(r"= (u32\[\d+,\d+,\d{3,}|f16\[\d+,\d+,\d+,2,128)\S* dynamic-slice", text)
+
+
 def check_program(programs, compiled, capability):
     """Returns the order of a layer's exchanges and products, from its router on."""
     text = compiled.executable.as_text()
@@ -92,12 +102,7 @@ def check_program(programs, compiled, capability):
         re.match(r"moejax_|__gpu\$xla.gpu.triton|__cublas|xla.gpu.ext.cub", t) for t in targets
     )
 
-    # Weights are the only large arrays of uint32, and the cache the only one of float16.
-    for shape, source in re.findall(
-        r"= (?:u32|f16)\[([\d,]+)\]\S* (?:copy|transpose)\((\S+)", text
-    ):
-        assert math.prod(map(int, shape.split(","))) < 2**23 or source.startswith("%broadcast")
-    assert not re.search(r"= (u32\[\d+,\d+,\d{3,}|f16\[\d+,\d+,\d+,2,128)\S* dynamic-slice", text)
+    assert_nothing_large_is_copied(text)
     memory, pages = compiled.executable.memory_analysis(), programs.cache.pages
     assert memory.alias_size_in_bytes >= pages.size * 2 / programs.plan.division.devices
     assert memory.temp_size_in_bytes <= programs.plan.working_bytes
@@ -132,5 +137,31 @@ def test_a_long_prompt_streams_on_two_gpus():
     programs = Programs(DEEPSEEK, settings, mesh, 80)
     compiled = compile_for(mesh, *programs.prefill(moejax.Top(2), 4096))
     order = check_program(programs, compiled, 80)
-    assert sorted(order[:4]) == ["finish", "finish", "start", "start"]
-    assert order[4:] == ["multiply"] * 6
+    assert order[:-6].count("start") == 2 and order[-6:] == ["multiply"] * 6
+
+
+def test_fetching_misses_and_refilling_slots():
+    mesh, settings = gpu_mesh(89), moejax.Hybrid(baseline="apex-g", device_memory="50%")
+    programs = Programs(GRANITE, settings, mesh, 89)
+    order = check_program(programs, compile_for(mesh, *programs.decode(moejax.Top(2))), 89)
+    assert order.count("start") == order.count("finish") == 4 and "submit" not in order
+    refill = compile_for(mesh, *programs.refill()).executable
+    assert_nothing_large_is_copied(refill.as_text())
+    assert refill.memory_analysis().temp_size_in_bytes < 2**20
+
+
+def test_expert_parallelism_on_four_gpus():
+    mesh = gpu_mesh(90, devices=4)
+    programs = ParallelPrograms(DEEPSEEK, Parallel(overlap=True), mesh, 90)
+    compiled = compile_for(programs._mesh, *programs.decode(moejax.Top(2)))
+    text = compiled.executable.as_text()
+    assert_no_spills(compiled, 90, "attend", "multiply_grouped")
+    assert_nothing_large_is_copied(text)
+    assert "callback" not in text
+    # A group's body waits for its slots and starts the next copy, and only then runs its layers.
+    [group] = [part for part in text.split("\n}\n") if "moejax_finish_fetch" in part]
+    steps = re.findall(r'"moejax_(start|finish)_fetch"| (while)\(', group)
+    assert [max(step) for step in steps][-1] == "while" and len(steps) == 5
+    [layer] = [part for part in text.split("\n}\n") if "moejax_wait" in part]
+    during = re.findall(r" all-to-all-start\((.*?) all-to-all-done\(", layer, re.DOTALL)
+    assert len(during) == 4 and any('"multiply_grouped"' in each for each in during)

@@ -17,7 +17,7 @@ struct DriverCall {
 
 struct CudaDriver {
   using Handle = void*;  // Of a context, stream, module or function.
-  static constexpr unsigned kPortableAndMapped = 0x01 | 0x02, kNonBlocking = 0x01;
+  static constexpr unsigned kMapped = 0x02, kNonBlocking = 0x01;
   static constexpr int kRelaxedCapture = 2;
 
   DriverCall<int*> version{"cuDriverGetVersion"};

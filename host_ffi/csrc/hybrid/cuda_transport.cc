@@ -63,7 +63,7 @@ class CudaTransport final : public Transport {
     const Scope scope(context_);
     void* host;
     uint64_t device;
-    driver_.allocate_pinned(&host, bytes, CudaDriver::kPortableAndMapped);
+    driver_.allocate_pinned(&host, bytes, CudaDriver::kMapped);
     driver_.device_address(&device, host, 0);
     return {static_cast<std::byte*>(host), device};
   }

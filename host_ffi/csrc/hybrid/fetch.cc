@@ -72,9 +72,11 @@ void start_fetch(Lane& lane, std::vector<int32_t> request, std::span<std::byte> 
     const std::lock_guard lock(pending().mutex);
     pending().by_buffer[buffer.data()] = fetch;
   }
-  if (lane.stalled_fetches) {
+  const bool empty =
+      std::all_of(request.begin() + 2, request.end(), [](int index) { return index < 0; });
+  if (empty || lane.stalled_fetches) {
     fetch->ended = true;
-    return fetch->outcome.set_value(kStalled);
+    return fetch->outcome.set_value(empty ? kDone : kStalled);
   }
   std::thread([&lane, fetch, request = std::move(request), buffer, matrix_bytes] {
     Status status = kDone;

@@ -20,7 +20,7 @@ from moejax.resplit.formats import Layout
 from moejax.runtime.cpu import Mapped
 from moejax.runtime.hybrid.experts import ExpertLayer, start_streaming
 from moejax.runtime.hybrid.memory import Division, page_shape
-from moejax.runtime.hybrid.weights import AXIS, DIVIDED, tiling
+from moejax.runtime.hybrid.weights import AXIS, DIVIDED
 from moejax.runtime.reference import ReferenceBackend
 
 _LARGEST_FLOAT16 = 65504
@@ -49,7 +49,7 @@ class HybridBackend:
         return jnp.zeros(shape, jnp.float16, device=NamedSharding(self.mesh, DIVIDED))
 
     def embed(self, table: Any, ids: Array) -> Array:
-        rows = self.kernels.rows(tiling(table.layout), table.data, ids)
+        rows = self.kernels.rows(table.layout.tiling, table.data, ids)
         return jnp.where(((ids >= 0) & (ids < table.layout.rows))[:, None], rows, jnp.nan)
 
     def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
@@ -60,7 +60,7 @@ class HybridBackend:
             return self.kernels.multiply_floats(weights, jnp.int32(index), x)
         own = index if weights.first is None else index - weights.first[0]
         matrices = jnp.full((len(x), 1), own, jnp.int32)
-        layout = tiling(weights.layout)
+        layout = weights.layout.tiling
         return self.kernels.multiply(layout, weights.data, matrices, x, distinct=1)[:, 0]
 
     def attend(

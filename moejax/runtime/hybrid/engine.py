@@ -20,7 +20,7 @@ from moejax.runtime.hybrid.backend import HybridBackend
 from moejax.runtime.hybrid.memory import MemoryPlan, cache_bytes, size
 from moejax.runtime.hybrid.residency import PRIOR_TOKENS, add_uses, choose_slots
 from moejax.runtime.hybrid.stages import take_turns
-from moejax.runtime.hybrid.weights import DIVIDED, WHOLE, HybridPool, partitioning
+from moejax.runtime.hybrid.weights import DIVIDED, WHOLE, HybridPool, fill, partitioning
 from moejax.umia.base import Gate
 
 _CACHE: Any = Cache(DIVIDED, WHOLE, WHOLE, WHOLE)  # type: ignore[arg-type]
@@ -44,8 +44,9 @@ class HybridEngine(Engine):
         self._uses = np.zeros(self._slot.shape) if usage is None else usage * PRIOR_TOKENS
         self._lock = threading.Lock()
         self._lent: Callable[[], Decoder | None] = lambda: None
-        fill = self._on_devices(self._fill, (DIVIDED, WHOLE, DIVIDED), DIVIDED)
-        self._refill = jax.jit(fill, donate_argnums=0)
+        patient = functools.partial(fill, dataclasses.replace(backend.link, deadline=MAX_DEADLINE))
+        refill = self._on_devices(patient, (DIVIDED, WHOLE, DIVIDED), DIVIDED)
+        self._refill = jax.jit(refill, donate_argnums=0)
 
     @property
     def params(self) -> Decoder:
@@ -135,14 +136,6 @@ class HybridEngine(Engine):
         placed = jax.device_put(slot, self._pool.slot.sharding)
         pool: HybridPool = dataclasses.replace(self._pool, slot=placed)
         self._slot, self._params.layers.mixture.pool = slot, pool
-
-    def _fill(self, held: dict[str, Array], handles: dict[str, Array], matrices: Array) -> Any:
-        link, statuses = dataclasses.replace(self.backend.link, deadline=MAX_DEADLINE), []
-        for name, buffer in held.items():
-            started, _ = link.start_fetch(buffer, handles[name], 0, matrices, matrices)
-            held[name], status = link.finish_fetch(started, matrices)
-            statuses.append(status[None])
-        return held, statuses
 
     def _on_devices(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
         if self.backend.mesh.size == 1:

@@ -7,25 +7,39 @@ The device finishes a choice if it has every matrix that the choice needs: in it
 layer ahead, or fetched on demand. The host finishes the rest.
 """
 
+from typing import Protocol
+
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from host_ffi.exchange import Buffer, Job, Link, Pending
-from kernels_pallas.kernels import Kernels
+from kernels_pallas.layout import Tiling
 from moejax.models.backend import Choices, ExpertResult, ExpertTask, Index
 from moejax.models.layers import swiglu
-from moejax.runtime.hybrid.weights import HybridPool, tiling, words_shape
+from moejax.runtime.hybrid.weights import HybridPool, words_shape
 from moejax.umia.base import BASE, REFINE, SKIP
 
 Mask = Bool[Array, "T K"]
 Staging = dict[str, Buffer]  # For each stack, two layers' experts: even layers, then odd ones.
 
 
+class Multiplier(Protocol):
+    def multiply(
+        self, tiling: Tiling, stack: Buffer, matrices: Array, x: Array, *, distinct: int
+    ) -> Array:
+        """See `Kernels.multiply`."""
+
+
 class ExpertLayer:
     """Traces one layer. `status` collects how its exchanges and fetches ended."""
 
     def __init__(
-        self, kernels: Kernels, link: Link, pool: HybridPool, choices: Choices, fetch_misses: bool
+        self,
+        kernels: Multiplier,
+        link: Link,
+        pool: HybridPool,
+        choices: Choices,
+        fetch_misses: bool,
     ) -> None:
         self._kernels, self._link, self._pool, self._choices = kernels, link, pool, choices
         self._locations, self._fetch_misses = choices.location[choices.layer], fetch_misses
@@ -38,6 +52,10 @@ class ExpertLayer:
         self._uses_host = bool(_lacking(pool)) and not fetch_misses
         self.status = jnp.int32(0)
 
+    def add_source(self, name: str, buffer: Buffer, places: Int[Array, "T K"]) -> None:
+        """Matrices of one stack, for the choices that have none on the device yet."""
+        self._sources[name].append((buffer, jnp.where(self._has(name), -1, places)))
+
     def stream(self, staging: Staging, x: Array) -> tuple[Staging, Array]:
         """Waits for this layer's weights, and starts to fetch the next one's before `x` is used."""
         self._uses_host = self._fetch_misses = False
@@ -48,7 +66,7 @@ class ExpertLayer:
         staging, x = _fetch_layer(self._link, self._pool, location, staging, layer + 1, x)
         places = layer % 2 * len(self._locations) + self._choices.experts
         for name, buffer in staging.items():
-            self._sources[name].append((buffer, jnp.where(self._has(name), -1, places)))
+            self.add_source(name, buffer, places)
         return staging, x
 
     def run(self, task: ExpertTask) -> ExpertResult:
@@ -121,7 +139,7 @@ class ExpertLayer:
                 min(len(self._locations), len(buffer)),
             )
             products += self._kernels.multiply(
-                tiling(layout), buffer, matrices, x, distinct=distinct
+                layout.tiling, buffer, matrices, x, distinct=distinct
             )
         return products
 

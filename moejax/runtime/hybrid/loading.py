@@ -48,7 +48,7 @@ def prepare(
             " JAX, which is slow; ask for the device gpu to learn what is missing",
             stacklevel=4,
         )
-    plan = plan_memory(architecture, layouts, settings, min(map(_free_bytes, devices)))
+    plan = plan_memory(architecture, layouts, settings, min(map(free_bytes, devices)))
     mode = settings.kernels or ("twin" if on_cpu else "pallas")
     backend = HybridBackend(
         Kernels(mode, blocks_for(capability(devices[0]))),
@@ -74,6 +74,6 @@ def start_engine(
     return engine
 
 
-def _free_bytes(device: jax.Device) -> float:
+def free_bytes(device: jax.Device) -> float:
     stats = device.memory_stats() or {}
     return stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)

@@ -11,6 +11,8 @@ from moejax.resplit.formats import Layout
 from moejax.runtime.engine import CHUNKS, capacity_for
 from moejax.runtime.hybrid.settings import LONG_PROMPT, Hybrid
 
+_DEFAULT_SHARE = 0.95  # Of what is free, which is seldom in one piece.
+
 
 @dataclasses.dataclass(frozen=True)
 class Division:
@@ -92,7 +94,7 @@ def plan_memory(
             f"the budget is {size(asked)}, but JAX has only {size(available)} free;"
             " XLA_CLIENT_MEM_FRACTION sets its share of a GPU"
         )
-    budget = available if asked is None else asked
+    budget = _DEFAULT_SHARE * available if asked is None else asked
 
     dense = sum(
         division.most(stack) * layouts[name].nbytes
@@ -143,7 +145,7 @@ def plan_memory(
     if plan.spare_bytes < 0:
         raise InputError(
             f"a device needs {size(plan.device_bytes, up=True)}, but"
-            f" {'JAX has only' if asked is None else 'the budget is'} {size(budget)}: dense weights"
+            f" the{' default' * (asked is None)} budget is {size(budget)}: dense weights"
             f" take {size(dense)}, a cache of {pages * PAGE} tokens {size(cache)}, working memory"
             f" {size(plan.working_bytes)} and experts {size(plan.expert_bytes)}"
         )

@@ -10,6 +10,7 @@ import jax
 from host_ffi.exchange import MAX_DEADLINE, driver_problem
 from kernels_pallas.kernels import Mode
 from moejax.errors import InputError
+from moejax.runtime.cpu import host_devices
 
 LONG_PROMPT = 2048
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
@@ -85,7 +86,7 @@ class Hybrid:
         platform = self.device or ("gpu" if needs_gpu else jax.default_backend())
         if needs_gpu and platform != "gpu":
             raise InputError("Pallas kernels compile only for a GPU; interpret them on a CPU")
-        found = _gpus() if platform == "gpu" else jax.local_devices(backend="cpu")
+        found = _gpus() if platform == "gpu" else host_devices()
         if len(found) < self.devices:
             hint = "; JAX_NUM_CPU_DEVICES makes more" * (platform != "gpu")
             raise InputError(
@@ -102,7 +103,7 @@ def _one_of(name: str, value: object, choices: Collection[str]) -> str:
 
 def _gpus() -> list[jax.Device]:
     if problem := driver_problem():
-        raise InputError(f"a GPU was asked for, but {problem}")
+        raise InputError(f"a GPU was asked for, but {problem}; the cpu backend needs none")
     try:
         gpus = jax.local_devices(backend="cuda")
     except RuntimeError:
@@ -112,7 +113,8 @@ def _gpus() -> list[jax.Device]:
         ) from None
     if capability(gpus[0]) < 80:
         raise InputError(
-            f"the {gpus[0].device_kind} is too old: the kernels need compute capability 8.0"
+            f"the {gpus[0].device_kind} is too old: the kernels need compute capability 8.0;"
+            " use the cpu backend"
         )
     return gpus
 

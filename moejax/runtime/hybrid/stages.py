@@ -35,16 +35,20 @@ def take_turns(division: Division, layer: RunLayer, runs: list[Run], state: Stat
         )
 
     def turn(stage: Array, progress: Progress) -> Progress:
-        mine = jax.lax.axis_index(AXIS) == stage
+        (stream, cache), routing = progress
+        # The stream moves before the turn, not after: XLA ends the process if a collective's first
+        # call is kept waiting for long.
+        stream = jax.lax.psum(jnp.where(me == jnp.maximum(stage - 1, 0), stream, 0), AXIS)
+        progress = (stream, cache), routing
         for run in runs:
             first, end = (
                 jnp.clip(each * division.layers - run.first, 0, run.length).astype(jnp.int32)
-                for each in (stage, stage + mine)
+                for each in (stage, stage + (me == stage))
             )
             progress = jax.lax.fori_loop(first, end, functools.partial(advance, run), progress)
-        (stream, cache), routing = progress
-        return (jax.lax.psum(jnp.where(mine, stream, 0), AXIS), cache), routing
+        return progress
 
-    (stream, cache), routing = jax.lax.fori_loop(0, division.devices, turn, (state, blank))
+    me = jax.lax.axis_index(AXIS)
+    (stream, cache), routing = jax.lax.fori_loop(0, division.devices + 1, turn, (state, blank))
     cache = dataclasses.replace(cache, status=jax.lax.pmax(cache.status, AXIS))
     return (stream, cache), jax.lax.psum(routing, AXIS)

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int, UInt32
 
-from kernels_pallas.layout import Tiling
+from host_ffi.exchange import Link
 from moejax.models.architecture import Architecture
 from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
@@ -19,10 +19,6 @@ from moejax.runtime.hybrid.memory import MemoryPlan, held_stacks
 
 AXIS = "stage"
 DIVIDED, WHOLE = jax.P(AXIS), jax.P()
-
-
-def tiling(layout: Layout) -> Tiling:
-    return Tiling.described_by(layout.describe())
 
 
 def words_shape(layout: Layout, count: int) -> tuple[int, int, int]:
@@ -108,6 +104,18 @@ def place(arranged: Decoder, mesh: Mesh) -> Decoder:
         return jax.device_put(leaf, sharding)
 
     return jax.tree.map(make, arranged, partitioning(arranged))
+
+
+def fill(
+    link: Link, held: dict[str, Array], handles: dict[str, Array], matrices: Int[Array, " slots"]
+) -> tuple[dict[str, Array], list[Int[Array, " 1"]]]:
+    """Copies each matrix of the pool, unless it is -1, to its slot. Also returns the statuses."""
+    filled, statuses = {}, []
+    for name, buffer in held.items():
+        started = link.start_fetch(buffer, handles[name], 0, matrices, matrices)
+        filled[name], status = link.finish_fetch(*started)
+        statuses.append(status[None])
+    return filled, statuses
 
 
 class _Blocks:

@@ -1,0 +1,171 @@
+"""This process's place in a job, and what the job's processes tell each other outside programs."""
+
+import ctypes
+import dataclasses
+import functools
+import itertools
+import json
+import os
+import socket
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src import distributed, xla_bridge
+from jax._src.lib import _jax
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from moejax.distributed.launch import (
+    COORDINATOR,
+    NODE,
+    PROCESS,
+    PROCESSES,
+    TIMEOUT,
+    checked_timeout,
+)
+from moejax.distributed.watchdog import Watchdog, abandon
+from moejax.errors import InputError
+
+AXIS = "experts"
+_SCHEDULED = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    nodes: int = 1
+    neighbours: int = 1  # Processes on this machine, this one included.
+    watchdog: Watchdog = dataclasses.field(default_factory=Watchdog)
+
+
+_job = Job()
+_exchanges = itertools.count()
+
+
+def current() -> Job:
+    return _job
+
+
+def init(
+    coordinator: str | None = None,
+    processes: int | None = None,
+    process: int | None = None,
+    *,
+    timeout: float | None = None,
+) -> Mesh:
+    """Joins the job, and returns a mesh of all its devices. Call it before JAX computes anything.
+
+    Under `moejax launch`, SLURM or Open MPI it needs no arguments, and alone it is a job of one
+    process. `coordinator` is process 0's host:port. The job ends when a process has waited
+    `timeout` seconds for another.
+    """
+    global _job
+    settings = os.environ
+    if coordinator is None and COORDINATOR in settings:
+        coordinator, processes, process = (
+            settings[COORDINATOR],
+            int(settings[PROCESSES]),
+            int(settings[PROCESS]),
+        )
+    timeout = checked_timeout(float(settings.get(TIMEOUT, 300)) if timeout is None else timeout)
+    scheduled = any(int(settings.get(name, 1)) > 1 for name in _SCHEDULED)
+    if (coordinator or scheduled) and not jax.distributed.is_initialized():
+        _join(coordinator, processes, process, timeout, scheduled)
+    if jax.process_count() > 1 and not _job.watchdog.is_running:
+        watchdog = Watchdog()
+        watchdog.start(
+            distributed.global_state.client, jax.process_index(), jax.process_count(), timeout
+        )
+        sys.excepthook = _end_at_once
+        _job = Job(watchdog=watchdog)
+        machine = socket.gethostname()
+        machines, nodes = zip(*gather([machine, settings.get(NODE, machine)]), strict=True)
+        _job = Job(len(set(nodes)), machines.count(machine), watchdog)
+        if _job.neighbours > 1:
+            # Placing the pool on NUMA nodes would give each process a copy; a mapping is shared.
+            os.environ.setdefault("MOEJAX_NODES", "0")
+        _connect()
+    return Mesh(np.array(jax.devices()), (AXIS,))
+
+
+def _join(
+    coordinator: str | None,
+    processes: int | None,
+    process: int | None,
+    timeout: float,
+    scheduled: bool,
+) -> None:
+    if coordinator is not None and not coordinator.rpartition(":")[2].isdecimal():
+        raise InputError(
+            f"the coordinator is a host and a port, as in node0:1234, not {coordinator}"
+        )
+    if not scheduled and (processes is None or process is None or not 0 <= process < processes):
+        raise InputError("with a coordinator, give the number of processes and this one's, from 0")
+    if xla_bridge.backends_are_initialized():
+        raise InputError("join the job before JAX computes anything")
+    loopback = coordinator is not None and coordinator.startswith("127.0.0.1:")
+    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    jax.distributed.initialize(
+        coordinator,
+        processes,
+        process,
+        local_device_ids=process if loopback else None,
+        initialization_timeout=max(60, int(timeout)),
+        heartbeat_timeout_seconds=int(timeout) + 30,  # Later than the watchdog, which says more.
+        shutdown_timeout_seconds=int(timeout),
+        coordinator_bind_address=coordinator if loopback else None,
+    )
+    if loopback:  # Gloo would listen at the address of the machine's name.
+        client = distributed.global_state.client
+        collectives = _jax.make_gloo_tcp_collectives(client, hostname="127.0.0.1")
+        factory = functools.partial(xla_bridge.make_cpu_client, collectives)
+        xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def _connect() -> None:
+    """Runs a first collective. Gloo greets on standard output then, where results belong."""
+    sys.stdout.flush()
+    results = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere, _job.watchdog.waiting():
+            os.dup2(nowhere.fileno(), 1)
+            multihost_utils.sync_global_devices("moejax")
+            ctypes.CDLL(None).fflush(None)
+    finally:
+        os.dup2(results, 1)
+        os.close(results)
+
+
+def _end_at_once(
+    kind: type[BaseException], error: BaseException, trace: TracebackType | None
+) -> None:
+    sys.__excepthook__(kind, error, trace)
+    abandon(130 if kind is KeyboardInterrupt else 1)
+
+
+def gather(value: Any) -> list[Any]:
+    """Every process's value, which is small and plain enough for JSON."""
+    if jax.process_count() == 1:
+        return [value]
+    client, key = distributed.global_state.client, f"moejax/gather/{next(_exchanges)}"
+    assert client is not None
+    client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
+    with _job.watchdog.waiting():
+        keys = (f"{key}/{index}" for index in range(jax.process_count()))
+        return [json.loads(client.blocking_key_value_get(each, 2**31 - 1)) for each in keys]
+
+
+def require_agreement(settings: Mapping[str, str]) -> None:
+    """Raises in every process, unless all have the same settings."""
+    first, *others = gather(settings)
+    for index, other in enumerate(others, start=1):
+        for name in first | other:
+            if first.get(name) != other.get(name):
+                raise InputError(
+                    f"processes 0 and {index} differ in their {name}:"
+                    f" {first.get(name)} against {other.get(name)}"
+                )

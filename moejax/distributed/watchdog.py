@@ -1,0 +1,94 @@
+"""Ends a job that waits too long for one of its processes, and says which."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NoReturn
+
+import jax
+
+_BEAT = 0.25  # Seconds.
+_PREFIX = "moejax/beat/"
+
+
+def abandon(status: int) -> NoReturn:
+    """Exits at once. An orderly exit would wait for the other processes."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+class Watchdog:
+    """Each process publishes a pulse, and how many times it has come to wait for the others."""
+
+    def __init__(self) -> None:
+        self.is_running = False
+        self._arrivals, self._deadline = 0, float("inf")
+
+    def start(self, client: Any, process: int, processes: int, timeout: float) -> None:
+        self._client, self._process, self._processes = client, process, processes
+        self._timeout, self.is_running = timeout, True
+        # Apart, because a pulse hangs if the coordinator does.
+        for work in (self._beat, self._watch):
+            threading.Thread(target=work, daemon=True).start()
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Around work that every process must join, in the same order."""
+        if not self.is_running:
+            yield
+            return
+        self._arrivals += 1
+        self._deadline = time.monotonic() + self._timeout
+        try:
+            yield
+        except (jax.errors.JaxRuntimeError, ValueError):
+            # A collective fails as soon as a peer's connection closes.
+            if blame := self._blame(late=False):
+                self._give_up(blame)
+            raise
+        finally:
+            self._deadline = float("inf")
+
+    def _beat(self) -> None:
+        with contextlib.suppress(jax.errors.JaxRuntimeError):  # The job has ended.
+            while True:
+                pulse = f"{self._arrivals} {time.monotonic()}"
+                self._client.key_value_set(f"{_PREFIX}{self._process}", pulse, allow_overwrite=True)
+                time.sleep(_BEAT)
+
+    def _watch(self) -> None:
+        while time.monotonic() < self._deadline:
+            time.sleep(_BEAT)
+        blame = self._blame(late=True) or "every process is in the step, but it has not ended"
+        self._give_up(f"{blame}, after a wait of {self._timeout:g} s")
+
+    def _blame(self, *, late: bool) -> str | None:
+        def pulses() -> list[str]:
+            found = {
+                key.rpartition("/")[2]: v for key, v in self._client.key_value_dir_get(_PREFIX)
+            }
+            return [found.get(str(index), "0") for index in range(self._processes)]
+
+        try:
+            reader = ThreadPoolExecutor(1)
+            before = reader.submit(pulses).result(8 * _BEAT)
+            time.sleep(8 * _BEAT)
+            after = reader.submit(pulses).result(8 * _BEAT)
+        except (TimeoutError, jax.errors.JaxRuntimeError):
+            return "process 0, the coordinator, has died or is stopped"
+        silent = [index for index, pulse in enumerate(after) if pulse == before[index]]
+        behind = [
+            i for i, pulse in enumerate(after) if late and int(pulse.split()[0]) < self._arrivals
+        ]
+        if silent:
+            return f"process {', '.join(map(str, silent))} has died or is stopped"
+        return f"process {', '.join(map(str, behind))} has not joined the step" if behind else None
+
+    def _give_up(self, reason: str) -> NoReturn:
+        print(f"error: {reason} (seen by process {self._process})", file=sys.stderr)
+        abandon(1)

@@ -1,0 +1,1 @@
+"""Expert parallelism (vExpert): sequences and experts divided among the devices of a mesh."""

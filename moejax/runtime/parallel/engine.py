@@ -1,0 +1,160 @@
+"""The engine of a model on a mesh: it runs steps under the plans that their routing leads to."""
+
+import dataclasses
+import functools
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jaxtyping import Array, Float, Int
+
+from moejax.distributed import job
+from moejax.errors import HostError, InputError
+from moejax.models.batch import PAGE, Batch, Cache, Routing
+from moejax.models.decoder import Decoder
+from moejax.runtime.engine import Engine
+from moejax.runtime.parallel import program
+from moejax.runtime.parallel.backend import ParallelBackend
+from moejax.runtime.parallel.placements import Placements
+from moejax.runtime.parallel.residents import Residents
+from moejax.runtime.parallel.weights import everywhere
+from moejax.runtime.sampling import sample
+from moejax.umia.base import SKIP, Gate
+from moejax.vexpert.placement import Placement
+
+
+class ParallelEngine(Engine):
+    """Every process must make the same calls in the same order."""
+
+    def __init__(
+        self,
+        backend: ParallelBackend,
+        mesh: Mesh,
+        params: Decoder,
+        placements: Placements,
+        residents: Residents | None,
+    ) -> None:
+        super().__init__(backend, params)  # type: ignore[arg-type]
+        self.mesh, self.placements, self._residents = mesh, placements, residents
+        self._link, self._plan = backend.link, placements.planner.placement
+        self._turn = threading.Lock()
+        self._forward = functools.partial(program.forward, backend, mesh)
+        self._feed = jax.jit(self._forward, donate_argnums=1)
+        self.sampled_step = jax.jit(
+            self._sampled_step, donate_argnames="cache", static_argnames="most"
+        )
+
+    def forward(
+        self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
+    ) -> tuple[Array, Cache, Routing]:
+        return self._forward(params, cache, batch, gate)[:3]
+
+    def head(self, params: Decoder, hidden: Array) -> Array:
+        return program.by_rows(self.mesh, super().head, params, hidden)
+
+    def logits(self, hidden: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N V"]:
+        with self._turn, job.current().watchdog.waiting():
+            return super().logits(hidden)
+
+    def new_cache(self, sequences: int, capacity: int) -> Cache:
+        """Sequence s lives on device s mod N."""
+        if sequences < 1 or capacity < 1:
+            raise InputError("a cache needs at least one sequence and one position")
+        length, (place, device) = -(-capacity // PAGE), divmod(np.arange(sequences), self.mesh.size)
+        count = (place[-1] + 1) * length
+        one = jax.eval_shape(lambda: self.backend.new_pages(self.architecture, count))
+        shape = (*one.shape[:2], count * self.mesh.size, *one.shape[3:])
+        pages = jnp.zeros(shape, one.dtype, device=NamedSharding(self.mesh, program.CACHE.pages))
+        table = (device * count + place * length)[:, None] + np.arange(length)
+        rest = table.astype(np.int32), np.zeros(sequences, np.int32), np.int32(0)
+        return Cache(pages, *everywhere(rest, self.mesh))
+
+    def run_chunk(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Any, Cache, Routing]:
+        return self._advance(self._feed, cache, jax.device_get(batch), gate)
+
+    def sample_step(
+        self, cache: Cache, batch: Batch, gate: Gate, sampling: dict[str, np.ndarray], most: int
+    ) -> tuple[Int[np.ndarray, " N"], Cache, Routing]:
+        """The token after each of the batch's outputs, or -1 if its logits are not finite."""
+        return self._advance(
+            functools.partial(self.sampled_step, most=most), cache, batch, gate, sampling
+        )
+
+    def check(self, cache: Cache) -> None:
+        if status := int(cache.status):
+            raise HostError(self._link.explain(status))
+
+    def describe(self) -> dict[str, Any]:
+        topology = self.placements.planner.topology
+        shape = {
+            "processes": jax.process_count(),
+            "devices": topology.devices,
+            "nodes": topology.nodes,
+        }
+        return super().describe() | shape | {"slots": topology.slots} | self.placements.summary()
+
+    def _sampled_step(
+        self,
+        params: Decoder,
+        cache: Cache,
+        batch: Batch,
+        gate: Gate,
+        sampling: dict[str, Array],
+        most: int,
+    ) -> tuple[Array, Cache, Routing, program.Report]:
+        def draw(params: Decoder, hidden: Array, positions: Array) -> Array:
+            logits = params.logits(self.backend, hidden)
+            tokens = jax.lax.map(lambda row: sample(row[0], row[1], sampling), (logits, positions))
+            return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
+
+        hidden, cache, routing, report = self._forward(params, cache, batch, gate, most)
+        tokens = program.by_rows(self.mesh, draw, params, hidden, batch.position[batch.outputs] + 1)
+        return tokens, cache, routing, report
+
+    def _advance(self, step: Callable[..., Any], cache: Cache, *arguments: Any) -> Any:
+        with self._turn:
+            self._adopt(self.placements.upcoming())
+            with job.current().watchdog.waiting():
+                outputs, cache, *rest = step(self._params, cache, *arguments)
+                outputs, (routing, report) = jax.device_get((outputs, rest))
+            self.check(cache)
+            for device in np.flatnonzero(report.copy_status):
+                warnings.warn(
+                    f"a copy to the slots of device {device} failed or was late, so its host"
+                    " computed those experts",
+                    stacklevel=2,
+                )
+            self.placements.observe(self._counts(routing), report.loads.T)
+        return outputs, cache, routing
+
+    def _counts(self, routing: Routing) -> Int[np.ndarray, "L E"]:
+        """Of the choices that were sent. A gate that needs norms skips only after that."""
+        live = np.asarray(routing.actions != SKIP)
+        if routing.activation_norms is not None:
+            live = np.asarray(routing.weights.sum(axis=-1, keepdims=True) > 0).repeat(
+                live.shape[-1], -1
+            )
+        count = self.architecture.experts.count
+        return np.stack(
+            [
+                np.bincount(each[own], minlength=count)
+                for each, own in zip(routing.experts, live, strict=True)
+            ]
+        )
+
+    def _adopt(self, plan: Placement) -> None:
+        changes: dict[str, Any] = {}
+        if not all(map(np.array_equal, plan, self._plan)):
+            self._plan, changes["plan"] = plan, everywhere(plan, self.mesh)
+        if self._residents and self._residents.differ_from(plan.resident):
+            self._residents.move(plan.resident)
+            changes |= self._residents.arrays()
+        if changes:
+            self._params = jax.tree.map(lambda leaf: leaf, self._params)
+            mixture = self._params.layers.mixture
+            mixture.pool = dataclasses.replace(mixture.pool, **changes)

@@ -1,0 +1,189 @@
+"""From a store and a mesh to a model whose experts are divided among its devices."""
+
+import dataclasses
+from collections.abc import Collection, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from host_ffi import Host
+from host_ffi.exchange import Link
+from kernels_pallas.kernels import Kernels
+from moejax.distributed import job
+from moejax.errors import InputError
+from moejax.files import digest
+from moejax.models.architecture import Architecture
+from moejax.models.backend import ExpertPool
+from moejax.models.decoder import Decoder
+from moejax.resplit.formats import Packed
+from moejax.runtime.cpu import CpuBackend
+from moejax.runtime.generation import Context, Step
+from moejax.runtime.hybrid import weights as hybrid
+from moejax.runtime.hybrid.backend import HybridBackend
+from moejax.runtime.hybrid.block_table import blocks_for
+from moejax.runtime.hybrid.loading import free_bytes
+from moejax.runtime.hybrid.memory import size
+from moejax.runtime.hybrid.settings import Hybrid, capability
+from moejax.runtime.model import GateLike, Model
+from moejax.runtime.parallel.backend import ParallelBackend
+from moejax.runtime.parallel.batching import ParallelContext, generate_together
+from moejax.runtime.parallel.engine import ParallelEngine
+from moejax.runtime.parallel.placements import Placements
+from moejax.runtime.parallel.residents import Residents
+from moejax.runtime.parallel.weights import BASE_STACKS, ParallelPool, everywhere
+from moejax.runtime.sampling import Sampling
+from moejax.store.split import SplitStore
+from moejax.umia.base import Gate
+from moejax.vexpert.cost import CostModel
+from moejax.vexpert.placement import Topology
+from moejax.vexpert.planner import Planner
+from moejax.vexpert.policies import PolicyFunction
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Parallel:
+    """The keywords that `load` takes with a mesh. docs/clusters.md explains them."""
+
+    policy: str | PolicyFunction = "waterfill"
+    slots: int = 1
+    group: int = 2
+    pool: int | None = None
+    cluster: str | Path | CostModel = "paper"
+    overlap: bool = False
+
+    def planner(self, architecture: Architecture, devices: int, nodes: int) -> Planner:
+        shape = len(architecture.sparse_layers), architecture.experts.count, devices
+        topology = Topology(*shape, self.slots, self.group, self.pool, nodes)
+        cost = self.cluster if isinstance(self.cluster, CostModel) else CostModel.load(self.cluster)
+        return Planner(self.policy, topology, cost, strict=False)
+
+
+class ParallelModel(Model):
+    engine: ParallelEngine
+
+    def new_context(self, gate: GateLike = None) -> Context:
+        return ParallelContext(self.engine, self.gate(gate))
+
+    def _replies(
+        self,
+        prompts: Sequence[np.ndarray],
+        limits: Sequence[int],
+        gate: Gate,
+        sampling: Sampling,
+        stops: Collection[int],
+    ) -> Iterator[tuple[int, Iterator[Step]]]:
+        steps: dict[int, list[Step]] = {}
+        for index, step, last in generate_together(
+            self.engine, prompts, limits, gate, sampling, stops
+        ):
+            steps.setdefault(index, []).append(step)
+            if last:
+                yield index, iter(steps.pop(index))
+
+
+def parallel_backend(
+    local: CpuBackend | HybridBackend, planner: Planner, overlap: bool
+) -> ParallelBackend:
+    sides: Any = (
+        (local, Link(local.host, Hybrid.deadline))
+        if isinstance(local, CpuBackend)
+        else (local.kernels, local.link)
+    )
+    return ParallelBackend(
+        local, sides[0], sides[1], planner.topology.group, planner.late_slots, overlap
+    )
+
+
+def parallel_params(
+    backend: ParallelBackend,
+    architecture: Architecture,
+    dense: dict[str, Any],
+    pool: ExpertPool,
+    planner: Planner,
+) -> Decoder:
+    """In host memory, and without the resident experts."""
+    if isinstance(backend.local, HybridBackend):
+        for name, stack in dense.items():
+            if isinstance(stack, Packed):
+                dense[name] = hybrid.Words(stack.data.view(np.uint32), None, stack.layout)
+    view: dict[str, Any] = {
+        "held": {},
+        "slot": None,
+        "span": None,
+        "pooled": planner.topology.pooled,
+    }
+    return Decoder(
+        architecture,
+        dense,
+        ParallelPool(**vars(pool), **view, complete=False, plan=planner.placement),
+    )
+
+
+def load_parallel(
+    store: SplitStore,
+    identity: str,
+    chosen: CpuBackend | Hybrid,
+    host: Host,
+    mesh: Mesh,
+    settings: Parallel,
+) -> ParallelModel:
+    architecture, layouts = store.architecture, store.manifest.experts
+    mesh = Mesh(mesh.devices.ravel(), (job.AXIS,))
+    planner = settings.planner(architecture, mesh.size, job.current().nodes)
+    policy = getattr(planner.policy, "__qualname__", None) or (
+        repr(planner.policy) if isinstance(settings.policy, str) else type(planner.policy).__name__
+    )
+    job.require_agreement(
+        {name: repr(getattr(settings, name)) for name in ("slots", "group", "pool", "overlap")}
+        | {"version of moejax": metadata.version("moejax"), "store": identity, "policy": policy}
+        | {"backend": type(chosen).__name__, "cost profile": digest(planner.cost)}
+    )
+    if "gate_up_high" in layouts:
+        raise InputError("a store with two separate precisions cannot be divided among devices")
+    local = _hybrid_side(chosen, host, mesh) if isinstance(chosen, Hybrid) else chosen
+    if isinstance(local, CpuBackend) and mesh.devices[0].platform != "cpu":
+        raise InputError("the cpu backend needs a mesh of CPUs: set JAX_PLATFORMS=cpu")
+    backend, dense, resident = (
+        parallel_backend(local, planner, settings.overlap),
+        store.read_dense(),
+        planner.placement.resident,
+    )
+    experts = len(resident) * resident.shape[2] + 2 * planner.topology.buffer
+    needed = experts * sum(layouts[name].nbytes for name in BASE_STACKS) + sum(
+        leaf.nbytes for leaf in jax.tree.leaves(dense)
+    )
+    if needed > (free := min(map(free_bytes, mesh.local_devices))):
+        raise InputError(
+            f"a device's weights take {size(needed)}, but it has {size(free)}; use more devices"
+        )
+
+    pool = store.map_experts(local)
+    params = everywhere(parallel_params(backend, architecture, dense, pool, planner), mesh)
+    residents = Residents(backend.link, pool, mesh, resident.shape, architecture.experts.count)
+    residents.move(resident)
+    params.layers.mixture.pool = dataclasses.replace(
+        params.layers.mixture.pool, **residents.arrays()
+    )
+    return ParallelModel(
+        store.folder,
+        identity,
+        ParallelEngine(backend, mesh, params, Placements(planner), residents),
+    )
+
+
+def _hybrid_side(settings: Hybrid, host: Host, mesh: Mesh) -> HybridBackend:
+    allowed = Hybrid(device=settings.device, kernels=settings.kernels, deadline=settings.deadline)
+    if settings != allowed:
+        raise InputError("on a mesh, the hybrid backend's only settings are kernels and deadline")
+    device = mesh.local_devices[0]
+    if settings.find_devices()[0].platform != device.platform:
+        raise InputError(f"the mesh has {device.platform} devices, not those that were asked for")
+    mode = settings.kernels or ("twin" if device.platform == "cpu" else "pallas")
+    alone = Mesh(np.array([device]), (hybrid.AXIS,))
+    return HybridBackend(
+        Kernels(mode, blocks_for(capability(device))), Link(host, settings.deadline), alone
+    )

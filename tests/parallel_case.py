@@ -1,0 +1,64 @@
+"""What the processes of a test job run: `python parallel_case.py MODE ARGUMENT...`."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import moejax
+from moejax.distributed import job
+
+PROMPTS = [[5, 9, 200, 17, 3, 44, 8, 100, 7], [77], list(range(30, 52))]
+
+
+def restless(state, counts, topology, cost):
+    """Other copies on every step: none, or a device's whole buffer in one layer of a group."""
+    generator = np.random.default_rng(step := state or 0)
+    slots = np.full((topology.layers, topology.devices, topology.buffer), -1)
+    for first in range(0, topology.layers, topology.group):
+        for device in range(topology.devices):
+            layer = min(first + generator.integers(topology.group), topology.layers - 1)
+            foreign = generator.permutation(np.flatnonzero(topology.home_of != device))
+            count = generator.integers(topology.buffer + 1)
+            slots[layer, device, :count] = foreign[:count]
+    return step + 1, moejax.Placement(slots, waterfill=bool(step % 2))
+
+
+def agree(mesh, store, output):
+    model = moejax.load(store, mesh=mesh, policy=restless)
+    model.engine.placements.history = history = []
+    replies = model.generate(PROMPTS, gate="top:2", max_tokens=8, ignore_stop=True)
+    logits = model.logits(PROMPTS[2], gate="top:2")
+    counts, loads = map(np.stack, zip(*history, strict=True))
+    nodes = model.engine.describe()["nodes"]
+    np.savez(
+        f"{output}/{jax.process_index()}.npz",
+        replies=replies,
+        logits=logits,
+        counts=counts,
+        loads=loads,
+        nodes=nodes,
+    )
+
+
+def fail(mesh, how, folder):
+    Path(folder, str(os.getpid())).touch()
+    job.gather(None)
+    if jax.process_index() == 1:
+        if how == "sleep":
+            time.sleep(600)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    job.gather(None)
+
+
+def differ(mesh, store):
+    moejax.load(store, mesh=mesh, slots=1 + jax.process_index())
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_disable_most_optimizations", True)
+    globals()[sys.argv[1]](moejax.distributed.init(), *sys.argv[2:])

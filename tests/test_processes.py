@@ -1,0 +1,113 @@
+"""Real processes on loopback."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import parallel_case
+import pytest
+
+import moejax
+
+COMMAND = [sys.executable, "-m", "moejax"]
+
+
+@pytest.fixture(autouse=True)
+def on_the_host(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+
+
+def launch(options, *arguments):
+    command = [*COMMAND, "launch", *options.split(), parallel_case.__file__, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=280)
+
+
+def is_running(pid):
+    status = Path(f"/proc/{pid}/stat")
+    return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+@pytest.mark.parametrize(("processes", "nodes"), [(2, 1), (4, 2)])
+def test_processes_agree_with_one_while_the_slots_change(store, model, tmp_path, processes, nodes):
+    job = launch(f"-n {processes} --nodes {nodes}", "agree", store, tmp_path)
+    assert job.returncode == 0 and "warning" not in job.stderr.lower(), job.stderr
+    prompts = parallel_case.PROMPTS
+    replies = model.generate(prompts, gate="top:2", max_tokens=8, ignore_stop=True)
+    for index in range(processes):
+        found = np.load(tmp_path / f"{index}.npz")
+        assert found["replies"].tolist() == replies and found["nodes"] == nodes
+        # Only the order of a sum differs, but that can settle a near-tie of the next rounding.
+        miss = np.abs(found["logits"] - model.logits(prompts[2], gate="top:2"))
+        assert np.median(miss) < 1e-5 and miss.max() < 0.05
+    replayed = moejax.replay(found["counts"], parallel_case.restless, devices=processes)
+    np.testing.assert_array_equal(found["loads"], replayed.tokens)
+    assert replayed.plan_changes == len(found["counts"]) - 2
+    assert (
+        found["loads"] != moejax.replay(found["counts"], "vanilla", devices=processes).tokens
+    ).any()
+
+
+@pytest.mark.parametrize(
+    ("how", "message"), [("sleep", "has not joined the step"), ("stop", "has died or is stopped")]
+)
+def test_a_hung_process_ends_the_job_and_is_named(tmp_path, how, message):
+    job = launch("-n 2 --timeout 5", "fail", how, tmp_path)
+    assert job.returncode == 1 and f"process 1 {message}, after a wait of 5 s" in job.stderr
+    pids = [path.name for path in tmp_path.iterdir()]
+    assert len(pids) == 2 and not any(map(is_running, pids))
+
+
+def test_processes_with_different_settings_refuse_to_start(store):
+    job = launch("-n 2", "differ", store)
+    assert (
+        job.returncode == 1 and "processes 0 and 1 differ in their slots: 1 against 2" in job.stderr
+    )
+
+
+def test_a_killed_process_is_named_and_finished_replies_are_kept(store, tmp_path):
+
+    output = tmp_path / "replies.jsonl"
+    (tmp_path / "prompts.txt").write_text("Why?\n" * 2000)
+    options = ["--prompts", tmp_path / "prompts.txt", "-o", output, "--max-tokens", "9", "--json"]
+    parent = subprocess.Popen(
+        [*COMMAND, "generate", store, "--processes", "2", *options],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    while not (output.exists() and output.read_text().endswith("\n")):
+        assert parent.poll() is None, parent.stderr.read()
+        time.sleep(0.05)
+    children = Path(f"/proc/{parent.pid}/task/{parent.pid}/children").read_text().split()
+    os.kill(int(children[1]), signal.SIGKILL)
+    printed, errors = parent.communicate(timeout=60)
+    assert parent.returncode == 1 and "process 1 was killed by SIGKILL" in errors
+    assert not any(map(is_running, children))
+    kept = json.loads(printed)["replies"]
+    assert (
+        kept == [json.loads(line) for line in output.read_text().splitlines()]
+        and 0 < len(kept) < 2000
+    )
+    assert all(reply["token_ids"] or reply["finish_reason"] == "stop" for reply in kept)
+
+
+def test_mistakes(run, store, tmp_path):
+    (tmp_path / "full").write_text("mine")
+    for arguments, message in [
+        (["launch", "-n", 2, tmp_path / "none.py"], "there is no script"),
+        (["launch", "-n", 3, "--nodes", 2, __file__], "do not divide among 2 nodes"),
+        (["launch", "-n", 0, __file__], "from 1 to 256"),
+        (["generate", store], "either PROMPT or --prompts"),
+        (["generate", store, "Hi", "--processes", 2, "--policy", "best"], "unknown policy"),
+        (["generate", store, "Hi", "--nodes", 2], "--nodes needs --processes"),
+        (["generate", store, "Hi", "--coordinator", "nowhere"], "a host and a port"),
+        (["generate", store, "Hi", "--coordinator", "127.0.0.1:1"], "the number of processes"),
+        (["generate", store, "--prompts", __file__, "-o", tmp_path / "full"], "name a new file"),
+    ]:
+        assert message in run(*arguments, status=2)
