@@ -48,11 +48,13 @@ def model(store):
     return moejax.load(store, "cpu", threads=2)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="class")
 def optimized():
     """For tests of exact results or of large models, which LLVM's optimizations may bear on."""
     jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()  # The levels round differently, so their programs must not be compared.
     yield
+    jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", True)
 
 

@@ -29,6 +29,9 @@ def restless(state, counts, topology, cost):
 
 
 def agree(mesh, store, output):
+    if jax.process_index() == 1:  # If it needs converting, this is the process that does it.
+        moejax.load(store, "cpu")
+    job.gather(None)
     model = moejax.load(store, mesh=mesh, policy=restless)
     model.engine.placements.history = history = []
     replies = model.generate(PROMPTS, gate="top:2", max_tokens=8, ignore_stop=True)
@@ -56,6 +59,10 @@ def fail(mesh, how, folder):
 
 
 def differ(mesh, store):
+    try:
+        moejax.load(store, mesh=mesh).logits([jax.process_index()])
+    except moejax.InputError as error:
+        print(error)
     moejax.load(store, mesh=mesh, slots=1 + jax.process_index())
 
 

@@ -33,11 +33,21 @@ def test_examples(page, store, checkpoint, tmp_path, monkeypatch, capsys):
         assert names["refined"].shape == (32, 3, 2, 4)
 
 
-def test_gpu_example(store, tmp_path, monkeypatch):
+def run_example(page, store, tmp_path, monkeypatch):
     (tmp_path / "granite-split").symlink_to(store)
     monkeypatch.chdir(tmp_path)
-    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / "gpu.md").read_text(), re.DOTALL)
-    exec(compile(source, "gpu.md", "exec"), names := {"moejax": moejax, "jax": jax})
+    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
+    exec(compile(source, page, "exec"), names := {"moejax": moejax, "jax": jax})
+    return names
+
+
+def test_cluster_example(store, model, tmp_path, monkeypatch):
+    replies = run_example("clusters.md", store, tmp_path, monkeypatch)["replies"]
+    assert replies[1] == model.generate("Name three rivers.", max_tokens=16)
+
+
+def test_gpu_example(store, tmp_path, monkeypatch):
+    names = run_example("gpu.md", store, tmp_path, monkeypatch)
     assert names["logits"].shape == (1, tiny.VOCABULARY) and np.isfinite(names["logits"]).all()
 
 

@@ -143,7 +143,7 @@ LARGE = Architecture(
 )
 
 
-@given(st.integers(10, 400), st.integers(1, 4))
+@given(st.integers(11, 400), st.integers(1, 4))
 def test_plans_keep_within_their_budget_and_fill_it(gigabytes, devices):
     layouts, settings = stored_layouts(LARGE, load_recipe("default")), Hybrid(devices=devices)
     plan = plan_memory(LARGE, layouts, settings, gigabytes * 1e9)

@@ -21,7 +21,6 @@ from moejax.resplit.rotation import rotate
 from moejax.runtime.cpu import CpuBackend
 from moejax.runtime.reference import ReferenceBackend
 
-pytestmark = pytest.mark.usefixtures("optimized")
 BACKENDS = [CpuBackend(Host(isa, 3)) for isa in instruction_sets()]
 FASTEST, PLAIN, ROUNDING = BACKENDS[0], ReferenceBackend(), ReferenceBackend(emulate_rounding=True)
 TOKENS = [1, 2, 31, 33, 513]

@@ -17,8 +17,6 @@ from moejax.models.families import FAMILIES
 from moejax.models.families.granitemoe import GRANITE_MOE, GraniteMoeConfig
 from moejax.runtime.reference import ReferenceBackend
 
-pytestmark = pytest.mark.usefixtures("optimized")
-
 
 def mean_kl(expected, actual):
     return float(compare(expected, actual, np.zeros(len(actual), int))[0].mean())
@@ -125,6 +123,7 @@ def steppers(store):
     return [(model, jax.jit(model.step, donate_argnums=1)) for model in models]
 
 
+@pytest.mark.usefixtures("optimized")
 @settings(max_examples=8)
 @given(seed=st.integers(0, 2**16), which=st.integers(0, 1))
 def test_logits_do_not_depend_on_batch_chunking_or_threads(model, steppers, seed, which):
@@ -195,7 +194,7 @@ def test_python_threads_can_share_a_model(model):
         ([-1], "token id -1 is outside"),
         ([2**70], "outside the vocabulary"),
         ([1.5], "whole numbers"),
-        ([[1, 2]], "flat list"),
+        ([[[1, 2]]], "flat list"),
         ([], "empty"),
         ([1] * 1501, "1501 tokens, more than the model's context of 1500"),
     ],

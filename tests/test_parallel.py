@@ -85,7 +85,9 @@ def test_many_prompts_of_unequal_length_compile_nothing_new(store, model, compil
     assert divided.generate(prompts, **options) == replies and len(compilations) == compiled
     assert replies[-4:] == model.generate(prompts[-4:], **options)
     assert_loads_as_replayed(divided, "waterfill")
-    assert divided.engine.describe()["balance"] > 0.95
+    counts = np.stack([each for each, _ in divided.engine.placements.history])
+    unbalanced = moejax.replay(counts, "vanilla", devices=2).balance
+    assert divided.engine.describe()["balance"] > unbalanced + 0.02
 
 
 def test_a_users_loop(store, model):
@@ -97,7 +99,13 @@ def test_a_users_loop(store, model):
         params = loaded.params
         return jax.lax.scan(body, (loaded.new_cache(3, 128), jnp.array([1, 2, 3])), length=4)[1]
 
-    np.testing.assert_array_equal(decode(parallel(store)), decode(model))
+    divided = parallel(store, policy="eplb:1")
+    kept = divided.params
+    assert_agree(divided, model, "top:2")
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(kept))
+    np.testing.assert_array_equal(decode(divided), expected := decode(model))
+    logits, _, _ = divided.step(kept, divided.new_cache(3, 128), jnp.array([1, 2, 3]), "top:2")
+    np.testing.assert_array_equal(logits.argmax(axis=-1), expected[0])
 
 
 @pytest.mark.parametrize(

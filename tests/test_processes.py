@@ -34,8 +34,12 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize(("processes", "nodes"), [(2, 1), (4, 2)])
-def test_processes_agree_with_one_while_the_slots_change(store, model, tmp_path, processes, nodes):
-    job = launch(f"-n {processes} --nodes {nodes}", "agree", store, tmp_path)
+def test_processes_agree_with_one_while_the_slots_change(
+    store, checkpoint, model, tmp_path, monkeypatch, processes, nodes
+):
+    monkeypatch.setenv("MOEJAX_CACHE", str(tmp_path / "cache"))
+    source = checkpoint if processes == 2 else store
+    job = launch(f"-n {processes} --nodes {nodes}", "agree", source, tmp_path)
     assert job.returncode == 0 and "warning" not in job.stderr.lower(), job.stderr
     prompts = parallel_case.PROMPTS
     replies = model.generate(prompts, gate="top:2", max_tokens=8, ignore_stop=True)
@@ -65,6 +69,7 @@ def test_a_hung_process_ends_the_job_and_is_named(tmp_path, how, message):
 
 def test_processes_with_different_settings_refuse_to_start(store):
     job = launch("-n 2", "differ", store)
+    assert job.stdout.count("differ in their tokens") == 2
     assert (
         job.returncode == 1 and "processes 0 and 1 differ in their slots: 1 against 2" in job.stderr
     )

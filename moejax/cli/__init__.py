@@ -48,7 +48,8 @@ def main() -> None:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
         print(
-            "error: the device ran out of memory; give a smaller --device-memory", file=sys.stderr
+            "error: out of device memory; lower --device-memory, or use more devices",
+            file=sys.stderr,
         )
         _exit(1)
 

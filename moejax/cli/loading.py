@@ -72,7 +72,9 @@ class Loader:
 
     @property
     def starts_processes(self) -> bool:
-        joined = "coordinator" in self._mesh or "MOEJAX_COORDINATOR" in os.environ
+        from moejax.distributed.launch import COORDINATOR, is_scheduled
+
+        joined = "coordinator" in self._mesh or COORDINATOR in os.environ or is_scheduled()
         return "processes" in self._mesh and not joined
 
     def run_in_processes(self, *more_arguments: object, stdin: bytes = b"") -> int:

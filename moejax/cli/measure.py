@@ -19,6 +19,7 @@ from moejax.cli.common import (
     report,
 )
 from moejax.cli.loading import Loader, loads_a_model, loads_a_model_on_a_mesh
+from moejax.errors import InputError
 
 
 @loads_a_model
@@ -111,6 +112,8 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure prefill and decode rates."""
+    if breakdown and load.has_mesh:
+        raise InputError("--breakdown is for the cpu backend in one process")
     if load.starts_processes:
         raise typer.Exit(load.run_in_processes())
     from moejax.evaluation import speed

@@ -24,6 +24,8 @@ def check_options(
 ) -> None:
     if (prompt is None) == (prompts is None):
         raise InputError("give either PROMPT or --prompts FILE")
+    if prompts and load.starts_processes and prompts.exists() and not prompts.is_file():
+        raise InputError(f"every process reads {prompts}, so it must be a regular file")
     if output and not prompts:
         raise InputError("--output is for --prompts")
     if trace and not load.has_mesh:

@@ -27,18 +27,19 @@ from moejax.distributed.launch import (
     PROCESSES,
     TIMEOUT,
     checked_timeout,
+    is_scheduled,
 )
 from moejax.distributed.watchdog import Watchdog, abandon
 from moejax.errors import InputError
 
 AXIS = "experts"
-_SCHEDULED = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     nodes: int = 1
-    neighbours: int = 1  # Processes on this machine, this one included.
+    sharers: int = 1  # Processes that may run on this one's cores, itself included.
+    timeout: float = 300
     watchdog: Watchdog = dataclasses.field(default_factory=Watchdog)
 
 
@@ -72,7 +73,7 @@ def init(
             int(settings[PROCESS]),
         )
     timeout = checked_timeout(float(settings.get(TIMEOUT, 300)) if timeout is None else timeout)
-    scheduled = any(int(settings.get(name, 1)) > 1 for name in _SCHEDULED)
+    scheduled = is_scheduled()
     if (coordinator or scheduled) and not jax.distributed.is_initialized():
         _join(coordinator, processes, process, timeout, scheduled)
     if jax.process_count() > 1 and not _job.watchdog.is_running:
@@ -81,11 +82,14 @@ def init(
             distributed.global_state.client, jax.process_index(), jax.process_count(), timeout
         )
         sys.excepthook = _end_at_once
-        _job = Job(watchdog=watchdog)
+        _job = Job(timeout=timeout, watchdog=watchdog)
         machine = socket.gethostname()
-        machines, nodes = zip(*gather([machine, settings.get(NODE, machine)]), strict=True)
-        _job = Job(len(set(nodes)), machines.count(machine), watchdog)
-        if _job.neighbours > 1:
+        cores = sorted(os.sched_getaffinity(0)) if sys.platform == "linux" else [0]
+        everyone = gather({"machine": machine, "node": settings.get(NODE, machine), "cores": cores})
+        neighbours = [each for each in everyone if each["machine"] == machine]
+        sharers = sum(not set(cores).isdisjoint(each["cores"]) for each in neighbours)
+        _job = Job(len({each["node"] for each in everyone}), sharers, timeout, watchdog)
+        if len(neighbours) > 1:
             # Placing the pool on NUMA nodes would give each process a copy; a mapping is shared.
             os.environ.setdefault("MOEJAX_NODES", "0")
         _connect()
@@ -116,7 +120,7 @@ def _join(
         local_device_ids=process if loopback else None,
         initialization_timeout=max(60, int(timeout)),
         heartbeat_timeout_seconds=int(timeout) + 30,  # Later than the watchdog, which says more.
-        shutdown_timeout_seconds=int(timeout),
+        shutdown_timeout_seconds=86400,  # One process may go on to save or plot.
         coordinator_bind_address=coordinator if loopback else None,
     )
     if loopback:  # Gloo would listen at the address of the machine's name.
@@ -151,12 +155,15 @@ def gather(value: Any) -> list[Any]:
     """Every process's value, which is small and plain enough for JSON."""
     if jax.process_count() == 1:
         return [value]
-    client, key = distributed.global_state.client, f"moejax/gather/{next(_exchanges)}"
+    client, number = distributed.global_state.client, next(_exchanges)
     assert client is not None
-    client.key_value_set(f"{key}/{jax.process_index()}", json.dumps(value))
+    client.key_value_set(f"moejax/{number}/{jax.process_index()}", json.dumps(value))
     with _job.watchdog.waiting():
-        keys = (f"{key}/{index}" for index in range(jax.process_count()))
-        return [json.loads(client.blocking_key_value_get(each, 2**31 - 1)) for each in keys]
+        keys = (f"moejax/{number}/{index}" for index in range(jax.process_count()))
+        values = [json.loads(client.blocking_key_value_get(each, 2**31 - 1)) for each in keys]
+    if number:  # Everyone has come this far, and so has read the one before.
+        client.key_value_delete(f"moejax/{number - 1}/{jax.process_index()}")
+    return values
 
 
 def require_agreement(settings: Mapping[str, str]) -> None:

@@ -22,6 +22,12 @@ _GRACE = 1.0  # Seconds for the others to report, after one has failed.
 _PR_SET_PDEATHSIG = 1
 
 
+def is_scheduled() -> bool:
+    """Whether SLURM or Open MPI started this process as one of several."""
+    sizes = (os.environ.get(name, "1") for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
+    return any(int(size) > 1 for size in sizes)
+
+
 def checked_timeout(seconds: float) -> float:
     if not 1 <= seconds <= 86400:
         raise InputError(f"the timeout must be from 1 to 86400 seconds, not {seconds}")
@@ -39,7 +45,7 @@ def launch(
 ) -> int:
     """Returns the job's exit status.
 
-    With `one_voice` only process 0 is heard, and another only if it fails while that does not.
+    With `one_voice` only process 0 is heard, but for others' warnings and a failure of their own.
     """
     if not 1 <= processes <= MAX_PROCESSES:
         raise InputError(f"a job has from 1 to {MAX_PROCESSES} local processes, not {processes}")
@@ -49,6 +55,7 @@ def launch(
         shared = {
             COORDINATOR: f"127.0.0.1:{probe.getsockname()[1]}",
             PROCESSES: str(processes),
+            "PYTHONUNBUFFERED": "1",  # A process may be killed at any time.
             TIMEOUT: str(checked_timeout(timeout)),
         }
     with contextlib.ExitStack() as stack:
@@ -79,6 +86,10 @@ def launch(
 def _supervise(children: list[subprocess.Popen], logs: Sequence[IO[bytes]], one_voice: bool) -> int:
     while not any(statuses := [child.poll() for child in children]):
         if None not in statuses:
+            for index, lines in enumerate(map(_lines, logs)):
+                sys.stderr.writelines(
+                    f"process {index}: {x}" for x in lines if x.startswith("warning")
+                )
             return 0
         time.sleep(0.02)
     # A process that was killed comes before those that then gave up on it.
@@ -88,8 +99,7 @@ def _supervise(children: list[subprocess.Popen], logs: Sequence[IO[bytes]], one_
         with contextlib.suppress(subprocess.TimeoutExpired):
             if children[0].wait(_GRACE) == status:
                 return status
-    logs[index].seek(0)
-    sys.stderr.write(logs[index].read().decode(errors="replace"))
+    sys.stderr.writelines(_lines(logs[index]))
     ending = (
         f"exited with status {status}"
         if status > 0
@@ -97,6 +107,11 @@ def _supervise(children: list[subprocess.Popen], logs: Sequence[IO[bytes]], one_
     )
     print(f"error: process {index} {ending}; ending the job", file=sys.stderr)
     return max(status, 1)
+
+
+def _lines(log: IO[bytes]) -> list[str]:
+    log.seek(0)
+    return log.read().decode(errors="replace").splitlines(keepends=True)
 
 
 def _end(child: subprocess.Popen) -> None:

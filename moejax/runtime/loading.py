@@ -59,9 +59,7 @@ def load(
         raise InputError(f"{next(iter(parallel))} needs a mesh, as from moejax.distributed.init()")
     if mesh is not None:
         backend = backend or default_backend()
-        threads = (
-            max(1, available_cores() // job.current().neighbours) if threads is None else threads
-        )
+        threads = max(1, available_cores() // job.current().sharers) if threads is None else threads
     chosen = _backend(backend, threads) if isinstance(backend, str) else backend
     if mesh is not None and not isinstance(chosen, CpuBackend | Hybrid):
         raise InputError("a mesh needs the cpu or the hybrid backend")
@@ -204,6 +202,8 @@ def _backend(name: str, threads: int | None) -> Backend | Hybrid:
 
 def _cache_programs_on_disk() -> None:
     """Turns on JAX's persistent cache, unless the user has configured it."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
+    # Only process 0 writes it, and on GPUs the processes that then compile would wait for that one.
+    shared_compiles = jax.process_count() > 1 and jax.default_backend() == "gpu"
+    if jax.config.values["jax_compilation_cache_dir"] is None and not shared_compiles:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -20,7 +20,7 @@ from moejax.resplit.formats import Layout
 from moejax.runtime.cpu import Mapped
 from moejax.runtime.hybrid.experts import ExpertLayer, start_streaming
 from moejax.runtime.hybrid.memory import Division, page_shape
-from moejax.runtime.hybrid.weights import AXIS, DIVIDED
+from moejax.runtime.hybrid.weights import AXIS, DIVIDED, Words
 from moejax.runtime.reference import ReferenceBackend
 
 _LARGEST_FLOAT16 = 65504
@@ -56,7 +56,7 @@ class HybridBackend:
         return ReferenceBackend().rms_norm(gains, index, x, epsilon)  # XLA fuses it.
 
     def linear(self, weights: Any, index: Index, x: Array) -> Array:
-        if not hasattr(weights, "layout"):
+        if not isinstance(weights, Words):
             return self.kernels.multiply_floats(weights, jnp.int32(index), x)
         own = index if weights.first is None else index - weights.first[0]
         matrices = jnp.full((len(x), 1), own, jnp.int32)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +19,7 @@ from moejax.runtime.hybrid.backend import HybridBackend
 from moejax.runtime.hybrid.memory import MemoryPlan, cache_bytes, size
 from moejax.runtime.hybrid.residency import PRIOR_TOKENS, add_uses, choose_slots
 from moejax.runtime.hybrid.stages import take_turns
-from moejax.runtime.hybrid.weights import DIVIDED, WHOLE, HybridPool, fill, partitioning
+from moejax.runtime.hybrid.weights import DIVIDED, WHOLE, HybridPool, Loan, fill, partitioning
 from moejax.umia.base import Gate
 
 _CACHE: Any = Cache(DIVIDED, WHOLE, WHOLE, WHOLE)  # type: ignore[arg-type]
@@ -42,8 +41,7 @@ class HybridEngine(Engine):
         self.plan, self.chunks = plan, plan.chunks
         self._slot = np.full(self._pool.slot.shape, -1, np.int32)
         self._uses = np.zeros(self._slot.shape) if usage is None else usage * PRIOR_TOKENS
-        self._lock = threading.Lock()
-        self._lent: Callable[[], Decoder | None] = lambda: None
+        self._lock, self._loan = threading.Lock(), Loan()
         patient = functools.partial(fill, dataclasses.replace(backend.link, deadline=MAX_DEADLINE))
         refill = self._on_devices(patient, (DIVIDED, WHOLE, DIVIDED), DIVIDED)
         self._refill = jax.jit(refill, donate_argnums=0)
@@ -52,9 +50,7 @@ class HybridEngine(Engine):
     def params(self) -> Decoder:
         """Refilling slots consumes their arrays, so it waits until nobody keeps this object."""
         with self._lock:
-            if (lent := self._lent()) is None:
-                self._lent = weakref.ref(lent := jax.tree.map(lambda leaf: leaf, self._params))
-            return lent
+            return self._loan.of(self._params)
 
     @property
     def _pool(self) -> Any:
@@ -96,7 +92,7 @@ class HybridEngine(Engine):
     def begin_request(self) -> None:
         spans = self.plan.division.spans(self.architecture.stacks["gate_up"])
         with self._lock:
-            if self._lent() is not None:
+            if self._loan.is_out:
                 return
             slot = choose_slots(self._slot, self._uses, spans, self.plan.slots)
             arriving = (slot >= 0) & (slot != self._slot)

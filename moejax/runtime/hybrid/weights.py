@@ -1,7 +1,8 @@
 """Weights as the devices hold them. With several, each has a block of the first axis."""
 
 import dataclasses
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -116,6 +117,22 @@ def fill(
         filled[name], status = link.finish_fetch(*started)
         statuses.append(status[None])
     return filled, statuses
+
+
+class Loan:
+    """Hands out one shallow copy of the weights at a time, and knows whether anyone keeps it."""
+
+    def __init__(self) -> None:
+        self._lent: Callable[[], Decoder | None] = lambda: None
+
+    @property
+    def is_out(self) -> bool:
+        return self._lent() is not None
+
+    def of(self, params: Decoder) -> Decoder:
+        if (lent := self._lent()) is None:
+            self._lent = weakref.ref(lent := jax.tree.map(lambda leaf: leaf, params))
+        return lent
 
 
 class _Blocks:

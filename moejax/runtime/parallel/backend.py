@@ -110,7 +110,8 @@ class ParallelBackend:
             places = jnp.arange(len(own))
         places = jnp.where(slots.copy_status == 0, places, -1)
 
-        middle = len(experts) // 2 if self.overlap else 0
+        needs_every_norm = task.regate and task.least_norms is None
+        middle = len(experts) // 2 if self.overlap and not needs_every_norm else 0
         halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
         trips = [_Trip(task, target, len(counts), rows) for rows in halves]
         status, load, results = cache.status, jnp.int32(0), []
@@ -193,8 +194,7 @@ class _Trip:
     def _ask_source(self, norms: Float[Array, "NT K"]) -> Int[Array, "NT K"]:
         """For a gate that needs all of a token's norms."""
         assert self._task.regate
-        whole = jnp.zeros(self._task.mixing.shape).at[self._rows].set(self._returned(norms)[0])
-        return _swap(self._marks * self._task.regate(whole)[self._rows][None])[0]
+        return _swap(self._marks * self._task.regate(self._returned(norms)[0])[None])[0]
 
     def bring_back(self, result: ExpertResult, failed: Array) -> ExpertResult:
         mixed = jnp.where(failed, jnp.nan, result.mixed)

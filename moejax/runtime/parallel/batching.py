@@ -4,16 +4,15 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterator, Sequence
 
-import jax
 import numpy as np
 
 from moejax.distributed.job import require_agreement
 from moejax.errors import InputError
 from moejax.files import digest
 from moejax.models.batch import Batch
-from moejax.runtime.engine import CHUNKS, capacity_for
+from moejax.runtime.engine import capacity_for
 from moejax.runtime.generation import Context, Step
-from moejax.runtime.parallel.engine import ParallelEngine
+from moejax.runtime.parallel.engine import ParallelEngine, gate_digest
 from moejax.runtime.sampling import Sampling
 from moejax.umia.base import DECODE, PREFILL, Gate
 
@@ -42,9 +41,7 @@ def generate_together(
         {
             "prompts": digest([each.tolist() for each in prompts], list(limits), sorted(stops)),
             "sampling": repr(sampling),
-            "gate": digest(
-                type(gate).__name__, [np.asarray(leaf).tolist() for leaf in jax.tree.leaves(gate)]
-            ),
+            "gate": gate_digest(gate),
         }
     )
     devices = engine.mesh.size
@@ -57,7 +54,7 @@ def generate_together(
     cache = engine.new_cache(len(running), capacity_for(max(r.end for r in waiting), 256))
     while waiting or any(running):
         running = [request or (waiting.popleft() if waiting else None) for request in running]
-        batch, most = _next_batch(running, devices)
+        batch, most = _next_batch(running, devices, engine.chunks[:2])
         tokens, cache, routing = engine.sample_step(cache, batch, gate, sampling.arrays(), most)
         refined = np.sum(routing.refined, axis=-1)[:, batch.outputs]
         for place, request in enumerate(running):
@@ -71,11 +68,13 @@ def generate_together(
             yield request.index, (token, refined[:, place]), last
 
 
-def _next_batch(running: list[_Request | None], devices: int) -> tuple[Batch, int]:
+def _next_batch(
+    running: list[_Request | None], devices: int, chunks: tuple[int, ...]
+) -> tuple[Batch, int]:
     """Takes every decoding request's token, and as much of the prompts as a chunk has room for."""
     places = [(place, request) for place, request in enumerate(running) if request]
     wanted = np.bincount([p % devices for p, _ in places], [len(r.ids) - r.fed for _, r in places])
-    sizes = (len(running) // devices, *CHUNKS[:2])
+    sizes = (len(running) // devices, *chunks)
     most = next((size for size in sizes if size >= wanted.max()), sizes[-1])
     fields = np.zeros((4, devices, most), np.int32)
     fields[1] = -1

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -15,9 +15,11 @@ from jaxtyping import Array, Float, Int
 
 from moejax.distributed import job
 from moejax.errors import HostError, InputError
+from moejax.files import digest
 from moejax.models.batch import PAGE, Batch, Cache, Routing
 from moejax.models.decoder import Decoder
-from moejax.runtime.engine import Engine
+from moejax.runtime.engine import CHUNKS, Engine
+from moejax.runtime.hybrid.weights import Loan
 from moejax.runtime.parallel import program
 from moejax.runtime.parallel.backend import ParallelBackend
 from moejax.runtime.parallel.placements import Placements
@@ -26,6 +28,8 @@ from moejax.runtime.parallel.weights import everywhere
 from moejax.runtime.sampling import sample
 from moejax.umia.base import SKIP, Gate
 from moejax.vexpert.placement import Placement
+
+_MOST_ROWS = 8192
 
 
 class ParallelEngine(Engine):
@@ -42,8 +46,12 @@ class ParallelEngine(Engine):
         super().__init__(backend, params)  # type: ignore[arg-type]
         self.mesh, self.placements, self._residents = mesh, placements, residents
         self._link, self._plan = backend.link, placements.planner.placement
-        self._turn = threading.Lock()
-        self._forward = functools.partial(program.forward, backend, mesh)
+        self._turn, self._loan = threading.Lock(), Loan()
+        # Every device's buffers have a row for each token of every device.
+        self.chunks = (CHUNKS[0], *(n for n in CHUNKS[1:] if n * mesh.size <= _MOST_ROWS))
+        # One program even outside `jit`, since a copy must end in the program that began it.
+        forward = functools.partial(program.forward, backend, mesh)
+        self._forward = jax.jit(forward, static_argnums=4, inline=True)
         self._feed = jax.jit(self._forward, donate_argnums=1)
         self.sampled_step = jax.jit(
             self._sampled_step, donate_argnames="cache", static_argnames="most"
@@ -74,6 +82,15 @@ class ParallelEngine(Engine):
         rest = table.astype(np.int32), np.zeros(sequences, np.int32), np.int32(0)
         return Cache(pages, *everywhere(rest, self.mesh))
 
+    @property
+    def params(self) -> Decoder:
+        """Moving resident experts consumes their arrays, so it waits until nobody keeps this."""
+        return self._loan.of(self._params)
+
+    def feed(self, cache: Cache, ids: np.ndarray, gate: Gate, **where: Any) -> Iterator[Any]:
+        job.require_agreement({"tokens": digest(ids.tolist(), where), "gate": gate_digest(gate)})
+        return super().feed(cache, ids, gate, **where)
+
     def run_chunk(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Any, Cache, Routing]:
         return self._advance(self._feed, cache, jax.device_get(batch), gate)
 
@@ -88,6 +105,13 @@ class ParallelEngine(Engine):
     def check(self, cache: Cache) -> None:
         if status := int(cache.status):
             raise HostError(self._link.explain(status))
+
+    def _check(self, statuses: Int[np.ndarray, " N"]) -> None:
+        """Only the process of a device knows why its host failed, so it tells the others."""
+        for index in np.flatnonzero(statuses)[:1]:
+            process = self.mesh.devices[index].process_index
+            reasons = job.gather(self._link.explain(int(statuses[index])))
+            raise HostError(f"in process {process}, {reasons[process]}")
 
     def describe(self) -> dict[str, Any]:
         topology = self.placements.planner.topology
@@ -122,7 +146,7 @@ class ParallelEngine(Engine):
             with job.current().watchdog.waiting():
                 outputs, cache, *rest = step(self._params, cache, *arguments)
                 outputs, (routing, report) = jax.device_get((outputs, rest))
-            self.check(cache)
+            self._check(report.status)
             for device in np.flatnonzero(report.copy_status):
                 warnings.warn(
                     f"a copy to the slots of device {device} failed or was late, so its host"
@@ -151,10 +175,16 @@ class ParallelEngine(Engine):
         changes: dict[str, Any] = {}
         if not all(map(np.array_equal, plan, self._plan)):
             self._plan, changes["plan"] = plan, everywhere(plan, self.mesh)
-        if self._residents and self._residents.differ_from(plan.resident):
+        if self._residents and not self._loan.is_out and self._residents.differ_from(plan.resident):
             self._residents.move(plan.resident)
             changes |= self._residents.arrays()
         if changes:
             self._params = jax.tree.map(lambda leaf: leaf, self._params)
             mixture = self._params.layers.mixture
             mixture.pool = dataclasses.replace(mixture.pool, **changes)
+
+
+def gate_digest(gate: Gate) -> str:
+    return digest(
+        type(gate).__name__, [np.asarray(each).tolist() for each in jax.tree.leaves(gate)]
+    )

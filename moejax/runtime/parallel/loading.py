@@ -36,6 +36,8 @@ from moejax.runtime.parallel.placements import Placements
 from moejax.runtime.parallel.residents import Residents
 from moejax.runtime.parallel.weights import BASE_STACKS, ParallelPool, everywhere
 from moejax.runtime.sampling import Sampling
+from moejax.store.calibration import RECORD
+from moejax.store.manifest import EXPERTS
 from moejax.store.split import SplitStore
 from moejax.umia.base import Gate
 from moejax.vexpert.cost import CostModel
@@ -139,7 +141,11 @@ def load_parallel(
     )
     job.require_agreement(
         {name: repr(getattr(settings, name)) for name in ("slots", "group", "pool", "overlap")}
-        | {"version of moejax": metadata.version("moejax"), "store": identity, "policy": policy}
+        | {
+            "version of moejax": metadata.version("moejax"),
+            "store": _content(store),
+            "policy": policy,
+        }
         | {"backend": type(chosen).__name__, "cost profile": digest(planner.cost)}
     )
     if "gate_up_high" in layouts:
@@ -172,6 +178,22 @@ def load_parallel(
         store.folder,
         identity,
         ParallelEngine(backend, mesh, params, Placements(planner), residents),
+    )
+
+
+def _content(store: SplitStore) -> str:
+    """Alike for stores that were converted apart, in the same way and from the same weights."""
+    manifest, generator = store.manifest, np.random.default_rng(0)
+    weights = np.memmap(store.folder / EXPERTS / "gate_up.bin", np.uint8, "r")
+    sample = weights[np.sort(generator.integers(len(weights), size=256))].tobytes()
+    calibrated = (store.folder / RECORD).exists()
+    return digest(
+        store.architecture,
+        manifest.experts,
+        manifest.dense,
+        manifest.origin.calibration,
+        calibrated,
+        sample,
     )
 
 

@@ -5,9 +5,12 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
+from moejax.distributed import job
+from moejax.errors import HostError
 from moejax.vexpert.placement import Placement, balance_of
 from moejax.vexpert.planner import LAG, Planner
 
@@ -30,7 +33,12 @@ class Placements:
     def upcoming(self) -> Placement:
         """The plan from the step `LAG` before the next. One that is late is waited for."""
         started = time.perf_counter()
-        plan = self._queue[0].result()
+        try:
+            plan = self._queue[0].result(timeout := job.current().timeout)
+        except TimeoutError:
+            raise HostError(
+                f"the policy of process {jax.process_index()} made no plan in {timeout:g} s"
+            ) from None
         self._totals.update({"waiting": time.perf_counter() - started})
         return plan
 
@@ -50,7 +58,7 @@ class Placements:
         totals, steps = self._totals, max(self._totals["steps"], 1)
         return {
             "steps": totals["steps"],
-            "balance": float(totals["balance"] / totals["layers"]) if totals["layers"] else 1.0,
+            "balance": float(totals["balance"] / totals["layers"]) if totals["layers"] else None,
             "tokens_per_device": self._tokens.tolist(),
             "planning_s": totals["planning"] / steps,
             "waiting_for_plan_s": totals["waiting"] / steps,

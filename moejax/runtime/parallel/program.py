@@ -26,6 +26,7 @@ CACHE: Any = Cache(jax.P(None, None, AXIS), WHOLE, WHOLE, WHOLE)  # type: ignore
 class Report(NamedTuple):
     loads: Int[Array, "N L"]
     copy_status: Int[Array, " N"]
+    status: Int[Array, " N"]
 
 
 def forward(
@@ -81,11 +82,10 @@ def _on_device(
     hidden, routing = jax.lax.psum(
         (hidden, jax.tree.map(lambda each: in_order(each, 1), routing)), AXIS
     )
-    lengths, status, report = jax.lax.all_gather(
-        (local.lengths, local.status, Report(slots[0].loads, slots[0].copy_status)), AXIS
-    )
+    report = Report(slots[0].loads, slots[0].copy_status, local.status)
+    lengths, report = jax.lax.all_gather((local.lengths, report), AXIS)
     cache = dataclasses.replace(
-        cache, pages=local.pages, lengths=lengths.max(0), status=status.max()
+        cache, pages=local.pages, lengths=lengths.max(0), status=report.status.max()
     )
     return hidden, cache, routing, report
 
