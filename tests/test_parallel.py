@@ -124,6 +124,26 @@ def test_all_to_alls_in_a_layer(store, gate, exchanges):
     assert str(step(divided.new_cache())).count("all_to_all[") == exchanges
 
 
+def assert_collectives_form_a_chain(jaxpr):
+    """Returns whether it has any. Independent ones can deadlock real processes."""
+    after, count = {}, 0  # The last collective that each value depends on.
+    for step in jaxpr.eqns:
+        latest = max((after.get(id(each), 0) for each in step.invars), default=0)
+        inner = [getattr(each, "jaxpr", each) for each in step.params.values()]
+        nested = [assert_collectives_form_a_chain(each) for each in inner if hasattr(each, "eqns")]
+        if any(nested) or step.primitive.name.startswith(("all_", "psum", "pmax")):
+            assert latest == count and (any(nested) or len(step.invars) == 1), step.primitive
+            latest = count = count + 1
+        after |= dict.fromkeys(map(id, step.outvars), latest)
+    return count > 0
+
+
+def test_each_collective_waits_for_the_one_before(store):
+    divided = parallel(store, overlap=True)
+    step = jax.make_jaxpr(lambda cache: divided.step(divided.params, cache, jnp.arange(4), IMPACT))
+    assert assert_collectives_form_a_chain(step(divided.new_cache(4)).jaxpr)
+
+
 def test_the_host_computes_nothing_that_a_device_was_to_hold(store, model, monkeypatch):
     """So the agreement above is of the slots' contents, not of the fallback for a failed copy."""
     submit = Link.submit

@@ -113,7 +113,8 @@ class ParallelBackend:
         needs_every_norm = task.regate and task.least_norms is None
         middle = len(experts) // 2 if self.overlap and not needs_every_norm else 0
         halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
-        trips = [_Trip(task, target, len(counts), rows) for rows in halves]
+        swap = _Swaps()
+        trips = [_Trip(task, target, len(counts), rows, swap) for rows in halves]
         status, load, results = cache.status, jnp.int32(0), []
         for trip in trips:
             arrived = trip.arrived
@@ -169,9 +170,9 @@ class _Trip:
     """Some of a device's tokens, on their way to the devices of their experts and back."""
 
     def __init__(
-        self, task: ExpertTask, target: Int[Array, "T K"], devices: int, rows: slice
+        self, task: ExpertTask, target: Int[Array, "T K"], devices: int, rows: slice, swap: "_Swaps"
     ) -> None:
-        self._task, self._rows = task, rows
+        self._task, self._rows, self._swap = task, rows, swap
         self._marks = target[rows][None] == jnp.arange(devices)[:, None, None]
         fields = [
             task.x,
@@ -180,7 +181,7 @@ class _Trip:
             *([] if task.least_norms is None else [task.least_norms]),
         ]
         copies = [jnp.broadcast_to(f[rows][None], (devices, *f[rows].shape)) for f in fields]
-        actions, x, mixing, experts, *least = _swap(
+        actions, x, mixing, experts, *least = self._swap(
             self._marks * task.choices.actions[rows][None], *copies
         )
         choices = task.choices._replace(experts=experts, actions=actions)
@@ -194,7 +195,7 @@ class _Trip:
     def _ask_source(self, norms: Float[Array, "NT K"]) -> Int[Array, "NT K"]:
         """For a gate that needs all of a token's norms."""
         assert self._task.regate
-        return _swap(self._marks * self._task.regate(self._returned(norms)[0])[None])[0]
+        return self._swap(self._marks * self._task.regate(self._returned(norms)[0])[None])[0]
 
     def bring_back(self, result: ExpertResult, failed: Array) -> ExpertResult:
         mixed = jnp.where(failed, jnp.nan, result.mixed)
@@ -207,14 +208,22 @@ class _Trip:
     def _returned(self, *fields: Array) -> list[Array]:
         """Each field's sum over the devices, back where its tokens came from."""
         shape = *self._marks.shape[:2], -1
-        swapped = _swap(*(field.reshape(shape) for field in fields))
+        swapped = self._swap(*(field.reshape(shape) for field in fields))
         return [field.reshape(shape).sum(axis=0, dtype=field.dtype) for field in swapped]
 
 
-def _swap(*fields: Array) -> list[Array]:
-    """One all-to-all of arrays [devices, T, n]. Returns [devices · T, n] of each, by sender."""
-    packed = jnp.concatenate([field.astype(jnp.float32) for field in fields], axis=-1)
-    arrived = jax.lax.collapse(jax.lax.all_to_all(packed, AXIS, 0, 0), 0, 2)
-    ends = list(itertools.accumulate(field.shape[-1] for field in fields))
-    parts = jnp.split(arrived, ends[:-1], axis=-1)
-    return [part.astype(field.dtype) for part, field in zip(parts, fields, strict=True)]
+class _Swaps:
+    """A layer's all-to-alls. Each carries a number from the last, which fixes their order."""
+
+    def __init__(self) -> None:
+        self._last = jnp.float32(0)
+
+    def __call__(self, *fields: Array) -> list[Array]:
+        """From arrays [devices, T, n] to [devices · T, n] of each, by sender."""
+        link = jnp.full((*fields[0].shape[:2], 1), self._last)
+        packed = jnp.concatenate([*(field.astype(jnp.float32) for field in fields), link], axis=-1)
+        arrived = jax.lax.collapse(jax.lax.all_to_all(packed, AXIS, 0, 0), 0, 2)
+        self._last = arrived[0, 0]
+        ends = list(itertools.accumulate(field.shape[-1] for field in fields))
+        parts = jnp.split(arrived, ends, axis=-1)[:-1]
+        return [part.astype(field.dtype) for part, field in zip(parts, fields, strict=True)]

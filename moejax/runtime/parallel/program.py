@@ -1,4 +1,8 @@
-"""A step over a whole mesh. Every process gives the same batch, and gets the same results."""
+"""A step over a whole mesh. Every process gives the same batch, and gets the same results.
+
+Each collective depends on the one before. On CPUs, XLA may start independent ones in a different
+order in each process, and they then wait for each other for ever.
+"""
 
 import dataclasses
 import functools
@@ -7,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
@@ -79,15 +84,32 @@ def _on_device(
         return jnp.moveaxis(whole.at[rows].set(jnp.moveaxis(values, axis, 0), mode="drop"), 0, axis)
 
     hidden = in_order(hidden, 0) if batch.outputs is None else in_order(hidden, 0)[batch.outputs]
-    hidden, routing = jax.lax.psum(
-        (hidden, jax.tree.map(lambda each: in_order(each, 1), routing)), AXIS
+    routing = jax.tree.map(lambda each: in_order(each, 1), routing)
+    lengths = jnp.where(cache.page_table[:, 0] // pages == me, local.lengths, 0)
+    report = jax.tree.map(
+        lambda own: jnp.zeros((jax.lax.axis_size(AXIS), *own.shape), own.dtype).at[me].set(own),
+        Report(slots[0].loads, slots[0].copy_status, local.status),
     )
-    report = Report(slots[0].loads, slots[0].copy_status, local.status)
-    lengths, report = jax.lax.all_gather((local.lengths, report), AXIS)
+    hidden, routing, lengths, report = _merged((hidden, routing, lengths, report))
     cache = dataclasses.replace(
-        cache, pages=local.pages, lengths=lengths.max(0), status=report.status.max()
+        cache, pages=local.pages, lengths=lengths, status=report.status.max()
     )
     return hidden, cache, routing, report
+
+
+def _merged(tree: Any) -> Any:
+    """Joins arrays of which each entry is zero on all devices but one, in a single collective."""
+    leaves, structure = jax.tree.flatten(tree)
+    words = [
+        leaf.view(jnp.int32) if leaf.dtype == jnp.float32 else leaf.astype(jnp.int32)
+        for leaf in leaves
+    ]
+    flat, unflatten = ravel_pytree(words)
+    merged = zip(unflatten(jax.lax.psum(flat, AXIS)), leaves, strict=True)
+    return structure.unflatten(
+        bits.view(jnp.float32) if leaf.dtype == jnp.float32 else bits.astype(leaf.dtype)
+        for bits, leaf in merged
+    )
 
 
 def by_rows(mesh: Mesh, function: Callable[..., Array], params: Decoder, *arrays: Array) -> Array:
