@@ -202,8 +202,7 @@ def _backend(name: str, threads: int | None) -> Backend | Hybrid:
 
 def _cache_programs_on_disk() -> None:
     """Turns on JAX's persistent cache, unless the user has configured it."""
-    # Only process 0 writes it, and on GPUs the processes that then compile would wait for that one.
-    shared_compiles = jax.process_count() > 1 and jax.default_backend() == "gpu"
-    if jax.config.values["jax_compilation_cache_dir"] is None and not shared_compiles:
+    # Not in a job: processes can hang when some take a program from it and others compile.
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)

@@ -106,9 +106,12 @@ def _merged(tree: Any) -> Any:
     ]
     flat, unflatten = ravel_pytree(words)
     merged = zip(unflatten(jax.lax.psum(flat, AXIS)), leaves, strict=True)
-    return structure.unflatten(
-        bits.view(jnp.float32) if leaf.dtype == jnp.float32 else bits.astype(leaf.dtype)
-        for bits, leaf in merged
+    return jax.tree.unflatten(
+        structure,
+        [
+            bits.view(jnp.float32) if leaf.dtype == jnp.float32 else bits.astype(leaf.dtype)
+            for bits, leaf in merged
+        ],
     )
 
 
