@@ -125,7 +125,7 @@ def test_all_to_alls_in_a_layer(store, gate, exchanges):
 
 
 def assert_collectives_form_a_chain(jaxpr):
-    """Returns whether it has any. Independent ones can deadlock real processes."""
+    """Returns whether it has any."""
     after, count = {}, 0  # The last collective that each value depends on.
     for step in jaxpr.eqns:
         latest = max((after.get(id(each), 0) for each in step.invars), default=0)

@@ -1,7 +1,7 @@
 """A step over a whole mesh. Every process gives the same batch, and gets the same results.
 
-Each collective depends on the one before. On CPUs, XLA may start independent ones in a different
-order in each process, and they then wait for each other for ever.
+Each collective depends on the one before: on CPUs they are matched only by their order, so none may
+be free to overtake another.
 """
 
 import dataclasses
