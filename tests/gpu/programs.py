@@ -140,6 +140,6 @@ class ParallelPrograms(Programs):
         self.cache = Cache(self._described(pages, CACHE.pages), *rest)
 
     def decode(self, gate):
-        step = functools.partial(self.engine.sampled_step, most=16 // self._mesh.size)
+        step = functools.partial(self.engine.sampling_program, most=16 // self._mesh.size)
         rest = [Batch(*[np.zeros(16, np.int32)] * 5), gate, Sampling().arrays()]
         return jax.jit(step, donate_argnums=1), self.params, self.cache, *self._whole(rest)

@@ -53,8 +53,8 @@ class ParallelEngine(Engine):
         forward = functools.partial(program.forward, backend, mesh)
         self._forward = jax.jit(forward, static_argnums=4, inline=True)
         self._feed = jax.jit(self._forward, donate_argnums=1)
-        self.sampled_step = jax.jit(
-            self._sampled_step, donate_argnames="cache", static_argnames="most"
+        self.sampling_program = jax.jit(
+            self._step_and_sample, donate_argnames="cache", static_argnames="most"
         )
 
     def forward(
@@ -99,7 +99,7 @@ class ParallelEngine(Engine):
     ) -> tuple[Int[np.ndarray, " N"], Cache, Routing]:
         """The token after each of the batch's outputs, or -1 if its logits are not finite."""
         return self._advance(
-            functools.partial(self.sampled_step, most=most), cache, batch, gate, sampling
+            functools.partial(self.sampling_program, most=most), cache, batch, gate, sampling
         )
 
     def check(self, cache: Cache) -> None:
@@ -122,7 +122,7 @@ class ParallelEngine(Engine):
         }
         return super().describe() | shape | {"slots": topology.slots} | self.placements.summary()
 
-    def _sampled_step(
+    def _step_and_sample(
         self,
         params: Decoder,
         cache: Cache,
