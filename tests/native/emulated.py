@@ -1,14 +1,20 @@
-"""Runs the installed library through JAX, on an emulated CPU that has AVX2 but not AVX-512."""
+"""Runs the installed library on an emulated CPU that has AVX2 but not AVX-512.
 
-import jax
-import numpy as np
+It goes through ctypes, because importing JAX under emulation takes a minute.
+"""
 
-from host_ffi import Host, instruction_sets
+import ctypes
+import sys
+import tempfile
 
-jax.config.update("jax_platforms", "cpu")
-assert instruction_sets() == ["avx2", "portable"], instruction_sets()
-weights, x = np.arange(60, dtype=np.float32).reshape(1, 3, 20), np.ones((1, 20), np.float32)
-result = jax.ShapeDtypeStruct((1, 3), np.float32)
-product = Host.choose(threads=2).call("float_linear", result, weights, np.int32(0), x)
-assert product.tolist() == [[190, 590, 990]], product
+library, handle = ctypes.CDLL(sys.argv[1]), ctypes.c_int32()
+for name in ("instruction_set", "open_mapping", "read_mapping"):
+    getattr(library, f"moejax_{name}").restype = ctypes.c_char_p
+assert [library.moejax_instruction_set(i) for i in range(3)] == [b"avx2", b"portable", None]
+with tempfile.NamedTemporaryFile() as file:
+    file.truncate(1 << 22)
+    shape = ctypes.c_int64(1), ctypes.c_int64(64)
+    assert not library.moejax_open_mapping(file.name.encode(), *shape, ctypes.byref(handle))
+    assert not library.moejax_read_mapping(b"avx2", 2, handle, 0)
+    assert b"cannot run" in library.moejax_read_mapping(b"avx512_vnni", 2, handle, 0)
 print("The installed library runs without AVX-512")
