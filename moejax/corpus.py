@@ -39,7 +39,7 @@ def read_prompts(path: Path) -> list[Any]:
     if not 0 < len(lines) <= MAX_PROMPTS:
         raise InputError(f"{path} has {len(lines)} prompts; give from 1 to {MAX_PROMPTS:,}")
     if not _is_json_lines(path, text):
-        return [line for _, line in lines]
+        return [line.strip() for _, line in lines]
     prompts = [_row(path, number, line, _prompt) for number, line in lines]
     if None in prompts:
         raise InputError(

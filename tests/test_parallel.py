@@ -232,6 +232,8 @@ def test_files_of_prompts(run, store, model, tmp_path):
     assert read_prompts(path) == ["a", "b", "c", rows[3]["messages"]]
     replies = run("generate", store, "--prompts", path, "--max-tokens", 3, "--json")["replies"]
     assert [each["text"] for each in replies] == [model.generate(p, max_tokens=3) for p in "abce"]
+    (plain := tmp_path / "prompts.txt").write_text("a \n\n b\n")
+    assert read_prompts(plain) == ["a", "b"]
     for text, message in [("\n", "has 0 prompts"), ('"a"\n{"id": 1}', "line 2, has no prompt")]:
         path.write_text(text)
         with pytest.raises(moejax.InputError, match=message):
