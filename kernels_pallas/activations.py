@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.decoder import COLUMN_ORDER
-from kernels_pallas.layout import GROUP, hadamard
+from kernels_pallas.layout import GROUP, hadamard, rotation
 from kernels_pallas.triton import Target, below, both, indices, load, store
 
 _BLOCK = 16  # Groups for one program.
@@ -28,7 +28,7 @@ class Activations(NamedTuple):
 def rounded(x: Float[Array, "T N"]) -> Float[Array, "T padded"]:
     """The twin: what the codes and scales stand for, in the inputs' own order."""
     groups = jnp.pad(x, [(0, 0), (0, -x.shape[1] % GROUP)]).reshape(-1, GROUP)
-    rotated = jnp.matmul(groups, np.float32(hadamard() / np.sqrt(GROUP)), precision="highest")
+    rotated = jnp.matmul(groups, rotation(), precision="highest")
     step = jnp.max(jnp.abs(rotated), axis=1, keepdims=True) / 127
     return (jnp.round(rotated / jnp.where(step > 0, step, 1)) * step).reshape(len(x), -1)
 
@@ -53,10 +53,10 @@ def _kernel(
     inside = both(below(entry, count, _BLOCK), below(column, width, GROUP))
     rest = load(x_ref.at[jax.lax.div(entry, groups), column], inside)
     # Three bfloat16 parts hold a float32 exactly, and tensor cores multiply those.
-    rotation, rotated = rotation_ref[...], jnp.zeros(shape)
+    signs, rotated = rotation_ref[...], jnp.zeros(shape)
     for _ in range(3):
         part = rest.astype(jnp.bfloat16)
-        rotated += jnp.dot(part, rotation, preferred_element_type=jnp.float32)
+        rotated += jnp.dot(part, signs, preferred_element_type=jnp.float32)
         rest -= part.astype(jnp.float32)
 
     peak = jnp.max(jnp.abs(rotated), axis=1)

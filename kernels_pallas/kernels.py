@@ -5,12 +5,11 @@ from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas import attention, decoder, products
 from kernels_pallas.blocks import Blocks
-from kernels_pallas.layout import GROUP, Tiling, hadamard
+from kernels_pallas.layout import GROUP, Tiling, rotation
 from kernels_pallas.triton import Target
 
 Mode = Literal["pallas", "interpret", "twin"]
@@ -73,5 +72,5 @@ class Kernels:
     ) -> Float[Array, "T N"]:
         """Some rows of the first matrix, with the rotation undone. So few need no kernel."""
         groups = decoder.decode(tiling, *decoder.rows_of(tiling, stack[0], rows)).reshape(-1, GROUP)
-        plain = jnp.matmul(groups, np.float32(hadamard().T / np.sqrt(GROUP)), precision="highest")
+        plain = jnp.matmul(groups, rotation().T, precision="highest")
         return plain.reshape(len(rows), -1)[:, : tiling.columns]

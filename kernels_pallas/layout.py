@@ -23,6 +23,10 @@ def hadamard() -> Float[np.ndarray, "128 128"]:
     return (-1.0) ** (np.bitwise_count(index[:, None] & index[None]) + signs[:, None])
 
 
+def rotation() -> Float[np.ndarray, "128 128"]:
+    return (hadamard() / np.sqrt(GROUP)).astype(np.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """A packed matrix, as an array [tiles, words] of uint32."""

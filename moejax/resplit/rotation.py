@@ -4,11 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from kernels_pallas.layout import GROUP, hadamard
-
-
-def _matrix() -> Float[np.ndarray, "128 128"]:
-    return (hadamard() / np.sqrt(GROUP)).astype(np.float32)
+from kernels_pallas.layout import GROUP, rotation
 
 
 def _times(x: Array, matrix: np.ndarray) -> Array:
@@ -18,9 +14,9 @@ def _times(x: Array, matrix: np.ndarray) -> Array:
 def rotate(x: Float[Array, "... N"]) -> Float[Array, "... padded"]:
     """Pads the last axis with zeros to whole groups and rotates each. Dot products are kept."""
     padding = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % GROUP)]
-    return _times(jnp.pad(x, padding), _matrix())
+    return _times(jnp.pad(x, padding), rotation())
 
 
 def unrotate(x: Float[Array, "... padded"], width: int) -> Float[Array, "... N"]:
     """The inverse of `rotate`, for a last axis that had `width` entries."""
-    return _times(x, _matrix().T)[..., :width]
+    return _times(x, rotation().T)[..., :width]

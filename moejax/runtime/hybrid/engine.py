@@ -10,7 +10,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from host_ffi.exchange import MAX_DEADLINE
 from moejax.errors import HostError, InputError
 from moejax.models.batch import PAGE, Batch, Cache, Routing
 from moejax.models.decoder import Decoder, scan_runs
@@ -42,8 +41,9 @@ class HybridEngine(Engine):
         self._slot = np.full(self._pool.slot.shape, -1, np.int32)
         self._uses = np.zeros(self._slot.shape) if usage is None else usage * PRIOR_TOKENS
         self._lock, self._loan = threading.Lock(), Loan()
-        patient = functools.partial(fill, dataclasses.replace(backend.link, deadline=MAX_DEADLINE))
-        refill = self._on_devices(patient, (DIVIDED, WHOLE, DIVIDED), DIVIDED)
+        refill = self._on_devices(
+            functools.partial(fill, backend.link), (DIVIDED, WHOLE, DIVIDED), DIVIDED
+        )
         self._refill = jax.jit(refill, donate_argnums=0)
 
     @property

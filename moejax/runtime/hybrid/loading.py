@@ -49,15 +49,19 @@ def prepare(
             stacklevel=4,
         )
     plan = plan_memory(architecture, layouts, settings, min(map(free_bytes, devices)))
-    mode = settings.kernels or ("twin" if on_cpu else "pallas")
     backend = HybridBackend(
-        Kernels(mode, blocks_for(capability(devices[0]))),
+        kernels_for(settings, devices[0]),
         Link(host, settings.deadline),
         Mesh(np.array(devices), (AXIS,)),
         plan.long_prompt,
         fetch_misses=settings.misses == "fetch",
     )
     return backend, plan
+
+
+def kernels_for(settings: Hybrid, device: jax.Device) -> Kernels:
+    mode = settings.kernels or ("twin" if device.platform == "cpu" else "pallas")
+    return Kernels(mode, blocks_for(capability(device)))
 
 
 def start_engine(

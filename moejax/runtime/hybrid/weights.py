@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Int, UInt32
 
-from host_ffi.exchange import Link
+from host_ffi.exchange import MAX_DEADLINE, Link
 from moejax.models.architecture import Architecture
 from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
@@ -111,6 +111,7 @@ def fill(
     link: Link, held: dict[str, Array], handles: dict[str, Array], matrices: Int[Array, " slots"]
 ) -> tuple[dict[str, Array], list[Int[Array, " 1"]]]:
     """Copies each matrix of the pool, unless it is -1, to its slot. Also returns the statuses."""
+    link = dataclasses.replace(link, deadline=MAX_DEADLINE)  # It may read a whole pool from disk.
     filled, statuses = {}, []
     for name, buffer in held.items():
         started = link.start_fetch(buffer, handles[name], 0, matrices, matrices)

@@ -12,7 +12,6 @@ from jax.sharding import Mesh
 
 from host_ffi import Host
 from host_ffi.exchange import Link
-from kernels_pallas.kernels import Kernels
 from moejax.distributed import job
 from moejax.errors import InputError
 from moejax.files import digest
@@ -24,10 +23,9 @@ from moejax.runtime.cpu import CpuBackend
 from moejax.runtime.generation import Context, Step
 from moejax.runtime.hybrid import weights as hybrid
 from moejax.runtime.hybrid.backend import HybridBackend
-from moejax.runtime.hybrid.block_table import blocks_for
-from moejax.runtime.hybrid.loading import free_bytes
+from moejax.runtime.hybrid.loading import free_bytes, kernels_for
 from moejax.runtime.hybrid.memory import size
-from moejax.runtime.hybrid.settings import Hybrid, capability
+from moejax.runtime.hybrid.settings import Hybrid
 from moejax.runtime.model import GateLike, Model
 from moejax.runtime.parallel.backend import ParallelBackend
 from moejax.runtime.parallel.batching import ParallelContext, generate_together
@@ -60,8 +58,7 @@ class Parallel:
     def planner(self, architecture: Architecture, devices: int, nodes: int) -> Planner:
         shape = len(architecture.sparse_layers), architecture.experts.count, devices
         topology = Topology(*shape, self.slots, self.group, self.pool, nodes)
-        cost = self.cluster if isinstance(self.cluster, CostModel) else CostModel.load(self.cluster)
-        return Planner(self.policy, topology, cost, strict=False)
+        return Planner(self.policy, topology, CostModel.load(self.cluster), strict=False)
 
 
 class ParallelModel(Model):
@@ -204,8 +201,5 @@ def _hybrid_side(settings: Hybrid, host: Host, mesh: Mesh) -> HybridBackend:
     device = mesh.local_devices[0]
     if settings.find_devices()[0].platform != device.platform:
         raise InputError(f"the mesh has {device.platform} devices, not those that were asked for")
-    mode = settings.kernels or ("twin" if device.platform == "cpu" else "pallas")
     alone = Mesh(np.array([device]), (hybrid.AXIS,))
-    return HybridBackend(
-        Kernels(mode, blocks_for(capability(device))), Link(host, settings.deadline), alone
-    )
+    return HybridBackend(kernels_for(settings, device), Link(host, settings.deadline), alone)

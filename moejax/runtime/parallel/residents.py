@@ -1,6 +1,5 @@
 """The experts that stay on this process's devices, and moving them when a plan says so."""
 
-import dataclasses
 import functools
 import warnings
 
@@ -9,7 +8,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
-from host_ffi.exchange import MAX_DEADLINE, Link
+from host_ffi.exchange import Link
 from moejax.models.backend import ExpertPool
 from moejax.runtime.hybrid.weights import fill
 from moejax.runtime.parallel.weights import BASE_STACKS, empty_buffer, joined
@@ -25,10 +24,7 @@ class Residents:
         self._link, self._mesh, self._experts = link, mesh, experts
         self._handles = {name: getattr(pool, name).mapping.handle for name in BASE_STACKS}
         self._present = np.full(shape, -1, np.int32)
-        self._fill = jax.jit(
-            functools.partial(fill, dataclasses.replace(link, deadline=MAX_DEADLINE)),
-            donate_argnums=0,
-        )
+        self._fill = jax.jit(functools.partial(fill, link), donate_argnums=0)
         self._own = {i: d for i, d in enumerate(mesh.devices.flat) if d in mesh.local_devices}
         self._held = {
             index: {
