@@ -13,8 +13,11 @@ from tokenizers.decoders import DecodeStream
 from moejax.errors import InputError
 from moejax.files import read_json, read_text
 from moejax.runtime.template import render_chat
+from moejax.runtime.tiktoken import from_tiktoken
 
 Messages = Sequence[Mapping[str, str]]
+# Some vocabularies do not flag their role markers as special: DeepSeek's <｜User｜> is one.
+_MARKER = re.compile(r"<[|｜].+[|｜]>")
 
 
 def _optional_json(path: Path) -> dict[str, Any]:
@@ -22,17 +25,25 @@ def _optional_json(path: Path) -> dict[str, Any]:
 
 
 def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer.json").exists()
+    return any((folder / name).exists() for name in ("tokenizer.json", "tiktoken.model"))
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self._source = read_text(folder / "tokenizer.json")
+        settings = _optional_json(folder / "tokenizer_config.json")
+        if (folder / "tokenizer.json").exists():
+            self._source = read_text(folder / "tokenizer.json")
+        else:
+            self._source = from_tiktoken(folder / "tiktoken.model", settings).to_str()
         try:
             self._tokenizer = self._parse()
         except Exception as error:  # The library raises plain Exception.
             raise InputError(f"{folder / 'tokenizer.json'} cannot be read: {error}") from None
-        settings = _optional_json(folder / "tokenizer_config.json")
+        self._controls = {
+            token.content: token_id
+            for token_id, token in self._tokenizer.get_added_tokens_decoder().items()
+            if token.special or _MARKER.fullmatch(token.content)
+        }
         # Special tokens are saved as strings or as objects, in either file.
         self._special_tokens: dict[str, str] = {}
         self.stop_tokens: set[int] = set()
@@ -45,13 +56,20 @@ class Tokenizer:
                     if name in ("eos_token", "eot_token") and token_id is not None:
                         self.stop_tokens.add(token_id)
         self.template = _find_template(folder, settings)
+        self.stop_tokens |= self._end_of_turn()
+        # DeepSeek asks for its first token here, and not in tokenizer.json.
+        first = self._special_tokens.get("bos_token") if settings.get("add_bos_token") else None
+        self._first = self._tokenizer.token_to_id(first) if first else None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         try:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("the text is not valid Unicode; pass it as UTF-8") from None
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        if add_special_tokens and self._first is not None and ids[:1] != [self._first]:
+            return [self._first, *ids]
+        return ids
 
     def encode_chat(self, messages: Messages) -> list[int]:
         """The prompt for the assistant's next turn.
@@ -60,8 +78,7 @@ class Tokenizer:
         """
         if self.template is None:
             raise InputError("the model has no chat template; give it plain text to continue")
-        added = self._tokenizer.get_added_tokens_decoder().values()
-        names = [re.escape(token.content) for token in added if token.special]
+        names = map(re.escape, self._controls)
         special, marker = re.compile("|".join(names) or "(?!)"), uuid.uuid4().hex
 
         def mask(value: Any) -> Any:
@@ -99,6 +116,17 @@ class Tokenizer:
         stream = DecodeStream(ids=tail if whole else [], skip_special_tokens=True)
         return lambda token: stream.step(self._tokenizer, token) or ""
 
+    def _end_of_turn(self) -> set[int]:
+        """The control token that the template puts after a reply. Kimi's is not its `eos_token`."""
+        reply, question = uuid.uuid4().hex, {"role": "user", "content": "?"}
+        messages = [question, {"role": "assistant", "content": reply}, question]
+        try:
+            rendered = render_chat(self.template or "", messages, self._special_tokens)
+        except InputError:  # Plain text needs no template, and a chat will report it.
+            return set()
+        after = self.encode(rendered.partition(reply)[2].lstrip(), add_special_tokens=False)
+        return set(after[:1]) & set(self._controls.values())
+
     def _parse(self) -> tokenizers.Tokenizer:
         tokenizer = tokenizers.Tokenizer.from_str(self._source)
         tokenizer.no_truncation()
@@ -109,6 +137,7 @@ class Tokenizer:
     def _literal(self) -> tokenizers.Tokenizer:
         """A twin that spells special tokens out."""
         tokenizer = self._parse()
+        tokenizer.add_special_tokens(list(self._controls))
         tokenizer.encode_special_tokens = True
         return tokenizer
 

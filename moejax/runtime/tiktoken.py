@@ -1,0 +1,93 @@
+"""Kimi's vocabulary, which is published as tiktoken ranks and a Python file that is never run."""
+
+import base64
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import tokenizers
+from tokenizers import decoders, pre_tokenizers
+
+from moejax.errors import InputError, validated
+from moejax.files import read_text
+
+_MAX_TOKEN_BYTES, _MAX_ADDED_TOKENS = 1024, 65536
+
+# Kimi cuts text as o200k does, but that a run of Han characters is a piece of its own.
+_UPPER, _LOWER = (
+    rf"[{cased}\p{{Lm}}\p{{Lo}}\p{{M}}&&[^\p{{Han}}]]" for cased in (r"\p{Lu}\p{Lt}", r"\p{Ll}")
+)
+_LEAD, _CONTRACTION = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+PATTERN = "|".join(
+    [
+        r"\p{Han}+",
+        f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}",
+        f"{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}",
+        r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+)
+
+# Byte-level vocabularies spell the bytes that do not print as the characters from 256 up.
+_UNPRINTED = [*range(33), *range(127, 161), 173]
+_SPELLING = {byte: 256 + index for index, byte in enumerate(_UNPRINTED)}
+
+
+class _Added(pydantic.BaseModel):
+    content: str = pydantic.Field(min_length=1)
+    special: bool = True
+
+
+class _Settings(pydantic.BaseModel):
+    added_tokens_decoder: dict[int, _Added]
+
+
+def from_tiktoken(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """A tokenizer that gives the ids that tiktoken would. `settings` name the added tokens."""
+    ranks = _read_ranks(path)
+    # tiktoken joins whichever neighbours make the token of the lowest rank.
+    merges = [
+        (token[:cut], token[cut:])
+        for token in sorted(ranks, key=ranks.__getitem__)
+        for cut in range(1, len(token))
+        if token[:cut] in ranks and token[cut:] in ranks
+    ]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(tokenizers.Regex(PATTERN), "isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    tokenizer.decoder = decoders.ByteLevel()
+
+    origin = path.with_name("tokenizer_config.json")
+    named = validated(_Settings, settings, origin).added_tokens_decoder
+    if not all(0 <= index - len(ranks) < _MAX_ADDED_TOKENS for index in named):
+        raise InputError(f"{origin}: added tokens must follow the {len(ranks)} of {path.name}")
+    # The library numbers added tokens in turn, so the gaps between them need names too.
+    for index in range(len(ranks), max(named, default=0) + 1):
+        token = named.get(index) or _Added(content=f"<|reserved_token_{index}|>")
+        added = tokenizers.AddedToken(token.content, special=token.special, normalized=False)
+        tokenizer.add_tokens([added])
+        if tokenizer.token_to_id(token.content) != index:
+            raise InputError(f"{origin}: the token {token.content} has two ids")
+    return tokenizer
+
+
+def _read_ranks(path: Path) -> dict[str, int]:
+    ranks = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        if line.strip():
+            try:
+                encoded, rank = line.split()
+                token = base64.b64decode(encoded, validate=True)
+                ranks[token.decode("latin-1").translate(_SPELLING)] = int(rank)
+            except ValueError:
+                raise InputError(f"{path}, line {number}: expected base64 and a rank") from None
+            if len(token) > _MAX_TOKEN_BYTES:
+                raise InputError(f"{path}, line {number}: a token is over {_MAX_TOKEN_BYTES} bytes")
+    whole = set(pre_tokenizers.ByteLevel.alphabet()) <= ranks.keys()
+    if not whole or sorted(ranks.values()) != list(range(len(ranks))):
+        raise InputError(f"{path} must have a token for each byte, and ranks that count from 0")
+    return ranks
