@@ -12,15 +12,14 @@ import jax
 import numpy as np
 
 import moejax
-from moejax.runtime.parallel.batching import generate_together
-from moejax.runtime.sampling import Sampling
+from moejax.runtime.scheduler.offline import ListRun
+from moejax.runtime.scheduler.requests import Request
 
 
 def step_seconds(model: Any, prompts: list[np.ndarray], tokens: int, gate: str) -> float:
     """The median over the steps in which every prompt is decoding."""
-    limits = [tokens] * len(prompts)
-    steps = generate_together(model.engine, prompts, limits, model.gate(gate), Sampling(), ())
-    times = [time.perf_counter() for index, _, _ in steps if index == 0]
+    requests = [Request(prompt, model.gate(gate), tokens) for prompt in prompts]
+    times = [time.perf_counter() for index, _ in ListRun(model.engine, requests) if index == 0]
     return float(np.median(np.diff(times)))
 
 

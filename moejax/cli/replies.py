@@ -15,7 +15,7 @@ from moejax.cli.loading import Loader
 from moejax.errors import InputError
 from moejax.evaluation.trace_files import write_trace
 from moejax.evaluation.traces import Trace
-from moejax.runtime.generation import Completion
+from moejax.runtime.completion import Completion
 from moejax.runtime.model import Model
 
 

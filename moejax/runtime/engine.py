@@ -16,11 +16,13 @@ from moejax.models.architecture import Architecture
 from moejax.models.backend import Backend
 from moejax.models.batch import PAGE, Batch, Cache, Routing
 from moejax.models.decoder import Decoder
-from moejax.runtime.sampling import sample
+from moejax.runtime.sampling import sample, sample_rows
+from moejax.runtime.scheduler.requests import Request
 from moejax.umia.base import DECODE, PREFILL, Gate
 
 CHUNKS = (32, 128, 512)  # Prompts run in steps of these sizes, so few programs are compiled.
 MAX_RUN = 32  # The most tokens that one call of the decode loop yields.
+NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 
 
 class Decoded(NamedTuple):
@@ -39,6 +41,8 @@ class Engine:
     """Its programs belong to one model, so that dropping the model frees them and its weights."""
 
     chunks: tuple[int, ...] = CHUNKS
+    partitions = 1  # Of a cache's pages. All of a sequence's are in one.
+    sequences = 16  # That the scheduler runs at once in each, by default.
 
     def __init__(self, backend: Backend, params: Decoder, device: jax.Device | None = None) -> None:
         """`device` is for caches, if it is not JAX's default."""
@@ -69,6 +73,34 @@ class Engine:
     def run_chunk(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Array, Cache, Routing]:
         return self._layers(self.params, cache, batch, gate)
 
+    def step_sizes(self, sequences: int) -> list[int]:
+        """The tokens that a step of the scheduler may have, in each partition."""
+        return sorted({*(1 << n for n in range((sequences - 1).bit_length() + 1)), *self.chunks})
+
+    def run_batch(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Array, Cache, Routing]:
+        """As `run_chunk`, for a batch in which no partition has more than its equal share."""
+        return self.run_chunk(cache, batch, gate)
+
+    def choose(
+        self,
+        hidden: Float[np.ndarray, "N D"],
+        positions: Int[np.ndarray, " N"],
+        settings: dict[str, np.ndarray],
+        *,
+        with_logits: bool,
+    ) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, "N V"] | None]:
+        """The head, and then `sample_rows`."""
+        logits = self._head(self.params, hidden)
+        tokens = np.asarray(sample_rows(logits, positions, settings))
+        return tokens, np.asarray(logits) if with_logits else None
+
+    def copy_page(self, pages: Array, source: int, target: int) -> Array:
+        """Consumes `pages`. In a single program, XLA would copy all of them."""
+        return _write_pages(pages, _read_page(pages, source), target)
+
+    def agree_on(self, requests: Sequence[Request]) -> None:
+        """Raises if other processes, which share the steps, were given other requests."""
+
     def begin_request(self) -> None:
         """An engine whose device holds some of the experts may now choose others."""
 
@@ -97,7 +129,7 @@ class Engine:
         larger = self.new_cache(1, capacity_for(length, 1024))
         if cache is None:
             return larger
-        pages = _copy_pages(larger.pages, cache.pages)
+        pages = _write_pages(larger.pages, cache.pages, 0)
         return dataclasses.replace(larger, pages=pages, lengths=cache.lengths)
 
     def feed(
@@ -217,6 +249,11 @@ def capacity_for(length: int, least: int) -> int:
     return max(least, 1 << (length - 1).bit_length())
 
 
+@jax.jit
+def _read_page(pages: Array, index: int) -> Array:
+    return jax.lax.dynamic_slice_in_dim(pages, index, 1, axis=2)
+
+
 @functools.partial(jax.jit, donate_argnums=0)
-def _copy_pages(larger: Array, pages: Array) -> Array:
-    return jax.lax.dynamic_update_slice_in_dim(larger, pages, 0, axis=2)
+def _write_pages(pages: Array, some: Array, start: int) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(pages, some, start, axis=2)

@@ -1,9 +1,8 @@
-"""Generates tokens for one sequence, and streams them as text."""
+"""Generates tokens for one sequence, several to a call of the jitted loop."""
 
 import dataclasses
 import time
-from collections.abc import Callable, Collection, Iterator
-from typing import Self
+from collections.abc import Collection, Iterator
 
 import jax
 import numpy as np
@@ -11,7 +10,8 @@ from jaxtyping import Int
 
 from moejax.errors import InputError
 from moejax.models.batch import Cache
-from moejax.runtime.engine import MAX_RUN, Engine
+from moejax.runtime.engine import MAX_RUN, NOT_FINITE, Engine
+from moejax.runtime.gate_keys import reads_phase
 from moejax.runtime.sampling import Sampling
 from moejax.umia.base import Gate
 
@@ -25,7 +25,7 @@ class Context:
     """One sequence's cache under one gate. A prompt that extends the last one reuses it."""
 
     def __init__(self, engine: Engine, gate: Gate) -> None:
-        self._engine, self._gate = engine, gate
+        self._engine, self.gate = engine, gate
         self._cache: Cache | None = None
         self._ids: list[int] = []
 
@@ -41,26 +41,28 @@ class Context:
         kept = min(len(self._ids), len(ids) - 1) if kept is None else kept
         cache = engine.with_room(self._take_cache(), len(ids))
         cache = dataclasses.replace(cache, lengths=jax.device_put(np.array([kept], np.int32)))
-        for chunk in engine.feed(cache, prompt[kept:], self._gate, start=kept):
+        for chunk in engine.feed(cache, prompt[kept:], self.gate, start=kept):
             hidden, cache, _ = chunk
         logits = engine.logits(hidden[-1:])[0]
 
         settings, stop_ids = sampling.arrays(), np.array([-1, *sorted(stops)], np.int32)
         run, end = 1, len(ids) + max_tokens
+        # Such a gate would treat the reply's tokens differently in a later prompt.
+        reusable = len(ids) if reads_phase(self.gate, engine.architecture) else end
         while True:
             if not np.isfinite(logits).all():
-                raise InputError("the model's logits are not finite: its weights may be damaged")
+                raise InputError(NOT_FINITE)
             run, started = min(run, end - len(ids)), time.perf_counter()
             cache = engine.with_room(cache, len(ids) + run)
             cache, *results = engine.decode(
-                engine.params, cache, logits, self._gate, settings, stop_ids, np.int32(run)
+                engine.params, cache, logits, self.gate, settings, stop_ids, np.int32(run)
             )
             logits, tokens, refined, experts, count, stopped = map(np.asarray, results)
             engine.check(cache)
             engine.note(experts[:count].swapaxes(0, 1))
             run = int(np.clip(_RUN_SECONDS * count / (time.perf_counter() - started), 1, MAX_RUN))
             ids += tokens[:count].tolist()
-            self._cache, self._ids = cache, ids
+            self._cache, self._ids = cache, ids[:reusable]
             yield from zip(tokens[:count].tolist(), refined, strict=False)
             if stopped or len(ids) == end:
                 return
@@ -72,42 +74,3 @@ class Context:
         """A program consumes its cache, so an interrupted one must not leave it here."""
         cache, self._cache, self._ids = self._cache, None, []
         return cache
-
-
-class Completion:
-    """A reply in the making. Iterating it generates, and yields text in whole characters."""
-
-    def __init__(
-        self, steps: Iterator[Step], stops: Collection[int], decode: Callable[[int], str]
-    ) -> None:
-        self._steps, self._stops, self._decode = steps, stops, decode
-        self._refined: list[np.ndarray] = []
-        self.text = ""
-        self.token_ids: list[int] = []  # Without the stop token.
-        self.stopped = False  # By a stop token, rather than at the length limit.
-
-    def __iter__(self) -> Iterator[str]:
-        for token, refined in self._steps:
-            self._refined.append(refined)
-            if token in self._stops:
-                self.stopped = True
-                return
-            self.token_ids.append(token)
-            if piece := self._decode(token):
-                self.text += piece
-                yield piece
-
-    def finish(self) -> Self:
-        """Generates whatever is left."""
-        for _ in self:
-            pass
-        return self
-
-    @property
-    def refined(self) -> Int[np.ndarray, "steps L"]:
-        """Experts refined for each generated token, a stop token included, in each layer."""
-        return np.array(self._refined)
-
-    @property
-    def mean_refined(self) -> float:
-        return float(self.refined.mean()) if self._refined else 0.0

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, overload
 
@@ -14,9 +14,12 @@ from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.batch import Batch, Cache, Routing
 from moejax.models.decoder import Decoder
+from moejax.runtime.completion import Completion, stop_strings
 from moejax.runtime.engine import Engine, checked_ids
-from moejax.runtime.generation import Completion, Context, Step
+from moejax.runtime.generation import Context, Step
 from moejax.runtime.sampling import Sampling
+from moejax.runtime.scheduler.offline import ListRun
+from moejax.runtime.scheduler.requests import Request, Score
 from moejax.runtime.tokenizer import Messages, Tokenizer, has_tokenizer, stop_tokens
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.umia.base import Gate, as_gate, with_measurements, with_plain_numbers
@@ -190,18 +193,19 @@ class Model:
         max_tokens: int = DEFAULT_MAX_TOKENS,
         chat: bool = True,
         ignore_stop: bool = False,
+        stop: str | Sequence[str] | None = None,
         **sampling: Any,
     ) -> Completion:
-        """Starts a reply, which ends at a stop token, at `max_tokens` or with the context.
+        """Starts a reply. It ends at a stop token or string, at `max_tokens` or with the context.
 
         `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`; the default is greedy.
         """
-        ids, limit = self._request(prompt, chat, max_tokens)
         context = gate if isinstance(gate, Context) else self.new_context(gate)
-        stops = frozenset() if ignore_stop else self.stop_tokens
-        return self._completion(
-            ids, context.generate(ids, limit, Sampling(**sampling), stops), stops
+        request = self._request(prompt, context.gate, max_tokens, chat, ignore_stop, sampling)
+        steps = context.generate(
+            request.prompt, request.max_tokens, request.sampling, request.stops
         )
+        return self.completion(request, stop, steps)
 
     def complete(
         self,
@@ -211,17 +215,32 @@ class Model:
         max_tokens: int = DEFAULT_MAX_TOKENS,
         chat: bool = True,
         ignore_stop: bool = False,
+        stop: str | Sequence[str] | None = None,
         **sampling: Any,
     ) -> Iterator[tuple[int, Completion]]:
-        """Yields each prompt's index and whole reply, as it ends. The options are `stream`'s."""
+        """Yields each prompt's index and whole reply, as it ends. The options are `stream`'s.
+
+        The prompts run together, and a prefix that several have is computed once.
+        """
         if isinstance(prompts, str) or not len(prompts):
             raise InputError("give a list of one or more prompts")
-        encoded, limits = zip(
-            *(self._request(each, chat, max_tokens) for each in prompts), strict=True
-        )
-        stops = frozenset() if ignore_stop else self.stop_tokens
-        replies = self._replies(encoded, limits, self.gate(gate), Sampling(**sampling), stops)
-        return ((i, self._completion(encoded[i], steps, stops).finish()) for i, steps in replies)
+        options = self.gate(gate), max_tokens, chat, ignore_stop, sampling
+        return self._replies([self._request(each, *options) for each in prompts], stop)
+
+    def score(
+        self, pairs: Sequence[tuple[TokenIds, TokenIds]], gate: GateLike = None
+    ) -> Iterator[tuple[int, Sequence[Score]]]:
+        """For each context and continuation: its index, and a score for each continuing token.
+
+        They come as they end. All tokens count as prefill.
+        """
+        chosen, check = self.gate(gate), functools.partial(checked_ids, self.architecture)
+        requests = [
+            Request(check([*check(context), *rest]), chosen, 0, score_from=len(context))
+            for context, rest in pairs
+        ]
+        run = ListRun(self.engine, requests) if requests else ()
+        return ((index, update.prompt_scores) for index, update in run)
 
     @overload
     def generate(self, prompt: str | Messages, **options: Any) -> str: ...
@@ -244,31 +263,45 @@ class Model:
             return [reply(each, finished[index]) for index, each in enumerate(prompt)]
         return reply(prompt, self.stream(prompt, **options).finish())
 
-    def _request(self, prompt: Prompt, chat: bool, max_tokens: int) -> tuple[np.ndarray, int]:
-        """The prompt's ids, and the most tokens that can follow them."""
+    def completion(
+        self, request: Request, stop: str | Sequence[str] | None, steps: Iterable[Step] = ()
+    ) -> Completion:
+        """Makes text of a request's tokens: of `steps`, or of those that are pushed into it."""
+        if strings := stop_strings(stop):
+            _ = self.tokenizer  # Raises if there is none.
+        tail = request.prompt[-1:].tolist()
+        decode = self.tokenizer.decoder(tail) if self.has_tokenizer else lambda _: ""
+        return Completion(request.stops, decode, strings, steps)
+
+    def _request(
+        self,
+        prompt: Prompt,
+        gate: Gate,
+        max_tokens: int,
+        chat: bool,
+        ignore_stop: bool,
+        sampling: dict[str, Any],
+    ) -> Request:
         if max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
         ids = self.encode(prompt, chat=chat)
-        if len(ids) == self.architecture.context:
+        if not (room := self.architecture.context - len(ids)):
             raise InputError(f"the prompt fills the model's context of {len(ids)} tokens")
-        return ids, min(max_tokens, self.architecture.context - len(ids))
-
-    def _completion(
-        self, ids: np.ndarray, steps: Iterator[Step], stops: Collection[int]
-    ) -> Completion:
-        decode = self.tokenizer.decoder(ids.tolist()) if self.has_tokenizer else lambda _: ""
-        return Completion(steps, stops, decode)
+        stops = frozenset() if ignore_stop else self.stop_tokens
+        return Request(ids, gate, min(max_tokens, room), Sampling(**sampling), stops)
 
     def _replies(
-        self,
-        prompts: Sequence[np.ndarray],
-        limits: Sequence[int],
-        gate: Gate,
-        sampling: Sampling,
-        stops: Collection[int],
-    ) -> Iterator[tuple[int, Iterator[Step]]]:
-        for index, (ids, limit) in enumerate(zip(prompts, limits, strict=True)):
-            yield index, self.new_context(gate).generate(ids, limit, sampling, stops)
+        self, requests: list[Request], stop: str | Sequence[str] | None
+    ) -> Iterator[tuple[int, Completion]]:
+        run, unfinished = ListRun(self.engine, requests), {}
+        for index, update in run:
+            if index not in unfinished:
+                unfinished[index] = self.completion(update.request, stop)
+            assert update.token is not None and update.refined is not None
+            unfinished[index].push(update.token, update.refined)
+            if update.last or unfinished[index].stopped:
+                run.scheduler.cancel(update.request)
+                yield index, unfinished.pop(index).finish()
 
 
 def checked_windows(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -45,34 +44,60 @@ class Sampling:
 def sample(
     logits: Float[Array, " V"], position: Int[Array, ""], settings: dict[str, Array]
 ) -> Int[Array, ""]:
-    """The token for `position`. Its randomness depends on only the seed and that position."""
+    """The token for `position`. Its randomness depends on only the seed and that position.
+
+    Nothing is sorted. A token is drawn, and kept if the filters allow it; if they do not, they
+    allow none that is as unlikely, and the next draw is among the rest. Few draws are needed.
+    """
 
     def draw() -> Array:
-        scores = (logits - logits.max()) / settings["temperature"]
-        odds, top_k, top_p = jnp.exp(scores), settings["top_k"], settings["top_p"]
-        odds = _trim(odds, top_k > 0, lambda kept: jnp.sum(kept > 0) >= top_k)
-        wanted = top_p * odds.sum()
-        odds = _trim(odds, top_p < 1, lambda kept: kept.sum() >= wanted)
-        allowed = (odds > 0) & (odds >= settings["min_p"])
+        odds = jnp.exp((logits - logits.max()) / settings["temperature"])
+        top_k, top_p = settings["top_k"], settings["top_p"]
+        odds = _likeliest(odds, top_k, active=(top_k > 0) & (top_p < 1))  # Top-p needs their mass.
+        wanted = jnp.where(top_p < 1, top_p * odds.sum(), jnp.inf)
         key = jax.random.wrap_key_data(settings["seed"], impl="threefry2x32")
-        key = jax.random.fold_in(key, position)
-        return jax.random.categorical(key, jnp.where(allowed, scores, -jnp.inf)).astype(jnp.int32)
+
+        def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+            key, rejected, _, _ = state
+            key = jax.random.fold_in(key, position)
+            token = _pick(key, jnp.where((odds > rejected) & (odds >= settings["min_p"]), odds, 0))
+            above = odds > odds[token]
+            count, mass = above.sum(), jnp.where(above, odds, 0).sum()
+            allowed = (count == 0) | (mass < wanted) & ((top_k == 0) | (count < top_k))
+            return key, odds[token], token, allowed
+
+        start: tuple[Array, ...] = (key, jnp.float32(0), jnp.int32(0), jnp.bool(False))
+        return jax.lax.while_loop(lambda state: ~state[3], attempt, start)[2]
 
     greedy = settings["temperature"] < 1e-30
     return jax.lax.cond(greedy, lambda: jnp.argmax(logits).astype(jnp.int32), draw)
 
 
-def _trim(odds: Array, active: Array, enough: Callable[[Array], Array]) -> Array:
-    """Zeroes odds below the highest cut that leaves `enough`.
+@jax.jit
+def sample_rows(
+    logits: Float[Array, "N V"], positions: Int[Array, " N"], settings: dict[str, Array]
+) -> Int[Array, " N"]:
+    """Each row has settings of its own. One whose logits are not finite gives -1."""
+    tokens = jax.lax.map(lambda row: sample(*row), (logits, positions, settings))
+    return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
 
-    Positive floats order as their bits do, so the cut is found bit by bit. On a CPU that is far
-    faster than sorting a vocabulary.
-    """
+
+def _pick(key: Array, odds: Float[Array, " V"]) -> Int[Array, ""]:
+    """Draws a block and then a token of it, which takes far less noise than one for each token."""
+    size = 1 << len(odds).bit_length() // 2
+    blocks = jnp.pad(odds, (0, -len(odds) % size)).reshape(-1, size)
+    noise = jax.random.gumbel(key, (size + len(blocks),), jnp.float32)
+    block = jnp.argmax(jnp.log(blocks.sum(axis=1)) + noise[size:])
+    return (block * size + jnp.argmax(jnp.log(blocks[block]) + noise[:size])).astype(jnp.int32)
+
+
+def _likeliest(odds: Array, count: Array, *, active: Array) -> Array:
+    """Zeroes all but `count` odds. Positive floats order as their bits do, which gives the cut."""
     bits = jax.lax.bitcast_convert_type(odds, jnp.int32)
 
     def raise_cut(index: Array, cut: Array) -> Array:
         higher = cut | jnp.int32(2**29) >> index.astype(jnp.int32)
-        return jnp.where(enough(jnp.where(bits >= higher, odds, 0)), higher, cut)
+        return jnp.where(jnp.sum(bits >= higher) >= count, higher, cut)
 
     cut = jax.lax.fori_loop(0, jnp.where(active, 30, 0), raise_cut, jnp.int32(0))
     return jnp.where(bits >= cut, odds, 0)

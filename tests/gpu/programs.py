@@ -1,7 +1,6 @@
 """Whole models at real shapes, as engines with no weights."""
 
 import dataclasses
-import functools
 import math
 
 import jax
@@ -140,6 +139,8 @@ class ParallelPrograms(Programs):
         self.cache = Cache(self._described(pages, CACHE.pages), *rest)
 
     def decode(self, gate):
-        step = functools.partial(self.engine.sampling_program, most=16 // self._mesh.size)
-        rest = [Batch(*[np.zeros(16, np.int32)] * 5), gate, Sampling().arrays()]
+        def step(*arguments):
+            return self.engine.step_program(*arguments, 16 // self._mesh.size)
+
+        rest = [Batch(*[np.zeros(16, np.int32)] * 4), gate]
         return jax.jit(step, donate_argnums=1), self.params, self.cache, *self._whole(rest)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -25,7 +25,8 @@ from moejax.runtime.parallel.backend import ParallelBackend
 from moejax.runtime.parallel.placements import Placements
 from moejax.runtime.parallel.residents import Residents
 from moejax.runtime.parallel.weights import everywhere
-from moejax.runtime.sampling import sample
+from moejax.runtime.sampling import Sampling, sample_rows
+from moejax.runtime.scheduler.requests import Request
 from moejax.umia.base import SKIP, Gate
 from moejax.vexpert.placement import Placement
 
@@ -34,6 +35,8 @@ _MOST_ROWS = 8192
 
 class ParallelEngine(Engine):
     """Every process must make the same calls in the same order."""
+
+    sequences = 8
 
     def __init__(
         self,
@@ -45,6 +48,7 @@ class ParallelEngine(Engine):
     ) -> None:
         super().__init__(backend, params)  # type: ignore[arg-type]
         self.mesh, self.placements, self._residents = mesh, placements, residents
+        self.partitions = mesh.size
         self._link, self._plan = backend.link, placements.planner.placement
         self._turn, self._loan = threading.Lock(), Loan()
         # Every device's buffers have a row for each token of every device.
@@ -52,10 +56,8 @@ class ParallelEngine(Engine):
         # One program even outside `jit`, since a copy must end in the program that began it.
         forward = functools.partial(program.forward, backend, mesh)
         self._forward = jax.jit(forward, static_argnums=4, inline=True)
-        self._feed = jax.jit(self._forward, donate_argnums=1)
-        self.sampling_program = jax.jit(
-            self._step_and_sample, donate_argnames="cache", static_argnames="most"
-        )
+        self.step_program = jax.jit(self._forward, static_argnums=4, donate_argnums=1)
+        self._sample = jax.jit(functools.partial(program.by_rows, mesh, self._sample_own))
 
     def forward(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
@@ -92,14 +94,35 @@ class ParallelEngine(Engine):
         return super().feed(cache, ids, gate, **where)
 
     def run_chunk(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Any, Cache, Routing]:
-        return self._advance(self._feed, cache, jax.device_get(batch), gate)
+        return self._advance(cache, jax.device_get(batch), gate, None)
 
-    def sample_step(
-        self, cache: Cache, batch: Batch, gate: Gate, sampling: dict[str, np.ndarray], most: int
-    ) -> tuple[Int[np.ndarray, " N"], Cache, Routing]:
-        """The token after each of the batch's outputs, or -1 if its logits are not finite."""
-        return self._advance(
-            functools.partial(self.sampling_program, most=most), cache, batch, gate, sampling
+    def step_sizes(self, sequences: int) -> list[int]:
+        """Fewer than on one device, since a job compiles them anew each time."""
+        return sorted({sequences, *self.chunks[:2]})
+
+    def run_batch(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Any, Cache, Routing]:
+        return self._advance(cache, batch, gate, len(batch.ids) // self.mesh.size)
+
+    def choose(
+        self, hidden: np.ndarray, positions: np.ndarray, settings: dict, *, with_logits: bool
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """Each device samples its share of the rows, so logits travel only if they are wanted."""
+        with self._turn, job.current().watchdog.waiting():
+            tokens = np.asarray(self._sample(self._params, hidden, positions, *settings.values()))
+        return tokens, self.logits(hidden) if with_logits else None
+
+    def agree_on(self, requests: Sequence[Request]) -> None:
+        gates = {id(each.gate): each.gate for each in requests}.values()
+        prompts = [
+            (each.prompt.tolist(), each.max_tokens, sorted(each.stops), each.score_from)
+            for each in requests
+        ]
+        job.require_agreement(
+            {
+                "prompts": digest(prompts),
+                "sampling": digest([each.sampling for each in requests]),
+                "gate": digest(list(map(gate_digest, gates))),
+            }
         )
 
     def check(self, cache: Cache) -> None:
@@ -122,29 +145,17 @@ class ParallelEngine(Engine):
         }
         return super().describe() | shape | {"slots": topology.slots} | self.placements.summary()
 
-    def _step_and_sample(
-        self,
-        params: Decoder,
-        cache: Cache,
-        batch: Batch,
-        gate: Gate,
-        sampling: dict[str, Array],
-        most: int,
-    ) -> tuple[Array, Cache, Routing, program.Report]:
-        def draw(params: Decoder, hidden: Array, positions: Array) -> Array:
-            logits = params.logits(self.backend, hidden)
-            tokens = jax.lax.map(lambda row: sample(row[0], row[1], sampling), (logits, positions))
-            return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
+    def _sample_own(
+        self, params: Decoder, hidden: Array, positions: Array, *settings: Array
+    ) -> Array:
+        named = dict(zip(Sampling().arrays(), settings, strict=True))
+        return sample_rows(params.logits(self.backend, hidden), positions, named)
 
-        hidden, cache, routing, report = self._forward(params, cache, batch, gate, most)
-        tokens = program.by_rows(self.mesh, draw, params, hidden, batch.position[batch.outputs] + 1)
-        return tokens, cache, routing, report
-
-    def _advance(self, step: Callable[..., Any], cache: Cache, *arguments: Any) -> Any:
+    def _advance(self, cache: Cache, batch: Batch, gate: Gate, most: int | None) -> Any:
         with self._turn:
             self._adopt(self.placements.upcoming())
             with job.current().watchdog.waiting():
-                outputs, cache, *rest = step(self._params, cache, *arguments)
+                outputs, cache, *rest = self.step_program(self._params, cache, batch, gate, most)
                 outputs, (routing, report) = jax.device_get((outputs, rest))
             self._check(report.status)
             for device in np.flatnonzero(report.copy_status):

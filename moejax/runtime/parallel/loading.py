@@ -1,7 +1,6 @@
 """From a store and a mesh to a model whose experts are divided among its devices."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,7 +19,7 @@ from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
 from moejax.resplit.formats import Packed
 from moejax.runtime.cpu import CpuBackend
-from moejax.runtime.generation import Context, Step
+from moejax.runtime.generation import Context
 from moejax.runtime.hybrid import weights as hybrid
 from moejax.runtime.hybrid.backend import HybridBackend
 from moejax.runtime.hybrid.loading import free_bytes, kernels_for
@@ -28,16 +27,14 @@ from moejax.runtime.hybrid.memory import size
 from moejax.runtime.hybrid.settings import Hybrid
 from moejax.runtime.model import GateLike, Model
 from moejax.runtime.parallel.backend import ParallelBackend
-from moejax.runtime.parallel.batching import ParallelContext, generate_together
+from moejax.runtime.parallel.batching import ParallelContext
 from moejax.runtime.parallel.engine import ParallelEngine
 from moejax.runtime.parallel.placements import Placements
 from moejax.runtime.parallel.residents import Residents
 from moejax.runtime.parallel.weights import BASE_STACKS, ParallelPool, everywhere
-from moejax.runtime.sampling import Sampling
 from moejax.store.calibration import RECORD
 from moejax.store.manifest import EXPERTS
 from moejax.store.split import SplitStore
-from moejax.umia.base import Gate
 from moejax.vexpert.cost import CostModel
 from moejax.vexpert.placement import Topology
 from moejax.vexpert.planner import Planner
@@ -66,22 +63,6 @@ class ParallelModel(Model):
 
     def new_context(self, gate: GateLike = None) -> Context:
         return ParallelContext(self.engine, self.gate(gate))
-
-    def _replies(
-        self,
-        prompts: Sequence[np.ndarray],
-        limits: Sequence[int],
-        gate: Gate,
-        sampling: Sampling,
-        stops: Collection[int],
-    ) -> Iterator[tuple[int, Iterator[Step]]]:
-        steps: dict[int, list[Step]] = {}
-        for index, step, last in generate_together(
-            self.engine, prompts, limits, gate, sampling, stops
-        ):
-            steps.setdefault(index, []).append(step)
-            if last:
-                yield index, iter(steps.pop(index))
 
 
 def parallel_backend(

@@ -1,0 +1,41 @@
+"""When two gates leave the same keys and values in a cache."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moejax.models.architecture import Architecture
+from moejax.umia.base import Candidates, Gate
+
+
+def gate_key(gate: Gate) -> Hashable:
+    """Equal for gates of one kind with equal parameters."""
+    leaves, structure = jax.tree.flatten(gate)
+    arrays = map(np.asarray, leaves)
+    return structure, tuple((each.shape, each.dtype, each.tobytes()) for each in arrays)
+
+
+def reads_phase(gate: Gate, architecture: Architecture) -> bool:
+    """If it does not, a token that was decoded can later count as a token of a prompt."""
+    leaves, structure = jax.tree.flatten(gate)
+    shapes = tuple(jax.typeof(leaf) for leaf in leaves)
+    sizes = len(architecture.sparse_layers), architecture.experts.per_token
+    return _reads_phase(structure, shapes, *sizes)
+
+
+@functools.lru_cache(64)
+def _reads_phase(structure: Any, shapes: tuple[Any, ...], layers: int, per_token: int) -> bool:
+    def decide(phase: jax.Array, *leaves: jax.Array) -> jax.Array:
+        gate, ones = jax.tree.unflatten(structure, leaves), jnp.ones((1, per_token))
+        index, norms = jnp.zeros(1, jnp.int32), ones if gate.needs_norms else None
+        experts = ones.astype(jnp.int32)
+        return gate(
+            Candidates(ones, experts, index[0], phase, index, index, ones[:, 0], norms, layers)
+        )
+
+    traced = jax.make_jaxpr(decide)(np.zeros(1, np.int32), *shapes).jaxpr
+    return any(each is traced.invars[0] for step in traced.eqns for each in step.invars)

@@ -1,0 +1,48 @@
+"""A request's progress."""
+
+import numpy as np
+from jaxtyping import Int
+
+from moejax.models.architecture import Architecture
+from moejax.runtime.gate_keys import gate_key, reads_phase
+from moejax.runtime.scheduler.pages import Keys, Lease
+from moejax.runtime.scheduler.requests import Request, Score
+from moejax.umia.base import DECODE, PREFILL
+
+
+class Sequence:
+    """It can lose its pages at any time: running its tokens again gives the same cache."""
+
+    def __init__(self, request: Request, architecture: Architecture) -> None:
+        self.request, self.ids = request, request.prompt.tolist()
+        self.gate_key, self.settings = gate_key(request.gate), request.sampling.arrays()
+        self._keyed_by_phase = reads_phase(request.gate, architecture)
+        self.lease = Lease((self.gate_key, b""))
+        self.partition = 0  # Of the cache, which a mesh divides among its devices.
+        self.turn = 0  # The last step that was its gate's.
+        self.cached: int | None = None  # When it first got pages.
+        self.prompt_scores: list[Score] = []
+
+    @property
+    def pending(self) -> int:
+        """Tokens that are not yet in the cache."""
+        return len(self.ids) - self.lease.length
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.pending == 1 and len(self.ids) > len(self.request.prompt)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still wanted. It and all after it must run."""
+        if (start := self.request.score_from) is None:
+            return len(self.ids) - 1
+        position = start + len(self.prompt_scores)
+        return (position if position < len(self.request.prompt) else len(self.ids)) - 1
+
+    def phases(self, start: int, end: int) -> Int[np.ndarray, " T"]:
+        return np.where(np.arange(start, end) < len(self.request.prompt), PREFILL, DECODE)
+
+    def keys(self, start: int, end: int) -> Keys:
+        keys = 2 * np.array(self.ids[start:end], np.int64)
+        return keys + self.phases(start, end) if self._keyed_by_phase else keys
