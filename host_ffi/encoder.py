@@ -32,7 +32,7 @@ def round_weights(
     half_bits: Sequence[int],
     levels: Float[np.ndarray, "planes 2 16"],
     *,
-    feedback: Float[np.ndarray, "N N"] | None,
+    feedback: Float[np.ndarray, "blocks N 16"] | None,
     attempts: int,
     base_weight: float,
     spread: float,
@@ -41,7 +41,7 @@ def round_weights(
 ) -> tuple[list[np.ndarray], np.ndarray]:
     """Rounds whole tiles and groups of rotated weights; `Rounding` in kernels.h has the settings.
 
-    `feedback[i, j]` is how far column i's error moves the target of a column j in a later block.
+    `feedback[b, i, j]` is how far column i's error moves the target of column j of a later block b.
     Returns each plane's codes [tiles, groups, bytes], and bfloat16 scales [tiles, groups, 16].
     """
     rows, columns = weights.shape
@@ -52,8 +52,9 @@ def round_weights(
     both_levels = np.zeros((2, 2, 16), np.float32)
     both_levels[: len(half_bits)] = levels
     if feedback is not None:
-        blocks = feedback.reshape(columns, columns // FEEDBACK_BLOCK, FEEDBACK_BLOCK)
-        feedback = np.ascontiguousarray(blocks.swapaxes(0, 1), np.float32)
+        if feedback.shape != (columns // FEEDBACK_BLOCK, columns, FEEDBACK_BLOCK):
+            raise ValueError(f"feedback of shape {feedback.shape} is not for {columns} columns")
+        feedback = np.ascontiguousarray(feedback, np.float32)
     codes = [np.empty((tiles, groups, bits * _GROUP), np.uint8) for bits in half_bits]
     scales = np.empty((tiles, groups, _TILE_ROWS), ml_dtypes.bfloat16)
     job = _Rounding(

@@ -8,10 +8,12 @@ import moejax
 from host_ffi import Host, instruction_sets
 from moejax import InputError
 from moejax.resplit import quantize as rounding
+from moejax.resplit.calibrated import Rounder
 from moejax.resplit.codebooks import codebooks
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import load_recipe
-from moejax.resplit.statistics import describe_inputs, ridge
+from moejax.resplit.statistics import column_spans, describe_inputs, ridge
+from moejax.store.arrays import load_arrays
 from moejax.store.split import SplitStore
 
 GENERATOR = np.random.default_rng(0)
@@ -41,6 +43,18 @@ def test_feedback_helps_base_and_sum_and_tuning_helps_further(name, isa, monkeyp
     assert tuned @ shares < 0.99 * untuned @ shares
 
 
+def test_a_wide_matrix_is_rounded_in_spans(monkeypatch):
+    monkeypatch.setattr("moejax.resplit.statistics._WIDEST_SPAN", 256)
+    monkeypatch.setattr(rounding, "tune_scales", lambda layouts, tiles, *_: tiles)
+    spans = column_spans(300)
+    assert spans == [slice(0, 256), slice(256, 300)]
+    moments = [MOMENTS[span, span] for span in spans]
+    inputs = [describe_inputs(each + ridge(each, 0.01)) for each in moments]
+    tiles = Rounder(Host.choose(), load_recipe("default")).dense("qkv", WEIGHTS, inputs)["qkv"]
+    rounded = unpack(Layout(50, 300, codebooks()["6"].formats[0]), tiles)
+    assert np.sum(((rounded - WEIGHTS) @ INPUTS.T) ** 2) < 0.6 * output_errors("6", None)[0]
+
+
 @pytest.fixture(scope="module")
 def text_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "calibration.txt"
@@ -65,16 +79,27 @@ def test_calibration_lowers_kl_on_other_text_in_the_same_format(calibrated, mode
     assert calibrated.summary()["calibration_tokens"] == 8 * 512
 
 
-def test_an_interrupted_run_resumes_to_the_same_bytes(checkpoint, calibrated, text_file, tmp_path):
+def test_an_interrupted_run_resumes_to_the_same_bytes(
+    checkpoint, calibrated, text_file, tmp_path, monkeypatch
+):
     def interrupt(task, done, total):
-        if done == 2:
+        if task == stop and done > total * share:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        moejax.convert(checkpoint, tmp_path / "store", calibration=text_file, progress=interrupt)
+    rounded, expert = [], Rounder.expert
+    monkeypatch.setattr(Rounder, "expert", lambda *a: rounded.append(1) or expert(*a))
+    monkeypatch.setattr("moejax.store.schedule._COMMIT_SECONDS", 0)
+    stops = {"Layer 0": 0.1, "Layer 1": 0.8, "Converting with calibration": 0.4}
+    for stop, share in stops.items():  # noqa: B007 (`interrupt` reads them)
+        with pytest.raises(KeyboardInterrupt):
+            moejax.convert(
+                checkpoint, tmp_path / "store", calibration=text_file, progress=interrupt
+            )
     windows = tmp_path / "windows.txt"
     windows.write_bytes(b"\xef\xbb\xbf\r\n" + text_file.read_bytes().replace(b"\n", b"\r\n"))
     resumed = moejax.convert(checkpoint, tmp_path / "store", calibration=windows)
+    assert 21 <= len(rounded) <= 24  # Only the experts that were under way are rounded twice.
+    np.testing.assert_equal(*(load_arrays(each.folder / "dense") for each in (resumed, calibrated)))
     assert resumed.manifest.coverage == calibrated.manifest.coverage
     experts = [
         sorted(tiny.snapshot(each.folder / "experts").values()) for each in (resumed, calibrated)
@@ -158,9 +183,3 @@ def test_a_users_recipe(tmp_path):
             load_recipe(path)
     with pytest.raises(InputError, match="default, paper, quality, separate, unsplit"):
         load_recipe("best")
-
-
-def test_more_windows_than_memory_holds(checkpoint, text_file, tmp_path, monkeypatch):
-    monkeypatch.setattr("os.sysconf", lambda _: 2000)
-    with pytest.raises(InputError, match="do not fit in memory; use at most 4"):
-        moejax.convert(checkpoint, tmp_path, calibration=text_file)

@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import huggingface_hub
+import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import tiny
 
 import moejax
 from moejax import InputError
+from moejax.store.arrays import load_arrays, save_arrays
 from moejax.store.writer import StoreWriter
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -52,6 +55,33 @@ def test_an_interrupted_conversion_never_loads_and_resumes(checkpoint, model, tm
     moejax.convert(checkpoint, tmp_path, progress=lambda task, done, total: steps.append(done))
     assert min(steps) == step
     assert_same_model(tmp_path, model)
+
+
+def test_a_layer_resumes_in_pieces_of_another_size(checkpoint, model, tmp_path, monkeypatch):
+    def interrupt(task, done, total):
+        if task == "The vocabulary" and done > 420:
+            raise Interrupt
+
+    monkeypatch.setattr("moejax.store.schedule._COMMIT_SECONDS", 0)
+    monkeypatch.setattr("moejax.resplit.quantize._PIECE_WEIGHTS", 1)
+    with pytest.raises(Interrupt):
+        moejax.convert(checkpoint, tmp_path, threads=2, progress=interrupt)
+    written, write = [], StoreWriter.write
+    monkeypatch.setattr(StoreWriter, "write", lambda *a: written.append(a[1::3]) or write(*a))
+    moejax.convert(checkpoint, tmp_path, threads=1)
+    assert sorted(written) == [("head", row) for row in range(64, 301, 32)]
+    assert_same_model(tmp_path, model)
+
+
+def test_arrays_are_orbaxs_own_and_load_without_a_copy(tmp_path, monkeypatch):
+    monkeypatch.setattr("moejax.store.arrays._CHUNK_BYTES", 4096)
+    arrays = {"a": np.arange(9009, dtype=np.float32).reshape(3, 91, 33), "b": np.zeros(5, np.uint8)}
+    save_arrays(tmp_path / "ours", arrays)
+    ocp.PyTreeCheckpointer().save(tmp_path / "theirs", arrays)
+    np.testing.assert_equal(ocp.PyTreeCheckpointer().restore(tmp_path / "ours"), arrays)
+    for name in ("ours", "theirs"):
+        np.testing.assert_equal(loaded := load_arrays(tmp_path / name), arrays)
+        assert jax.device_put(loaded["a"]).unsafe_buffer_pointer() == loaded["a"].ctypes.data
 
 
 def test_a_changed_source_restarts_the_conversion(checkpoint, model, tmp_path):

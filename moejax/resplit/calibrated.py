@@ -5,7 +5,7 @@ tokens become few beside its width, so a rarely reached expert falls back on pla
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,11 +15,11 @@ from jaxtyping import Array, Float, Int
 
 from host_ffi import Host
 from moejax.errors import InputError
-from moejax.resplit.formats import Layout, decode
+from moejax.resplit.formats import Layout, decode, join_columns
 from moejax.resplit.quantize import quantize
 from moejax.resplit.recipe import Recipe
 from moejax.resplit.rotation import unrotate
-from moejax.resplit.statistics import Inputs, describe_inputs, outer_sum, ridge
+from moejax.resplit.statistics import Inputs, column_spans, describe_inputs, outer_sum, ridge
 
 Rounded = dict[str, np.ndarray]  # Tiles, by the name of their stored stack.
 _BLOCK = 512  # Tokens at a time.
@@ -39,6 +39,39 @@ class Visits(NamedTuple):
     mixing: Float[np.ndarray, " n"]
 
 
+class Expert(NamedTuple):
+    """An expert's weights, the tokens that it saw, and its activations for each block of them."""
+
+    gate_up: Float[Array, "gate_up D"]
+    down: Float[Array, "D I"]
+    visits: Visits
+    activations: list[Float[Array, "block I"]]
+
+
+def run_expert(
+    gate_up: np.ndarray,
+    down: np.ndarray,
+    activation: Callable[[Array], Array],
+    x: Float[np.ndarray, "T D"],
+    visits: Visits,
+    stream: Float[np.ndarray, "T D"],
+    multiplier: float,
+) -> Expert:
+    """Adds the unrounded, mixed output to `stream`."""
+    expert = Expert(jnp.asarray(gate_up, jnp.float32), jnp.asarray(down, jnp.float32), visits, [])
+    for part, block, _ in _blocks(x, visits):
+        exact, outputs = _run(activation, expert.gate_up, expert.down, block)
+        expert.activations.append(exact)
+        mixing = visits.mixing[part, None] * np.float32(multiplier)
+        stream[visits.rows[part]] += np.asarray(outputs)[: len(mixing)] * mixing
+    return expert
+
+
+def describe_spans(stack: str, moments: Sequence[Moments]) -> list[Inputs]:
+    """Consumes the moments of each of a dense matrix's `column_spans`."""
+    return [_describe(stack, _damp(*each)) for each in moments]
+
+
 @dataclasses.dataclass(frozen=True)
 class Rounder:
     host: Host
@@ -48,40 +81,35 @@ class Rounder:
         """Rounds without calibration."""
         return self._round(stack, lambda _: (weights, None, None))
 
-    def dense(self, stack: str, weights: np.ndarray, moments: Moments) -> Rounded:
-        inputs = _describe(stack, _damp(moments.mean, moments.tokens))
-        return self._round(stack, lambda _: (weights, inputs, None))
+    def dense(self, stack: str, weights: np.ndarray, spans: Sequence[Inputs]) -> Rounded:
+        """`weights` may be any whole tiles of the matrix."""
+        [codebook] = self.recipe.codebooks(stack).values()
+        parts = []
+        for columns, inputs in zip(column_spans(weights.shape[1]), spans, strict=True):
+            [tiles] = quantize(self.host, weights[:, columns], codebook, inputs)
+            parts.append((self.recipe.layouts(stack, *weights[:, columns].shape)[stack], tiles))
+        return {stack: join_columns(self.recipe.layouts(stack, *weights.shape)[stack], parts)}
 
     def expert(
         self,
-        gate_up: np.ndarray,
-        down: np.ndarray,
+        expert: Expert,
         activation: Callable[[Array], Array],
         x: Float[np.ndarray, "T D"],
         layer: Moments,
-        visits: Visits,
-        outputs: Float[np.ndarray, "T D"],
     ) -> Rounded:
-        """Rounds one expert, and adds its unrounded, mixed output to `outputs`."""
-        count, width, inner = len(visits.rows), x.shape[1], down.shape[1]
+        gate_up, down, visits = np.asarray(expert.gate_up), np.asarray(expert.down), expert.visits
+        count, inner = len(visits.rows), down.shape[1]
         if not count:
             return self.plain("gate_up", gate_up) | self.plain("down", down)
-        gate_up, down = gate_up.astype(np.float32), down.astype(np.float32)
-        own = jnp.zeros((width, width))
-        for _, block, shares in _blocks(x, visits):
-            own = _add_moments(own, block, shares)
-        trust = 0.7 * count / (count + width)
-        inputs = _describe("gate_up", _damp(_blend(own, layer.mean, trust), layer.tokens))
-        rounded = self._round("gate_up", lambda _: (gate_up, inputs, None))
+        rounded = self._round(
+            "gate_up", lambda name: (gate_up, _describe(name, _blended(x, visits, layer)), None)
+        )
 
-        layout = self.recipe.layouts("gate_up", 2 * inner, width)["gate_up"]
-        base = _unpack(layout, rounded["gate_up"])
-        matrices, sums = jax.device_put((gate_up, base, down)), jnp.zeros((3, inner, inner))
-        for part, block, shares in _blocks(x, visits):
-            sums, true_outputs = _run_expert(activation, *matrices, sums, block, shares)
-            mixing = visits.mixing[part, None]
-            outputs[visits.rows[part]] += np.asarray(true_outputs)[: len(mixing)] * mixing
-        exact, noisy, corrected, energies = _fit_down(matrices[2], sums, 0.6 + 4 * inner / count)
+        layout = self.recipe.layouts("gate_up", *gate_up.shape)["gate_up"]
+        base, sums = _unpack(layout, rounded["gate_up"]), jnp.zeros((3, inner, inner))
+        for (_, block, shares), exact in zip(_blocks(x, visits), expert.activations, strict=True):
+            sums = _add_activations(activation, sums, base, exact, block, shares)
+        exact, noisy, corrected, energies = _fit_down(expert.down, sums, 0.6 + 4 * inner / count)
 
         def problem(stored: str) -> tuple[np.ndarray, Inputs, np.ndarray]:
             weights, moments = (down, exact) if stored == "down_high" else (corrected, noisy)
@@ -113,6 +141,14 @@ def _blocks(x: np.ndarray, visits: Visits) -> Iterator[tuple[slice, np.ndarray, 
         yield part, x[np.pad(visits.rows[part], padding)], np.pad(shares[part], padding)
 
 
+def _blended(x: np.ndarray, visits: Visits, layer: Moments) -> Array:
+    """The moments of an expert's inputs, shrunk toward the layer's and damped."""
+    count, own = len(visits.rows), jnp.zeros_like(layer.mean)
+    for _, block, shares in _blocks(x, visits):
+        own = add_moments(own, block, shares)
+    return _damp(_blend(own, layer.mean, 0.7 * count / (count + len(own))), layer.tokens)
+
+
 def _describe(stack: str, moments: Array) -> Inputs:
     inputs = describe_inputs(moments)
     if not np.isfinite(inputs.feedback).all():
@@ -127,17 +163,17 @@ def not_finite(stack: str) -> InputError:
     )
 
 
-@jax.jit
-def _add_moments(total: Array, x: Array, shares: Array) -> Array:
+@jax.jit(donate_argnums=0)
+def add_moments(total: Array, x: Array, shares: Array) -> Array:
     return total + outer_sum(x * shares[:, None], x)
 
 
-@jax.jit
+@jax.jit(donate_argnums=0)
 def _blend(own: Array, layer: Array, trust: float) -> Array:
     return trust * own + (1 - trust) * layer
 
 
-@jax.jit
+@jax.jit(donate_argnums=0)
 def _damp(moments: Array, tokens: int) -> Array:
     return moments + ridge(moments, 0.5 + len(moments) / tokens)
 
@@ -148,19 +184,26 @@ def _unpack(layout: Layout, tiles: Array) -> Array:
 
 
 @jax.jit(static_argnums=0)
-def _run_expert(
+def _run(
+    activation: Callable[[Array], Array], gate_up: Array, down: Array, x: Array
+) -> tuple[Array, Array]:
+    exact = activation(x @ gate_up.T)
+    return exact, exact @ down.T
+
+
+@jax.jit(static_argnums=0, donate_argnums=1)
+def _add_activations(
     activation: Callable[[Array], Array],
-    gate_up: Array,
-    base: Array,
-    down: Array,
     sums: Float[Array, "3 I I"],
+    base: Array,
+    exact: Array,
     x: Array,
     shares: Array,
-) -> tuple[Array, Array]:
+) -> Array:
     """Adds to E[a aᵀ], E[â âᵀ] and E[a âᵀ], where â is what the base makes of the activation a."""
-    exact, noisy = activation(x @ gate_up.T), activation(x @ base.T)
+    noisy = activation(x @ base.T)
     pairs = (exact, exact), (noisy, noisy), (exact, noisy)
-    return sums + jnp.stack([outer_sum(a * shares[:, None], b) for a, b in pairs]), exact @ down.T
+    return sums + jnp.stack([outer_sum(a * shares[:, None], b) for a, b in pairs])
 
 
 @jax.jit

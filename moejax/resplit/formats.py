@@ -99,6 +99,15 @@ def assemble(
     return tiles
 
 
+def join_columns(
+    layout: Layout, parts: Sequence[tuple[Layout, np.ndarray]]
+) -> UInt8[np.ndarray, "tiles tile_bytes"]:
+    """The tiles of matrices that stand side by side. All but the last are whole groups wide."""
+    scales = [tiles[:, : part.groups * TILE_ROWS * 2] for part, tiles in parts]
+    codes = [tiles[:, part.scale_bytes :] for part, tiles in parts]
+    return assemble(layout, codes, np.concatenate(scales, axis=1))
+
+
 def windows(codes: UInt8[Array, "tiles groups bytes"]) -> UInt8[Array, "tiles 16 groups 128"]:
     """Each weight's window into one plane."""
     tiles, groups, size = codes.shape

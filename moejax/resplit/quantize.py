@@ -11,9 +11,15 @@ from moejax.resplit.rotation import rotate
 from moejax.resplit.statistics import Inputs
 from moejax.resplit.tuning import tune_scales
 
-_CHUNK_WEIGHTS = 2**22  # Rows are independent, so a large matrix is rounded in pieces.
+_PIECE_WEIGHTS = 2**21
 _ATTEMPTS = 3  # Scales tried for each group. More gain little: see docs/formats.md.
 _rotate = jax.jit(rotate)
+
+
+def row_pieces(host: Host, rows: int, columns: int) -> list[slice]:
+    """Rows are independent, so a large matrix is rounded in pieces, with tiles for every thread."""
+    step = max(_PIECE_WEIGHTS // columns // TILE_ROWS // host.threads, 2) * host.threads * TILE_ROWS
+    return [slice(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
 def quantize(
@@ -27,17 +33,15 @@ def quantize(
 
     With `inputs`, errors are fed back and scales are tuned; `tune_scales` explains `energies`.
     """
-    rows, columns = weights.shape
-    step = max(_CHUNK_WEIGHTS // columns // TILE_ROWS, 4 * host.threads) * TILE_ROWS
-    pieces = []
-    for start in range(0, rows, step):
-        chunk = weights[start : start + step].astype(np.float32, copy=False)
+    columns, pieces = weights.shape[1], []
+    for rows in row_pieces(host, *weights.shape):
+        chunk = weights[rows].astype(np.float32, copy=False)
         padding = (0, -len(chunk) % TILE_ROWS)
         chunk = np.asarray(_rotate(np.pad(chunk, [padding, (0, 0)])))
         layouts = tuple(Layout(len(chunk), columns, format) for format in codebook.formats)
         tiles = _round(host, chunk, codebook, layouts, inputs)
         if inputs is not None:
-            wanted = None if energies is None else np.pad(energies[start : start + step], padding)
+            wanted = None if energies is None else np.pad(energies[rows], padding)
             tuned = tune_scales(layouts, tiles, chunk, inputs.moments, codebook.base_weight, wanted)
             tiles = [np.asarray(each) for each in tuned]
         pieces.append(tiles)

@@ -9,12 +9,21 @@ from jaxtyping import Array, Float
 from host_ffi import FEEDBACK_BLOCK
 from moejax.resplit.rotation import GROUP, rotate
 
+_WIDEST_SPAN = 4096
+
 
 class Inputs(NamedTuple):
     """Both are for the rotated, padded inputs."""
 
     moments: Float[Array, "N N"]  # H = E[x xᵀ], up to a factor.
-    feedback: Float[Array, "N N"]
+    feedback: Float[Array, "blocks N 16"]
+
+
+def column_spans(columns: int) -> list[slice]:
+    """A wide dense matrix is rounded in these parts, so that its moments stay small."""
+    parts = -(-columns // _WIDEST_SPAN)
+    step = -(-columns // (parts * GROUP)) * GROUP
+    return [slice(start, min(start + step, columns)) for start in range(0, columns, step)]
 
 
 def outer_sum(a: Float[Array, "T M"], b: Float[Array, "T N"]) -> Float[Array, "M N"]:
@@ -47,5 +56,5 @@ def describe_inputs(moments: Float[Array, "N N"]) -> Inputs:
     size, blocks = len(rotated), jnp.arange(len(rotated) // FEEDBACK_BLOCK)
     columns = upper.reshape(size, -1, FEEDBACK_BLOCK)
     on_diagonal = columns.reshape(-1, FEEDBACK_BLOCK, *columns.shape[1:])[blocks, :, blocks]
-    unit = jnp.einsum("ibj,bjk->ibk", columns, jnp.linalg.inv(on_diagonal), precision="highest")
-    return Inputs(rotated, unit.reshape(size, size))
+    unit = jnp.einsum("ibj,bjk->bik", columns, jnp.linalg.inv(on_diagonal), precision="highest")
+    return Inputs(rotated, unit)

@@ -1,11 +1,10 @@
 """Runs calibration text through the original model one layer at a time, without its experts.
 
-Only one layer's dense weights and the text's activations are in memory. The caller runs the
-experts, one by one, and adds their outputs to the stream.
+The caller runs the experts, one by one, and adds their outputs to the stream. The stream and the
+layer's weights may be mapped files: only one window's activations, and the moments, take memory.
 """
 
 import dataclasses
-import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -14,13 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask, Index
 from moejax.models.batch import PAGE, Batch, Cache, Routing
 from moejax.models.decoder import Layers, Step
-from moejax.resplit.calibrated import Moments, Visits
-from moejax.resplit.statistics import outer_sum
+from moejax.resplit.calibrated import Moments, Visits, add_moments
+from moejax.resplit.statistics import column_spans
 from moejax.umia.gates import Top
 
 Stream = Float[np.ndarray, "windows size D"]
@@ -33,25 +31,12 @@ class Sample(NamedTuple):
     shape: tuple[int, ...]
     backend: Backend
 
-    def stream_bytes(self, architecture: Architecture) -> int:
-        """The size of the residual stream, once it is known that memory can hold the job."""
-        count, size = self.shape
-        window_bytes = size * architecture.width * 4
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        # The stream, the experts' inputs and outputs, and a temporary, in most of the memory.
-        if count > (fitting := memory // (5 * window_bytes)):
-            raise InputError(
-                f"the activations of {count} calibration windows do not fit in memory; use at"
-                f" most {fitting}"
-            )
-        return count * window_bytes
-
 
 class Observed(NamedTuple):
     """One layer's inputs. Only `moments` is set for a layer without experts."""
 
-    moments: dict[str, Moments]  # By stack; "router" has those of the experts' inputs.
-    x: Float[np.ndarray, "T D"]
+    # By stack, for each span of its columns. "router" has those of the experts' inputs, whole.
+    moments: dict[str, list[Moments]]
     experts: Int[np.ndarray, "T K"]
     mixing: Float[np.ndarray, "T K"]
 
@@ -83,7 +68,7 @@ class _Recorder:
 @jax.jit(static_argnums=(0, 1))
 def _run_window(
     architecture: Architecture, backend: Backend, weights: dict[str, Array], stream: Array
-) -> tuple[Array, dict[str, Array], Array | None, Routing | None]:
+) -> tuple[Array, dict[str, Array], Routing | None]:
     single = dataclasses.replace(architecture, depth=1)
     layers, recorder = Layers(single, weights, ExpertPool(None, None)), _Recorder(backend, weights)
     cache = Cache.around(backend.new_pages(single, -(-len(stream) // PAGE)), 1)
@@ -92,36 +77,65 @@ def _run_window(
     (stream, _), routing = layers(
         cast(Backend, recorder), step, (stream, cache), 0, 0, sparse="router" in weights
     )
-    sums = {name: outer_sum(x, x) for name, x in recorder.inputs.items()}
-    return stream, sums, recorder.inputs.get("router"), routing
+    return stream, recorder.inputs, routing
+
+
+class _Means:
+    """The moments of one matrix's inputs, as windows arrive."""
+
+    def __init__(self, spans: list[slice], stream: Stream) -> None:
+        self._spans, self._tokens = spans, stream[..., 0].size
+        self._shares = np.full(stream.shape[1], 1 / self._tokens, np.float32)
+        self._means = [jnp.zeros((span.stop - span.start,) * 2) for span in spans]
+
+    def add(self, x: Array) -> None:
+        for index, span in enumerate(self._spans):
+            self._means[index] = add_moments(
+                self._means[index], np.asarray(x)[:, span], self._shares
+            )
+
+    @property
+    def moments(self) -> list[Moments]:
+        return [Moments(mean, self._tokens) for mean in self._means]
 
 
 def observe_layer(
-    architecture: Architecture, backend: Backend, weights: Mapping[str, np.ndarray], stream: Stream
+    architecture: Architecture,
+    backend: Backend,
+    weights: Mapping[str, np.ndarray],
+    stream: Stream,
+    *,
+    after: Stream,
+    x: Stream,
 ) -> Observed:
-    """Advances `stream` in place past one layer, but for its experts' outputs."""
-    stacks = {name: jnp.asarray(each.astype(np.float32)[None]) for name, each in weights.items()}
-    tokens = stream[..., 0].size
-    x = np.empty_like(stream)
+    """Fills `after` with the stream past one layer, but for its experts, and `x` with their inputs.
+
+    `weights` has the layer's entries of each stack, in float32.
+    """
+    stacks = jax.device_put(dict(weights))
     experts = np.empty((*stream.shape[:2], architecture.experts.per_token), np.int32)
     mixing = np.empty(experts.shape, np.float32)
-    totals: dict[str, Array] = {}
-    for index in range(len(stream)):
-        stream[index], sums, inputs, routing = _run_window(
-            architecture, backend, stacks, stream[index]
-        )
-        totals = {name: totals.get(name, 0) + total for name, total in sums.items()}
+    means: dict[str, _Means] = {}
+    for index, window in enumerate(stream):
+        after[index], inputs, routing = _run_window(architecture, backend, stacks, window)
+        for name, each in inputs.items():
+            if name not in means:
+                width = each.shape[1]
+                spans = [slice(0, width)] if name == "router" else column_spans(width)
+                means[name] = _Means(spans, stream)
+            means[name].add(each)
         if routing is not None:
-            x[index], experts[index], mixing[index] = inputs, routing.experts, routing.weights
-    moments = {name: Moments(total / tokens, tokens) for name, total in totals.items()}
-    return Observed(moments, *(each.reshape(tokens, -1) for each in (x, experts, mixing)))
+            x[index] = inputs["router"]
+            experts[index], mixing[index] = routing.experts, routing.weights
+    moments = {name: each.moments for name, each in means.items()}
+    return Observed(moments, *(each.reshape(-1, each.shape[2]) for each in (experts, mixing)))
 
 
 def observe_head(
     architecture: Architecture, backend: Backend, gains: np.ndarray, stream: Stream
-) -> Moments:
-    stack, total = jnp.asarray(gains.astype(np.float32)[None]), jnp.zeros((len(gains),) * 2)
+) -> list[Moments]:
+    stack = jnp.asarray(gains.astype(np.float32)[None])
+    means = _Means(column_spans(len(gains)), stream)
     for window in stream:
-        x, _ = backend.rms_norm(stack, 0, jnp.asarray(window), architecture.norm_epsilon)
-        total += outer_sum(x, x)
-    return Moments(total / stream[..., 0].size, stream[..., 0].size)
+        means.add(backend.rms_norm(stack, 0, jnp.asarray(window), architecture.norm_epsilon)[0])
+    return means.moments

@@ -1,18 +1,33 @@
-"""Turns a checkpoint into a split store, with a few matrices in memory at a time."""
+"""Turns a checkpoint into a split store, with a few experts' worth of memory."""
 
+import functools
+import math
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from host_ffi import Host
 from moejax.errors import InputError
-from moejax.files import replacing
+from moejax.models.architecture import Architecture, StackShape
 from moejax.models.layers import swiglu
 from moejax.progress import Progress
-from moejax.resplit.calibrated import Moments, Rounded, Rounder, not_finite
-from moejax.store.activations import Observed, Sample, Stream, observe_head, observe_layer
+from moejax.resplit.calibrated import (
+    Expert,
+    Moments,
+    Rounded,
+    Rounder,
+    describe_spans,
+    not_finite,
+    run_expert,
+)
+from moejax.resplit.quantize import row_pieces
+from moejax.resplit.statistics import Inputs
+from moejax.store.activations import Observed, Sample, observe_head, observe_layer
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.manifest import MANIFEST, Coverage, Manifest, Origin, read_manifest
+from moejax.store.schedule import Schedule
 from moejax.store.writer import StoreWriter, claim
 
 
@@ -25,8 +40,8 @@ def write_store(
     sample: Sample | None = None,
 ) -> Manifest:
     """Converts into `folder`, resuming an interrupted run. A store that is already there stays."""
-    # Two streams take turns on disk, and a third is the draft of the next.
-    scratch_bytes = 3 * sample.stream_bytes(checkpoint.architecture) if sample else 0
+    architecture = checkpoint.architecture
+    scratch_bytes = calibration_bytes(architecture, math.prod(sample.shape)) if sample else 0
     with claim(folder, progress):
         if (folder / MANIFEST).exists():
             manifest = read_manifest(folder)
@@ -36,96 +51,184 @@ def write_store(
                     " delete it or choose another folder"
                 )
             return manifest
-        writer = StoreWriter(folder, checkpoint.architecture, origin, scratch_bytes)
-        rounder = Rounder(host, origin.recipe)
-        conversion = _Conversion(checkpoint, writer, rounder)
-        steps = [*range(checkpoint.architecture.depth), None]  # None is what lies outside layers.
+        writer = StoreWriter(folder, architecture, origin, scratch_bytes)
+        steps = [*range(architecture.depth), None]  # None is what lies outside layers.
         task = "Converting" if sample is None else "Converting with calibration"
         for layer in steps[writer.steps_done :]:
             progress(task, writer.steps_done, len(steps))
-            if sample is None:
-                conversion.round_plainly(layer)
-            else:
-                conversion.round_for_sample(layer, sample)
-            writer.commit_step()
+            _Step(checkpoint, writer, Rounder(host, origin.recipe), layer, progress).run(sample)
         progress(task, len(steps), len(steps))
         return writer.finish(checkpoint.side_files)
 
 
-class _Conversion:
-    def __init__(self, checkpoint: Checkpoint, writer: StoreWriter, rounder: Rounder) -> None:
+def calibration_bytes(architecture: Architecture, tokens: int) -> int:
+    """On disk: the stream before and after a layer, its experts' inputs, and its other weights."""
+    dense = [stack for stack in architecture.stacks.values() if stack.kind != "expert"]
+    weights = max(
+        sum(len(stack.indices(layer)) * math.prod(stack.shape) for stack in dense)
+        for layer in range(architecture.depth)
+    )
+    return 4 * (3 * tokens * architecture.width + weights)
+
+
+class _Step:
+    """Converts one layer, or what lies outside the layers."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        writer: StoreWriter,
+        rounder: Rounder,
+        layer: int | None,
+        progress: Progress,
+    ) -> None:
         self._checkpoint, self._writer, self._rounder = checkpoint, writer, rounder
-        self._architecture = checkpoint.architecture
-        self._stacks = checkpoint.architecture.stacks
-
-    def round_plainly(self, layer: int | None) -> None:
-        for name, stack in self._stacks.items():
-            for index in stack.indices(layer):
-                self._store(name, index, self._checkpoint.read(name, index), None)
-
-    def round_for_sample(self, layer: int | None, sample: Sample) -> None:
-        architecture, stream = self._architecture, self._load_stream(sample)
-        indices = {
-            name: index
-            for name, stack in self._stacks.items()
-            for index in stack.indices(layer)
-            if stack.kind != "expert"
+        self._architecture, self._layer, self._progress = checkpoint.architecture, layer, progress
+        self._stacks = {
+            name: stack
+            for name, stack in self._architecture.stacks.items()
+            if layer in stack.layers
         }
-        weights = {name: self._checkpoint.read(name, index) for name, index in indices.items()}
-        if layer is None:
-            head = "embedding" if architecture.tied_head else "head"
-            moments = {
-                head: observe_head(architecture, sample.backend, weights["final_norm"], stream)
-            }
-        else:
-            observed = observe_layer(architecture, sample.backend, weights, stream)
-            moments = observed.moments
-        for name, index in indices.items():
-            self._store(name, index, weights[name], moments.get(name))
-        if layer is None:
-            return
-        if "router" in weights:
-            stream += self._round_experts(layer, observed).reshape(stream.shape)
-        if not np.isfinite(stream).all():
-            raise not_finite(f"layer {layer}")
-        with replacing(self._stream_path(layer + 1)) as file:
-            np.save(file, stream)
+        self._rows = sum(stack.per_layer * stack.shape[0] for stack in self._stacks.values())
+        self._schedule = Schedule(writer, rounder.host.threads, self._report)
 
-    def _round_experts(self, layer: int, observed: Observed) -> np.ndarray:
-        """Returns what the layer's experts add to the stream."""
-        outputs, unreached = np.zeros_like(observed.x), 0
-        for expert, index in enumerate(self._stacks["gate_up"].indices(layer)):
-            gate_up, down = (self._checkpoint.read(name, index) for name in ("gate_up", "down"))
-            visits = observed.visits(expert)
-            unreached += not len(visits.rows)
-            rounded = self._rounder.expert(
-                gate_up, down, swiglu, observed.x, observed.moments["router"], visits, outputs
-            )
-            self._write(index, rounded)
+    def run(self, sample: Sample | None) -> None:
+        with self._schedule:
+            if sample is None:
+                for name in self._stacks:
+                    self._round_stack(name, None)
+            elif self._layer is None:
+                self._round_outside(sample)
+            else:
+                self._round_layer(self._layer, sample)
+        if self._writer.rows_done:
+            self._report(self._rows)
+        self._writer.commit_step()
+
+    def _report(self, rows: int) -> None:
+        name = "The vocabulary" if self._layer is None else f"Layer {self._layer}"
+        self._progress(name, rows, self._rows)
+
+    def _round_outside(self, sample: Sample) -> None:
+        stream = self._stream(sample, self._architecture.depth)
+        gains = self._checkpoint.read("final_norm", 0)
+        moments = observe_head(self._architecture, sample.backend, gains, stream)
+        head = "embedding" if self._architecture.tied_head else "head"
+        for name in self._stacks:
+            self._round_stack(name, moments if name == head else None)
+
+    def _round_layer(self, layer: int, sample: Sample) -> None:
+        # A run that resumes within the layer repeats its forward pass, which is the cheap part.
+        if layer == 0 and not self._writer.rows_done:
+            self._embed(sample)
+        before = self._stream(sample, layer)
+        after, x = (self._activations(name, sample) for name in (_stream_name(layer + 1), "inputs"))
+        dense = [name for name, stack in self._stacks.items() if stack.kind != "expert"]
+        observed = observe_layer(
+            self._architecture,
+            sample.backend,
+            {name: self._mapped_weights(name) for name in dense},
+            before,
+            after=after,
+            x=x,
+        )
+        experts_inputs = observed.moments.pop("router", None)
+        for name in dense:
+            self._round_stack(name, observed.moments.pop(name, None))
+        if experts_inputs:
+            flat = (each.reshape(-1, each.shape[2]) for each in (x, after))
+            self._round_experts(observed, experts_inputs[0], *flat)
+        if not all(np.isfinite(window).all() for window in after):
+            raise not_finite(f"layer {layer}")
+        after.flush()
+
+    def _round_stack(self, name: str, moments: Sequence[Moments] | None) -> None:
+        stack = self._stacks[name]
+        if self._schedule.skip(stack.per_layer * stack.shape[0]):
+            return
+        spans = describe_spans(name, moments) if moments and stack.kind == "dense" else None
+        for index in stack.indices(self._layer):
+            for rows in self._pieces(stack):
+                job = functools.partial(self._round_piece, name, index, rows, spans)
+                self._schedule.submit(rows.stop - rows.start, job)
+
+    def _round_piece(self, name: str, index: int, rows: slice, spans: list[Inputs] | None) -> None:
+        weights = self._read(name, index, rows)
+        if self._stacks[name].kind == "float":
+            self._write(index, {name: weights})
+        elif spans is None:
+            self._write(index, self._rounder.plain(name, weights), rows.start)
+        else:
+            self._write(index, self._rounder.dense(name, weights, spans), rows.start)
+
+    def _round_experts(
+        self, observed: Observed, moments: Moments, x: np.ndarray, stream: np.ndarray
+    ) -> None:
+        def round_expert(index: int, expert: Expert) -> None:
+            self._write(index, self._rounder.expert(expert, swiglu, x, moments))
+
+        names, multiplier = ("gate_up", "down"), self._architecture.residual_multiplier
+        rows = sum(self._stacks[name].shape[0] for name in names)
+        for number, index in enumerate(self._stacks["gate_up"].indices(self._layer)):
+            # Here and not in the job, so that outputs are added in one order.
+            gate_up, down = (self._checkpoint.read(name, index) for name in names)
+            visits = observed.visits(number)
+            expert = run_expert(gate_up, down, swiglu, x, visits, stream, multiplier)
+            self._schedule.submit(rows, functools.partial(round_expert, index, expert))
+        self._schedule.wait()  # No commit may count this layer before its step does.
+        unreached = self._architecture.experts.count - len(np.unique(observed.experts))
         self._writer.coverage = Coverage(
-            calibration_tokens=len(outputs),
+            calibration_tokens=len(x),
             unreached_experts=self._writer.coverage.unreached_experts + unreached,
         )
-        return outputs * np.float32(self._architecture.residual_multiplier)
 
-    def _store(self, name: str, index: int, weights: np.ndarray, moments: Moments | None) -> None:
-        if self._stacks[name].kind == "float":
-            self._writer.write(name, index, weights)
-        elif moments is None:
-            self._write(index, self._rounder.plain(name, weights))
-        else:
-            self._write(index, self._rounder.dense(name, weights, moments))
+    def _write(self, index: int, rounded: Rounded, first_row: int = 0) -> None:
+        for stored, values in rounded.items():
+            self._writer.write(stored, index, values, first_row)
 
-    def _write(self, index: int, rounded: Rounded) -> None:
-        for stored, tiles in rounded.items():
-            self._writer.write(stored, index, tiles)
+    def _pieces(self, stack: StackShape) -> list[slice]:
+        if stack.kind == "float":
+            return [slice(0, stack.shape[0])]
+        return row_pieces(self._rounder.host, *stack.shape)
 
-    def _load_stream(self, sample: Sample) -> Stream:
-        """The residual stream that enters this step. It is on disk, so a conversion can resume."""
-        if step := self._writer.steps_done:
-            return np.load(self._stream_path(step))
-        embedded = self._checkpoint.read("embedding", 0)[sample.windows()].astype(np.float32)
-        return embedded * np.float32(self._architecture.embedding_multiplier)
+    def _read(self, name: str, index: int, rows: slice) -> np.ndarray:
+        return self._checkpoint.read(name, index)[rows]
 
-    def _stream_path(self, step: int) -> Path:
-        return self._writer.work_folder / f"stream-{step % 2}.npy"
+    def _embed(self, sample: Sample) -> None:
+        ids = sample.windows().ravel()
+        self._writer.check_space()  # A model that writes its own text has put a store in the cache.
+        stream = self._activations(_stream_name(0), sample)
+        flat, multiplier = stream.reshape(len(ids), -1), self._architecture.embedding_multiplier
+        for rows in self._pieces(self._architecture.stacks["embedding"]):
+            table = self._read("embedding", 0, rows).astype(np.float32) * np.float32(multiplier)
+            for token in np.flatnonzero((ids >= rows.start) & (ids < rows.stop)):
+                flat[token] = table[ids[token] - rows.start]
+        stream.flush()
+
+    def _stream(self, sample: Sample, layer: int) -> np.memmap:
+        path = self._writer.work_folder / _stream_name(layer)
+        return np.memmap(path, np.float32, "r", shape=(*sample.shape, self._architecture.width))
+
+    def _activations(self, name: str, sample: Sample) -> np.memmap:
+        shape = (*sample.shape, self._architecture.width)
+        with (self._writer.work_folder / name).open("a+b") as file:
+            # A full disk must fail a write here: in a mapped file's hole it would be a signal.
+            while (missing := 4 * math.prod(shape) - file.tell()) > 0:
+                file.write(bytes(min(missing, 2**20)))
+            file.flush()
+            return np.memmap(file, np.float32, "r+", shape=shape)
+
+    def _mapped_weights(self, name: str) -> np.ndarray:
+        """The layer's entries of a stack, in float32, in a file that lasts as long as they do."""
+        stack = self._stacks[name]
+        with tempfile.TemporaryFile(dir=self._writer.work_folder) as file:
+            for index in stack.indices(self._layer):
+                for rows in self._pieces(stack):
+                    file.write(np.ascontiguousarray(self._read(name, index, rows), np.float32).data)
+            file.flush()
+            return np.asarray(np.memmap(file, np.float32, "r", 0, (stack.per_layer, *stack.shape)))
+
+
+def _stream_name(layer: int) -> str:
+    """Of the file of the residual stream that enters a layer. Two take turns."""
+    return f"stream-{layer % 2}"

@@ -10,6 +10,7 @@ from moejax.files import read_json
 from moejax.models.architecture import Architecture
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import Recipe
+from moejax.store.contents import contents
 
 KIND: Final = "moejax split store"
 VERSION: Final = 1
@@ -51,9 +52,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
 
 def stored_layouts(architecture: Architecture, recipe: Recipe) -> dict[str, Layout]:
     """Of every packed stack that a store of this recipe has."""
-    packed = {name: stack for name, stack in architecture.stacks.items() if stack.kind != "float"}
-    layouts = (recipe.layouts(name, *stack.shape) for name, stack in packed.items())
-    return {stored: layout for each in layouts for stored, layout in each.items()}
+    stored = contents(architecture, recipe)
+    return {name: each.layout for name, each in stored.items() if each.layout}
 
 
 def is_store(folder: Path) -> bool:

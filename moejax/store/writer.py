@@ -1,12 +1,11 @@
 """Writes a split store in steps that survive an interruption."""
 
 import contextlib
-import math
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import filelock
 import numpy as np
@@ -16,8 +15,10 @@ from moejax.errors import InputError, validated
 from moejax.files import read_json, write_json
 from moejax.models.architecture import Architecture
 from moejax.progress import Progress
-from moejax.resplit.formats import Layout
+from moejax.resplit.formats import TILE_ROWS
+from moejax.sizes import require_disk
 from moejax.store.arrays import save_arrays
+from moejax.store.contents import contents, writing_bytes
 from moejax.store.manifest import (
     DENSE,
     EXPERTS,
@@ -36,20 +37,11 @@ _WORK = "work"
 
 
 class _Journal(pydantic.BaseModel):
-    version: Literal[1] = 1
+    version: Literal[2] = 2
     origin: Origin
     steps_done: int = 0
+    rows_done: int = 0  # Of the next step.
     coverage: Coverage = Coverage()
-
-
-class _File(NamedTuple):
-    path: Path
-    shape: tuple[int, ...]
-    dtype: type
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 @contextlib.contextmanager
@@ -80,50 +72,53 @@ class StoreWriter:
     """Each stack grows in a file of its own; `finish` moves all but the experts' into Orbax."""
 
     def __init__(
-        self, folder: Path, architecture: Architecture, origin: Origin, scratch_bytes: int
+        self, folder: Path, architecture: Architecture, origin: Origin, scratch_bytes: int = 0
     ) -> None:
-        self.folder, self._origin = folder, origin
+        """`scratch_bytes` is the most that the caller will keep in `work_folder`."""
+        self.folder, self._origin, self._scratch_bytes = folder, origin, scratch_bytes
         self.work_folder = folder / _WORK
-        self._files: dict[str, _File] = {}
-        self._layouts: dict[str, dict[str, Layout]] = {"expert": {}, "dense": {}}
-        for name, stack in architecture.stacks.items():
-            home = folder / EXPERTS if stack.kind == "expert" else self.work_folder
-            if stack.kind == "float":
-                self._files[name] = _File(home / name, (stack.count, *stack.shape), np.float32)
-                continue
-            for stored, layout in origin.recipe.layouts(name, *stack.shape).items():
-                shape = (stack.count, layout.tiles, layout.tile_bytes)
-                self._layouts[stack.kind][stored] = layout
-                self._files[stored] = _File(home / f"{stored}.bin", shape, np.uint8)
-        self._check_space(scratch_bytes)
+        self.contents = contents(architecture, origin.recipe)
+        self._paths = {
+            name: folder / (EXPERTS if each.is_expert else _WORK) / f"{name}.bin"
+            for name, each in self.contents.items()
+        }
         journal = self._resume() or _Journal(origin=origin)
-        self.steps_done, self.coverage = journal.steps_done, journal.coverage
+        self.steps_done, self.rows_done = journal.steps_done, journal.rows_done
+        self.coverage = journal.coverage
+        self._remove_drafts()
+        self.check_space()
         self._write_journal()
-        for file in self._files.values():
-            file.path.parent.mkdir(exist_ok=True)
-            file.path.touch()
-            os.truncate(file.path, file.nbytes)
+        for name, path in self._paths.items():
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
+            os.truncate(path, self.contents[name].nbytes)
 
-    def write(self, stack: str, index: int, values: np.ndarray) -> None:
-        file = self._files[stack]
-        with file.path.open("r+b") as output:
-            output.seek(index * file.nbytes // file.shape[0])
-            output.write(np.ascontiguousarray(values, file.dtype).data)
+    def write(self, stack: str, index: int, values: np.ndarray, first_row: int = 0) -> None:
+        """Writes an entry, or a packed one's tiles from some row on. Any thread may call this."""
+        stored = self.contents[stack]
+        skipped = first_row // TILE_ROWS * stored.shape[-1]
+        with self._paths[stack].open("r+b") as output:
+            output.seek(index * stored.entry_bytes + skipped)
+            output.write(np.ascontiguousarray(values, stored.dtype).data)
+
+    def commit_rows(self, rows: int) -> None:
+        """Makes all that was written durable; a later run skips this many of the step's rows."""
+        self._commit(self.steps_done, rows)
 
     def commit_step(self) -> None:
-        """Makes all that was written durable; a later run starts after it."""
-        for file in self._files.values():
-            _sync(file.path)
-        self.steps_done += 1
-        self._write_journal()
+        self._commit(self.steps_done + 1, 0)
+
+    def check_space(self) -> None:
+        files = [*self.folder.glob(f"{EXPERTS}/*"), *self.work_folder.rglob("*")]
+        written = sum(path.stat().st_blocks * 512 for path in files)
+        needed = writing_bytes(self.contents) + self._scratch_bytes - written
+        require_disk({"converting": (self.folder, needed)})
 
     def finish(self, side_files: list[Path]) -> Manifest:
-        for stale in self.folder.glob(f"{DENSE}.*"):
-            shutil.rmtree(stale)
         arrays = {
-            name: np.asarray(np.memmap(file.path, file.dtype, "r", shape=file.shape))
-            for name, file in self._files.items()
-            if name not in self._layouts["expert"]
+            name: np.asarray(np.memmap(self._paths[name], each.dtype, "r", shape=each.shape))
+            for name, each in self.contents.items()
+            if not each.is_expert
         }
         save_arrays(self.folder / DENSE, arrays)
         files = [Path(shutil.copyfile(path, self.folder / path.name)) for path in side_files]
@@ -131,13 +126,14 @@ class StoreWriter:
             files += sorted(path for path in (self.folder / part).rglob("*") if path.is_file())
         for path in files:
             _sync(path)
+        layouts = {name: each.layout for name, each in self.contents.items() if each.layout}
         manifest = Manifest(
             kind=KIND,
             version=VERSION,
             origin=self._origin,
             coverage=self.coverage,
-            experts=self._layouts["expert"],
-            dense=self._layouts["dense"],
+            experts={name: each for name, each in layouts.items() if name not in arrays},
+            dense={name: each for name, each in layouts.items() if name in arrays},
             files={path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files},
         )
         write_json(self.folder / MANIFEST, manifest)
@@ -161,26 +157,30 @@ class StoreWriter:
                 " other settings; finish it, delete it, or choose another folder"
             )
         intact = all(
-            file.path.exists() and file.path.stat().st_size == file.nbytes
-            for file in self._files.values()
+            path.exists() and path.stat().st_size == self.contents[name].nbytes
+            for name, path in self._paths.items()
         )
         return journal if intact and journal.origin == self._origin else None
 
-    def _write_journal(self) -> None:
-        journal = _Journal(origin=self._origin, steps_done=self.steps_done, coverage=self.coverage)
-        write_json(self.folder / JOURNAL, journal)
+    def _remove_drafts(self) -> None:
+        """What Orbax wrote in an interrupted `finish`."""
+        for stale in [*self.folder.glob(f"{DENSE}/"), *self.folder.glob(f"{DENSE}.*/")]:
+            shutil.rmtree(stale)
 
-    def _check_space(self, scratch_bytes: int) -> None:
-        needed = scratch_bytes
-        for file in self._files.values():
-            copies = 2 if file.path.parent == self.work_folder else 1
-            written = file.path.stat().st_blocks * 512 if file.path.exists() else 0
-            needed += copies * file.nbytes - written
-        if needed > (free := shutil.disk_usage(self.folder).free):
-            raise InputError(
-                f"not enough disk space for {self.folder}: converting needs"
-                f" {needed:,} more bytes, and {free:,} are free"
-            )
+    def _commit(self, steps: int, rows: int) -> None:
+        for path in self._paths.values():
+            _sync(path)
+        self.steps_done, self.rows_done = steps, rows
+        self._write_journal()
+
+    def _write_journal(self) -> None:
+        journal = _Journal(
+            origin=self._origin,
+            steps_done=self.steps_done,
+            rows_done=self.rows_done,
+            coverage=self.coverage,
+        )
+        write_json(self.folder / JOURNAL, journal)
 
 
 def _sync(path: Path) -> None:
