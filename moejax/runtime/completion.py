@@ -76,6 +76,11 @@ class Completion:
         return len(self._refined)
 
     @property
+    def characters(self) -> int:
+        """Of the text so far, with what is held back."""
+        return len(self.text) + len(self._held)
+
+    @property
     def refined(self) -> Int[np.ndarray, "steps L"]:
         """Experts refined for each generated token, a stop token included, in each layer."""
         return np.array(self._refined)

@@ -201,7 +201,8 @@ class Model:
         `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`; the default is greedy.
         """
         context = gate if isinstance(gate, Context) else self.new_context(gate)
-        request = self._request(prompt, context.gate, max_tokens, chat, ignore_stop, sampling)
+        stops = self.ending_tokens(ignore_stop, stop)
+        request = self._request(prompt, context.gate, max_tokens, chat, stops, sampling)
         steps = context.generate(
             request.prompt, request.max_tokens, request.sampling, request.stops
         )
@@ -224,7 +225,7 @@ class Model:
         """
         if isinstance(prompts, str) or not len(prompts):
             raise InputError("give a list of one or more prompts")
-        options = self.gate(gate), max_tokens, chat, ignore_stop, sampling
+        options = self.gate(gate), max_tokens, chat, self.ending_tokens(ignore_stop, stop), sampling
         return self._replies([self._request(each, *options) for each in prompts], stop)
 
     def score(
@@ -263,15 +264,19 @@ class Model:
             return [reply(each, finished[index]) for index, each in enumerate(prompt)]
         return reply(prompt, self.stream(prompt, **options).finish())
 
+    def ending_tokens(self, ignore_stop: bool, stop: str | Sequence[str] | None) -> frozenset[int]:
+        """A special token has no text to match, so one that is named in `stop` is among these."""
+        named = {self.tokenizer.control_token(each) for each in stop_strings(stop)}
+        own = frozenset() if ignore_stop else self.stop_tokens
+        return own | {token for token in named if token is not None}
+
     def completion(
         self, request: Request, stop: str | Sequence[str] | None, steps: Iterable[Step] = ()
     ) -> Completion:
         """Makes text of a request's tokens: of `steps`, or of those that are pushed into it."""
-        if strings := stop_strings(stop):
-            _ = self.tokenizer  # Raises if there is none.
         tail = request.prompt[-1:].tolist()
         decode = self.tokenizer.decoder(tail) if self.has_tokenizer else lambda _: ""
-        return Completion(request.stops, decode, strings, steps)
+        return Completion(request.stops, decode, stop_strings(stop), steps)
 
     def _request(
         self,
@@ -279,7 +284,7 @@ class Model:
         gate: Gate,
         max_tokens: int,
         chat: bool,
-        ignore_stop: bool,
+        stops: frozenset[int],
         sampling: dict[str, Any],
     ) -> Request:
         if max_tokens < 1:
@@ -287,7 +292,6 @@ class Model:
         ids = self.encode(prompt, chat=chat)
         if not (room := self.architecture.context - len(ids)):
             raise InputError(f"the prompt fills the model's context of {len(ids)} tokens")
-        stops = frozenset() if ignore_stop else self.stop_tokens
         return Request(ids, gate, min(max_tokens, room), Sampling(**sampling), stops)
 
     def _replies(

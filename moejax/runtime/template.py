@@ -1,6 +1,7 @@
 """Renders a checkpoint's chat template, in a sandbox, as transformers does."""
 
 import datetime
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -31,18 +32,27 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def render_chat(
-    template: str, messages: Sequence[Mapping[str, str]], special_tokens: Mapping[str, str]
-) -> str:
-    """The prompt for the assistant's next turn. Messages are data, never template source."""
+@functools.lru_cache(8)
+def _compiled(template: str) -> jinja2.Template:
     environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
+    return environment.from_string(template)
+
+
+def render_chat(
+    template: str,
+    messages: Sequence[Mapping[str, str]],
+    special_tokens: Mapping[str, str],
+    *,
+    opens_reply: bool = True,
+) -> str:
+    """The prompt for the assistant's next turn. Messages are data, never template source."""
     try:
-        return environment.from_string(template).render(
+        return _compiled(template).render(
             messages=messages,
-            add_generation_prompt=True,
+            add_generation_prompt=opens_reply,
             tools=None,
             documents=None,
             raise_exception=_refuse,

@@ -31,6 +31,7 @@ PATTERN = "|".join(
 # Byte-level vocabularies spell the bytes that do not print as the characters from 256 up.
 _UNPRINTED = [*range(33), *range(127, 161), 173]
 _SPELLING = {byte: 256 + index for index, byte in enumerate(_UNPRINTED)}
+BYTES = {chr(_SPELLING.get(byte, byte)): byte for byte in range(256)}
 
 
 class _Added(pydantic.BaseModel):

@@ -13,7 +13,7 @@ from tokenizers.decoders import DecodeStream
 from moejax.errors import InputError
 from moejax.files import read_json, read_text
 from moejax.runtime.template import render_chat
-from moejax.runtime.tiktoken import from_tiktoken
+from moejax.runtime.tiktoken import BYTES, from_tiktoken
 
 Messages = Sequence[Mapping[str, str]]
 # Some vocabularies do not flag their role markers as special: DeepSeek's <｜User｜> is one.
@@ -45,20 +45,20 @@ class Tokenizer:
             if token.special or _MARKER.fullmatch(token.content)
         }
         # Special tokens are saved as strings or as objects, in either file.
-        self._special_tokens: dict[str, str] = {}
+        self.special_tokens: dict[str, str] = {}
         self.stop_tokens: set[int] = set()
         for file in (_optional_json(folder / "special_tokens_map.json"), settings):
             for name, value in file.items():
                 token = value.get("content") if isinstance(value, dict) else value
                 if name.endswith("_token") and isinstance(token, str):
-                    self._special_tokens[name] = token
+                    self.special_tokens[name] = token
                     token_id = self._tokenizer.token_to_id(token)
                     if name in ("eos_token", "eot_token") and token_id is not None:
                         self.stop_tokens.add(token_id)
         self.template = _find_template(folder, settings)
         self.stop_tokens |= self._end_of_turn()
         # DeepSeek asks for its first token here, and not in tokenizer.json.
-        first = self._special_tokens.get("bos_token") if settings.get("add_bos_token") else None
+        first = self.special_tokens.get("bos_token") if settings.get("add_bos_token") else None
         self._first = self._tokenizer.token_to_id(first) if first else None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -66,7 +66,9 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("the text is not valid Unicode; pass it as UTF-8") from None
-        ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        # Unlike `encode`, this lets other threads run.
+        [encoded] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids = encoded.ids
         if add_special_tokens and self._first is not None and ids[:1] != [self._first]:
             return [self._first, *ids]
         return ids
@@ -76,8 +78,6 @@ class Tokenizer:
 
         A special token's name inside a message stays text: it cannot end a turn or forge a role.
         """
-        if self.template is None:
-            raise InputError("the model has no chat template; give it plain text to continue")
         names = map(re.escape, self._controls)
         special, marker = re.compile("|".join(names) or "(?!)"), uuid.uuid4().hex
 
@@ -94,7 +94,7 @@ class Tokenizer:
                 raise InputError("each message needs a role and a content, both text")
             masked.append({key: mask(value) for key, value in message.items()})
         ids = []
-        pieces = render_chat(self.template, masked, self._special_tokens).split(marker)
+        pieces = self.render(masked).split(marker)
         for index, piece in enumerate(pieces):
             if index % 2:
                 name = bytes.fromhex(piece).decode()
@@ -103,17 +103,36 @@ class Tokenizer:
                 ids += self.encode(piece, add_special_tokens=False)
         return ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(ids))
+    def render(self, messages: Messages, *, opens_reply: bool = True) -> str:
+        if self.template is None:
+            raise InputError("the model has no chat template; give it plain text to continue")
+        return render_chat(self.template, messages, self.special_tokens, opens_reply=opens_reply)
 
-    def decoder(self, prompt: Sequence[int] = ()) -> Callable[[int], str]:
+    def control_token(self, name: str) -> int | None:
+        """The id of a special token or a role marker."""
+        return self._controls.get(name)
+
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """With `special`, special tokens are spelled out."""
+        return self._tokenizer.decode(list(ids), skip_special_tokens=not special)
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds in the middle of a text. It may be part of a character."""
+        piece, once = self._tokenizer.id_to_token(token) or "", self.decode([token], special=True)
+        if "\ufffd" in once and (byte := re.fullmatch(r"<0x([0-9A-F]{2})>", piece)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in once and all(letter in BYTES for letter in piece):
+            return bytes(BYTES[letter] for letter in piece)
+        return self.decode([token, token], special=True)[len(once) :].encode()
+
+    def decoder(self, prompt: Sequence[int] = (), *, special: bool = False) -> Callable[[int], str]:
         """A function from each next token to its text, holding back unfinished characters.
 
         With a `prompt`, the text continues it: some vocabularies drop a first word's space.
         """
         tail = list(prompt[-1:])
         whole = "\ufffd" not in self.decode(tail)
-        stream = DecodeStream(ids=tail if whole else [], skip_special_tokens=True)
+        stream = DecodeStream(ids=tail if whole else [], skip_special_tokens=not special)
         return lambda token: stream.step(self._tokenizer, token) or ""
 
     def _end_of_turn(self) -> set[int]:
@@ -121,7 +140,7 @@ class Tokenizer:
         reply, question = uuid.uuid4().hex, {"role": "user", "content": "?"}
         messages = [question, {"role": "assistant", "content": reply}, question]
         try:
-            rendered = render_chat(self.template or "", messages, self._special_tokens)
+            rendered = self.render(messages)
         except InputError:  # Plain text needs no template, and a chat will report it.
             return set()
         after = self.encode(rendered.partition(reply)[2].lstrip(), add_special_tokens=False)
