@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from moejax.cli import balance, machine, measure, prepare, processes, talk
+from moejax.cli import balance, machine, measure, prepare, processes, serve, talk
 from moejax.errors import HostError, InputError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.command()(talk.generate)
 app.command()(talk.chat)
+app.command()(serve.serve)
 app.command()(prepare.convert)
 app.command()(prepare.calibrate)
 app.command("eval")(measure.evaluate)

@@ -87,12 +87,16 @@ class Loader:
         options = self._given("processes", "nodes", "timeout")
         return launch([*command, *sys.argv[2:]], **options, stdin=stdin, one_voice=True)
 
-    def __call__(self, model: str, progress: Progress) -> "moejax.Model":
+    def __call__(
+        self, model: str, progress: Progress, cache_tokens: int | None = None
+    ) -> "moejax.Model":
+        """A device budget keeps room for `cache_tokens`, if there is one."""
         from moejax.runtime.loading import default_backend
 
         backend: Any = self._backend
-        if self._hybrid:
-            backend = moejax.Hybrid(**self._hybrid)
+        if self._hybrid or (cache_tokens and (backend or default_backend()) == "hybrid"):
+            room = {"cache_tokens": cache_tokens} if cache_tokens else {}
+            backend = moejax.Hybrid(**self._hybrid | room)
             _make_cpu_devices(backend.devices)
         if backend == "cpu":
             stay_on_host()
@@ -134,3 +138,7 @@ def _with_options(options: dict[str, Any], command: Callable[..., None]) -> Call
 
 loads_a_model = functools.partial(_with_options, _OPTIONS)
 loads_a_model_on_a_mesh = functools.partial(_with_options, _OPTIONS | _MESH)
+# A server has a cache of a fixed size on every backend, and so its own option for it.
+loads_a_model_to_serve = functools.partial(
+    _with_options, {name: each for name, each in _OPTIONS.items() if name != "cache_tokens"}
+)

@@ -1,0 +1,90 @@
+"""`serve`."""
+
+import gc
+import ipaddress
+import signal
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from moejax.cli.common import GateName, ModelName, progress_bar
+from moejax.cli.loading import Loader, loads_a_model_to_serve
+from moejax.errors import InputError
+from moejax.serving.settings import Settings
+
+
+@loads_a_model_to_serve
+def serve(
+    load: Loader,
+    model: ModelName,
+    gate: GateName = None,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any.")] = Settings.port,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="MOEJAX_API_KEY", help="Requests must then bear it.")
+    ] = None,
+    name: Annotated[str | None, typer.Option(help="What clients call it. [MODEL]")] = None,
+    origins: Annotated[
+        list[str] | None, typer.Option("--allow-origin", help="A web page's, so that it may call.")
+    ] = None,
+    sequences: Annotated[
+        int, typer.Option(min=1, max=256, help="Replies that run at once.")
+    ] = Settings.sequences,
+    chunk: Annotated[
+        int, typer.Option(min=32, help="The most tokens in a step while a reply is being decoded.")
+    ] = Settings.chunk,
+    cache_tokens: Annotated[
+        int | None,
+        typer.Option(min=128, help="The cache that all replies share. [16384; 8192 on hybrid]"),
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, help="The longest prompt and reply together. [the cache]")
+    ] = None,
+    max_tokens: Annotated[
+        int, typer.Option(min=1, help="The longest reply.")
+    ] = Settings.max_tokens,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="Replies that may wait for a place.")
+    ] = Settings.max_queue,
+    max_body_bytes: Annotated[
+        int, typer.Option(min=1, help="The largest request.")
+    ] = Settings.max_body_bytes,
+    grace: Annotated[
+        int, typer.Option(min=0, help="Seconds for requests to finish after SIGTERM.")
+    ] = Settings.grace,
+) -> None:
+    """Serve an OpenAI-compatible API."""
+    settings = Settings(
+        name=name or model,
+        gate=gate,
+        host=host,
+        port=port,
+        api_key=api_key,
+        origins=tuple(origins or ()),
+        sequences=sequences,
+        chunk=chunk,
+        cache_tokens=cache_tokens,
+        context=context,
+        max_tokens=max_tokens,
+        max_queue=max_queue,
+        max_body_bytes=max_body_bytes,
+        grace=grace,
+    )
+    try:
+        from moejax.serving.server import Server, bind
+    except ModuleNotFoundError as error:
+        raise InputError(f"serving needs {error.name}: pip install 'moejax[serve]'") from None
+
+    with bind(settings) as listener:
+        if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+            warnings.warn(f"whoever can reach {host} may use it; see --api-key", stacklevel=1)
+        with progress_bar() as progress:
+            server = Server(load(model, progress, cache_tokens), settings, listener, progress)
+        gc.collect()
+        gc.freeze()  # Or a collection would walk all of JAX's objects, between two tokens.
+        # uvicorn handles the signal while it runs, and then passes it on to this.
+        signal.signal(signal.SIGTERM, lambda *_: server.stop())
+        print(f"Serving {settings.name} at {server.url}/v1", file=sys.stderr, flush=True)
+        server.run()

@@ -1,0 +1,100 @@
+"""Starts and stops a server."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import uvicorn
+
+from moejax.errors import InputError
+from moejax.progress import Progress, quietly
+from moejax.runtime.model import Model
+from moejax.runtime.scheduler.scheduler import Scheduler
+from moejax.serving.app import create_app
+from moejax.serving.orders import Desk
+from moejax.serving.settings import Settings
+from moejax.serving.worker import Worker
+
+
+def bind(settings: Settings) -> socket.socket:
+    """Takes the address. Connections are refused until a server runs on it."""
+    with contextlib.ExitStack() as failure:
+        try:
+            family, kind, protocol, _, address = socket.getaddrinfo(
+                settings.host, settings.port, type=socket.SOCK_STREAM
+            )[0]
+            listener = failure.enter_context(socket.socket(family, kind, protocol))
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+        except (OSError, UnicodeError) as error:
+            raise InputError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
+        failure.pop_all()
+    return listener
+
+
+class Server:
+    """Making one compiles every program that a request can need."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        listener: socket.socket,
+        progress: Progress = quietly,
+    ) -> None:
+        if jax.process_count() > 1:
+            raise InputError("a server runs in one process; a job's others would hear no request")
+        scheduler = Scheduler(
+            model.engine,
+            sequences=settings.sequences,
+            cache_tokens=settings.cache_tokens,
+            context=settings.context,
+            chunk=settings.chunk,
+        )
+        desk = Desk(model, settings, scheduler.context)
+        _ = model.stop_tokens  # Reads the tokenizer now, and fails now if it cannot.
+        others = ["all", "impact:1", "umia:1"] if model.is_calibrated else ["all"]
+        scheduler.warm_up([desk.default_gate, *map(model.gate, others)], progress)
+        self._worker, self._listener = Worker(scheduler, settings.max_queue), listener
+        config = uvicorn.Config(
+            create_app(model, settings, desk, self._worker),
+            lifespan="off",
+            ws="none",
+            log_level="warning",
+            timeout_keep_alive=75,  # Longer than clients', so that they close first.
+            timeout_graceful_shutdown=settings.grace,
+        )
+        self._uvicorn = uvicorn.Server(config)
+        listener.listen(config.backlog)
+        host, port = listener.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def run(self) -> None:
+        """Serves until `stop` or, in the main thread, a signal. Requests in hand then finish."""
+
+        async def serve() -> None:
+            with self._worker.running():
+                await self._uvicorn.serve([self._listener])
+
+        asyncio.run(serve())
+
+    def stop(self) -> None:
+        self._uvicorn.should_exit = True
+
+
+@contextlib.contextmanager
+def running(model: Model, port: int = 0, **options: Any) -> Iterator[str]:
+    """Serves a loaded model from a thread, on a free port unless given one. Yields its URL."""
+    settings = Settings(port=port, **options)
+    with bind(settings) as listener:
+        server = Server(model, settings, listener)
+        (thread := threading.Thread(target=server.run)).start()
+        try:
+            yield server.url
+        finally:
+            server.stop()
+            thread.join()

@@ -1,0 +1,33 @@
+"""A server's options and limits. docs/serving.md explains them."""
+
+import dataclasses
+
+from moejax.errors import InputError
+
+MAX_ALTERNATIVES = 20
+MAX_LOGPROBS = 2**20  # In one response, with the alternatives.
+MAX_MESSAGES = 4096
+MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+BODY_SECONDS = 30  # For a request's body to arrive.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    name: str | None = None
+    gate: str | None = None
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = dataclasses.field(default=None, repr=False)
+    origins: tuple[str, ...] = ()
+    sequences: int = 16
+    chunk: int = 128
+    cache_tokens: int | None = None
+    context: int | None = None
+    max_tokens: int = 4096
+    max_queue: int = 256
+    max_body_bytes: int = 4 * 2**20
+    grace: int = 600
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not self.api_key.strip():
+            raise InputError("the API key is empty; give a key, or leave it out")
