@@ -106,14 +106,16 @@ def test_rows():
 
 
 @pytest.mark.parametrize(
-    ("sharing", "sequence", "position"),
+    ("kind", "sequence", "position"),
     [
-        (3, [1, -1, 0], [140, 7, 0]),
-        (3, [0] * 11 + [-1] + [1] * 9, [*range(120, 131), 0, *range(9)]),
+        ("plain", [1, -1, 0], [140, 7, 0]),
+        ("sliding", [0] * 11 + [-1] + [1] * 9, [*range(120, 131), 0, *range(9)]),
+        ("latent", [0] * 11 + [-1] + [1] * 9, [*range(120, 131), 0, *range(9)]),
     ],
 )
-def test_attention_reads_only_what_is_filled(sharing, sequence, position):
-    table, pages = np.int32([[2, 0], [3, 1]]), gaussian(2, 2, 4, 2, 128, 16).astype(np.float16)
+def test_attention_reads_only_what_is_filled(kind, sequence, position):
+    page, sharing = (1, 128, 48) if kind == "latent" else (2, 128, 16), 3
+    table, pages = np.int32([[2, 0], [3, 1]]), gaussian(2, 2, 4, *page).astype(np.float16)
     pages[0] = np.nan
     for index in (0, 1):
         filled = np.max(position, where=np.equal(sequence, index), initial=0) + 1
@@ -121,6 +123,10 @@ def test_attention_reads_only_what_is_filled(sharing, sequence, position):
             pages[1, :, table[index, place // 128], :, place % 128] = np.nan
     queries = gaussian(len(sequence), 2, sharing, 16, seed=1).astype(np.float16) / 2
     job = Attending(pages, np.int32(1), table, queries, np.int32(sequence), np.int32(position))
+    if kind == "sliding":
+        job = job._replace(earliest=np.maximum(job.position - 6, 0))
+    if kind == "latent":
+        job = job._replace(rotary_queries=gaussian(len(sequence), 2, 3, 32).astype(np.float16) / 4)
     expected = TWIN.attend(job)
     assert np.isfinite(expected).all() and not np.any(expected[sequence.index(-1)])
     np.testing.assert_allclose(INTERPRETED.attend(job), expected, atol=2**-9)

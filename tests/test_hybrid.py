@@ -9,14 +9,16 @@ import jax
 import numpy as np
 import pytest
 import tiny
+import tiny_families
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import mean_kl, write_mixed_checkpoint
+from test_model import mean_kl
 
 import moejax
 from host_ffi.exchange import host_held, outstanding_jobs
 from moejax import Hybrid, InputError
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
+from moejax.models.rotary import Rotary
 from moejax.resplit.recipe import load_recipe
 from moejax.runtime.hybrid.memory import plan_memory, size
 from moejax.runtime.hybrid.residency import add_uses, choose_slots
@@ -64,8 +66,8 @@ def test_the_bound_of_agreement_tells_gates_apart(twin):
     assert mean_kl(twin.logits(IDS[:32], "top:2"), twin.logits(IDS[:32], "top:3")) > 5e-4
 
 
-def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path, monkeypatch):
-    write_mixed_checkpoint(tmp_path / "source", monkeypatch)
+def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
+    tiny_families.save(tmp_path / "source", "glm4_moe", num_hidden_layers=4)
     folder = moejax.convert(tmp_path / "source", tmp_path / "store").folder
     model = hybrid(folder, device_memory="25%", devices=2, long_prompt=32)
     assert model.engine.chunks == (32, 64)
@@ -139,7 +141,14 @@ def test_the_plan_counts_what_is_placed(quarter):
 
 
 LARGE = Architecture(
-    129280, 7168, 58, 163840, GroupedQuery(64, 4, 128, 1, 1), RoutedExperts(256, 8, 2048), 1, False
+    129280,
+    7168,
+    58,
+    163840,
+    GroupedQuery(64, 4, 128, 1, Rotary(128, 1e4)),
+    RoutedExperts(256, 8, 2048),
+    1,
+    False,
 )
 
 

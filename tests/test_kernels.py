@@ -12,9 +12,10 @@ from packing import random_stack, unpack
 
 from host_ffi import Host, instruction_sets
 from moejax import BASE, REFINE, SKIP, Batch
-from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
+from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts
 from moejax.models.backend import Choices, ExpertPool
 from moejax.models.batch import Cache
+from moejax.models.rotary import Rotary
 from moejax.resplit.codebooks import codebooks
 from moejax.resplit.formats import Packed
 from moejax.resplit.rotation import rotate
@@ -221,6 +222,10 @@ def test_a_pool_stays_mapped_exactly_as_long_as_its_programs(tmp_path):
     assert not is_mapped()
 
 
+def grouped(heads, kv_heads, head_dim, turned=None, **others):
+    return GroupedQuery(heads, kv_heads, head_dim, 0.2, Rotary(turned or head_dim, 1e4), **others)
+
+
 def attend(backend, shape, steps, capacity=768):
     """Runs steps of (sequence, position) tokens over two sequences whose pages are shuffled."""
     architecture = Architecture(1, 1, 2, 1, shape, RoutedExperts(1, 1, 1), 1e-6, True)
@@ -231,9 +236,9 @@ def attend(backend, shape, steps, capacity=768):
     outputs = []
     for seed, (sequence, position) in enumerate(steps):
         qkv = activations(
-            len(position) + 2, (shape.heads + 2 * shape.kv_heads) * shape.head_dim, seed
+            len(position) + 2, (shape.heads + shape.planes * shape.kv_heads) * shape.head_dim, seed
         )
-        angles = np.outer(position, np.linspace(0, 1, shape.head_dim // 2)).astype(np.float32)
+        angles = np.outer(position, np.linspace(0, 1, shape.rotary.width // 2)).astype(np.float32)
         heads, cache = jax.jit(backend.attend, static_argnums=5)(
             cache,
             1,
@@ -241,17 +246,26 @@ def attend(backend, shape, steps, capacity=768):
             qkv[:-2].reshape(len(position), -1, shape.head_dim),
             np.stack([np.cos(angles), np.sin(angles)], axis=1),
             shape.scale,
+            *shape.windows,
         )
         outputs.append(heads)
     return np.concatenate(outputs)
 
 
 @pytest.mark.parametrize(
-    ("tokens", "heads", "kv_heads", "head_dim"),
-    [(1, 4, 2, 64), (2, 3, 3, 6), (31, 5, 1, 80), (33, 40, 1, 24), (513, 4, 2, 64)],
+    ("tokens", "shape"),
+    [
+        (2, grouped(3, 3, 6)),
+        (31, grouped(5, 1, 80, turned=22)),
+        (33, grouped(40, 1, 24)),
+        (513, grouped(4, 2, 64)),
+        (300, grouped(3, 1, 6, windows=(150,))),
+        (140, grouped(2, 2, 6, windows=(1,))),
+        (140, Latent(3, 29, None, 1, 1, 0.2, Rotary(18, 1e4))),
+        (9, Latent(40, 512, None, 1, 1, 0.05, Rotary(64, 1e4))),
+    ],
 )
-def test_attention(tokens, heads, kv_heads, head_dim):
-    shape = GroupedQuery(heads, kv_heads, head_dim, 0.2, 1e4)
+def test_attention(tokens, shape):
     steps = [
         (np.ones(tokens, int), np.arange(tokens)),
         (np.array([1, -1, 0, 0, 1]), np.array([tokens, 9999, 0, 1, tokens + 1])),
@@ -267,7 +281,7 @@ def test_attention(tokens, heads, kv_heads, head_dim):
 
 @pytest.mark.parametrize("size", [0.0, 1e6])
 def test_attention_stays_finite_on_extreme_activations(size):
-    architecture = Architecture(1, 1, 1, 1, GroupedQuery(2, 1, 8, 1.0, 1e4), None, 1e-6, True)
+    architecture = Architecture(1, 1, 1, 1, grouped(2, 1, 8), None, 1e-6, True)
     position = np.arange(130)
     rotary = np.stack([np.ones((130, 4)), np.zeros((130, 4))], axis=1).astype(np.float32)
     for backend in [ROUNDING, *BACKENDS]:
@@ -281,7 +295,7 @@ def test_attention_stays_finite_on_extreme_activations(size):
     ("sequence", "position", "message"), [(2, 0, "not in the cache"), (0, 128, "capacity")]
 )
 def test_attention_refuses_tokens_outside_the_cache(sequence, position, message):
-    shape, steps = GroupedQuery(2, 1, 8, 1.0, 1e4), [(np.array([sequence]), np.array([position]))]
+    shape, steps = grouped(2, 1, 8), [(np.array([sequence]), np.array([position]))]
     with pytest.raises(Exception, match=message):
         attend(FASTEST, shape, steps, capacity=128)
     assert np.isnan(attend(PLAIN, shape, steps, capacity=128)).all()

@@ -1,4 +1,3 @@
-import dataclasses
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,8 +12,6 @@ from hypothesis import strategies as st
 
 import moejax
 from moejax.evaluation.quality import compare
-from moejax.models.families import FAMILIES
-from moejax.models.families.granitemoe import GRANITE_MOE, GraniteMoeConfig
 from moejax.runtime.reference import ReferenceBackend
 
 
@@ -43,48 +40,6 @@ def test_unquantized_logits_match_transformers(tmp_path, changes, dtype, saving)
     ours = moejax.load(tmp_path)
     assert ours.backend == "reference"
     np.testing.assert_allclose(ours.logits(ids), tiny.logits_of(theirs, ids), atol=1e-3)
-
-
-class MixedConfig(GraniteMoeConfig):
-    def architecture(self):
-        return dataclasses.replace(super().architecture(), dense_layers=(0, 3, 4), dense_width=33)
-
-
-def write_mixed_checkpoint(folder, monkeypatch):
-    """A layer whose experts are all equal is a dense layer, so transformers can check one."""
-    theirs = tiny.granite(num_hidden_layers=6)
-    for name, weights in theirs.named_parameters():
-        if weights.ndim == 3 and int(name.split(".")[2]) in (0, 3, 4):
-            weights.data[:] = weights.data[0].clone()
-    theirs.save_pretrained(folder)
-
-    def make_dense(tensors):
-        for layer in (0, 3, 4):
-            block = f"model.layers.{layer}.block_sparse_moe."
-            del tensors[block + "router.layer.weight"]
-            for part in ("input", "output"):
-                tensors[f"{layer}.{part}"] = tensors.pop(f"{block}{part}_linear.weight")[0]
-
-    tiny.edit_tensors(folder, make_dense)
-    tensors = GRANITE_MOE.tensors | {
-        "dense_gate_up": ["{layer}.input"],
-        "dense_down": ["{layer}.output"],
-    }
-    family = dataclasses.replace(GRANITE_MOE, config=MixedConfig, tensors=tensors)
-    monkeypatch.setitem(FAMILIES, "granitemoe", family)
-    return theirs
-
-
-def test_dense_layers_among_sparse_ones(tmp_path, monkeypatch):
-    theirs, ids = write_mixed_checkpoint(tmp_path / "mixed", monkeypatch), tiny.tokens(40)
-    expected, ours = tiny.logits_of(theirs, ids), moejax.load(tmp_path / "mixed")
-    np.testing.assert_allclose(ours.logits(ids), expected, atol=1e-3)
-
-    split = moejax.load(tmp_path / "mixed", "cpu")
-    assert mean_kl(expected, split.logits(ids)) < 0.02
-    arguments = split.params, split.new_cache(), jnp.array([1])
-    assert jax.eval_shape(split.step, *arguments)[2].experts.shape == (3, 1, 4)
-    assert str(jax.make_jaxpr(split.step)(*arguments)).count("scan[") == 4
 
 
 def test_backends_agree_on_a_store_and_refining_helps(store, model, original):

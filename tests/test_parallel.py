@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
+import tiny_families
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parallel_case import PROMPTS, restless
-from test_model import write_mixed_checkpoint
 
 import moejax
 from host_ffi.exchange import Link
@@ -71,8 +71,10 @@ def test_policies_and_gates(store, model, options, gate):
     assert_loads_as_replayed(divided, **{k: v for k, v in options.items() if k != "overlap"})
 
 
-def test_dense_layers_between_the_layers_of_a_group(tmp_path, monkeypatch):
-    write_mixed_checkpoint(tmp_path / "source", monkeypatch)
+def test_dense_layers_between_the_layers_of_a_group(tmp_path):
+    tiny_families.save(
+        tmp_path / "source", "qwen3_moe", num_hidden_layers=6, mlp_only_layers=[0, 3, 4]
+    )
     single = moejax.load(tmp_path / "source", "cpu")
     assert_agree(parallel(single.folder, policy=restless, group=3), single, "top:2")
 

@@ -186,8 +186,8 @@ def test_bad_tensors(checkpoint, tmp_path, edit, message):
     [
         ({"model_type": "llama"}, "family 'llama' is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu' is not supported"),
-        ({"attention_bias": True}, "attention_bias"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_scaling.type = 'yarn'"),
+        ({"attention_bias": True}, "lacks the tensor .*q_proj.bias"),
+        ({"rope_scaling": {"type": "llama3"}}, "rope_scaling.type = 'llama3'"),
         ({"num_experts_per_tok": 8}, "cannot use 8 of 7 experts"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"tie_word_embeddings": True}, "lm_head.weight is not part"),

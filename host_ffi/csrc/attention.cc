@@ -3,18 +3,20 @@
 #include "attention.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "check.h"
 
 namespace moejax {
 namespace {
 
-constexpr int kMaxQueries = 32;  // Queries that take a page while it is in L1.
-
 // Queries of one sequence and one key-value head, at ascending positions. Query q is head
 // q % sharing of token q / sharing, among the heads that share the key-value head.
 struct Bundle {
-  int kv_head, first_query, count, pages;
+  int kv_head, first_query, count;
+  int first_page, end_page;  // That any of them sees.
+
+  int pages() const { return end_page - first_page; }
 };
 
 class Attender {
@@ -23,6 +25,8 @@ class Attender {
       : workspace_(workspace),
         job_(job),
         width_(round_up(job.head_dim, 16)),
+        skipped_(job.latent ? job.rotary_dim / 16 * 16 : 0),
+        value_width_(width_ - skipped_),
         sharing_(job.heads / job.kv_heads) {}
 
   void write_cache() const {
@@ -34,6 +38,7 @@ class Attender {
       float row[kMaxHeadDim];
       uint16_t key[kMaxHeadDim];
       rotate(token, job_.heads + kv_head, 1.0f, row);
+      if (job_.latent) return workspace_.kernels.to_halves(row, width_, target + slot * width_);
       workspace_.kernels.to_halves(row, width_, key);
       for (int d = 0; d < width_; ++d) target[(slot / 16 * width_ + d) * 16 + slot % 16] = key[d];
       std::copy_n(head(token, job_.heads + job_.kv_heads + kv_head), job_.head_dim, row);
@@ -51,10 +56,10 @@ class Attender {
         if (query == 0 || job_.sequences[token] != job_.sequences[previous] ||
             job_.positions[token] < job_.positions[previous] ||
             bundles[count - 1].count == kMaxQueries) {
-          bundles[count++] = {kv_head, query, 0, 0};
+          bundles[count++] = {kv_head, query, 0, earliest(token) / kPage, 0};
         }
         ++bundles[count - 1].count;
-        bundles[count - 1].pages = job_.positions[token] / kPage + 1;
+        bundles[count - 1].end_page = job_.positions[token] / kPage + 1;
       }
     }
     return bundles.first(count);
@@ -72,11 +77,11 @@ class Attender {
       PartialAttention* whole = &parts[thread * 2 * kMaxQueries];
       PartialAttention* part = whole + kMaxQueries;
       load_queries(bundle, queries);
-      for (int index = 0; index < bundle.pages; ++index) {
+      for (int index = bundle.first_page; index < bundle.end_page; ++index) {
         const uint16_t* upcoming =
-            index + 1 < bundle.pages ? page(bundle, index + 1) : page(next, 0);
-        attend_page(bundle, index, upcoming, queries, index == 0 ? whole : part);
-        if (index > 0) merge(bundle, index, part, whole);
+            index + 1 < bundle.end_page ? page(bundle, index + 1) : page(next, next.first_page);
+        attend_page(bundle, index, upcoming, queries, index == bundle.first_page ? whole : part);
+        if (index > bundle.first_page) merge(bundle, index, part, whole);
       }
       finish(bundle, whole);
     });
@@ -84,108 +89,138 @@ class Attender {
 
   // One task for each page of each bundle, for when bundles are too few to occupy the threads.
   void attend_by_page(std::span<const Bundle> bundles) const {
-    const int pages = std::ranges::max(bundles, {}, &Bundle::pages).pages;
+    const int pages = std::ranges::max(bundles, {}, &Bundle::pages).pages();
     const size_t count = std::ranges::max(bundles, {}, &Bundle::count).count;
     const auto parts = allocate_parts(bundles.size() * pages * count);
-    float* queries = workspace_.allocate<float>(bundles.size() * count * width_).data();
+    const size_t room = kMaxQueries * width_;
+    float* queries = workspace_.allocate<float>(bundles.size() * room).data();
     workspace_.for_each(bundles.size(), count * width_,
-                        [&](int i) { load_queries(bundles[i], queries + i * count * width_); });
+                        [&](int i) { load_queries(bundles[i], queries + i * room); });
     workspace_.pool().run(bundles.size() * pages, [&](int task, int) {
       const Bundle& bundle = bundles[task / pages];
-      const int index = task % pages;
-      if (index >= bundle.pages) return;
-      attend_page(bundle, index, page(bundle, std::min(index + 1, bundle.pages - 1)),
-                  queries + task / pages * count * width_, &parts[task * count]);
+      const int index = bundle.first_page + task % pages;
+      if (index >= bundle.end_page) return;
+      attend_page(bundle, index, page(bundle, std::min(index + 1, bundle.end_page - 1)),
+                  queries + task / pages * room, &parts[task * count]);
     });
     workspace_.for_each(bundles.size(), pages * count * width_, [&](int i) {
       PartialAttention* whole = &parts[i * pages * count];
-      for (int index = 1; index < bundles[i].pages; ++index) {
-        merge(bundles[i], index, whole + index * count, whole);
+      for (int n = 1; n < bundles[i].pages(); ++n) {
+        merge(bundles[i], bundles[i].first_page + n, whole + n * count, whole);
       }
       finish(bundles[i], whole);
     });
   }
 
+  // What one pass over each bundle's positions reads.
+  int64_t bytes_read(std::span<const Bundle> bundles) const {
+    int64_t positions = 0;
+    for (const Bundle& bundle : bundles) {
+      const int last = (bundle.first_query + bundle.count - 1) / sharing_;
+      positions += job_.positions[last] + 1 - earliest(bundle.first_query / sharing_);
+    }
+    return positions * job_.planes() * width_ * sizeof(uint16_t);
+  }
+
  private:
   const float* head(int64_t token, int index) const {
-    return job_.qkv + (token * (job_.heads + 2 * job_.kv_heads) + index) * job_.head_dim;
+    return job_.qkv +
+           (token * (job_.heads + job_.planes() * job_.kv_heads) + index) * job_.head_dim;
   }
 
   uint16_t* page(int token, int64_t kv_head, int index) const {
     const int64_t row = int64_t(job_.sequences[token]) * job_.pages_per_sequence;
-    return job_.cache + (kv_head * job_.pages + job_.page_table[row + index]) * 2 * kPage * width_;
+    const int64_t number = kv_head * job_.pages + job_.page_table[row + index];
+    return job_.cache + number * job_.planes() * kPage * width_;
   }
 
   const uint16_t* page(const Bundle& bundle, int index) const {
     return page(bundle.first_query / sharing_, bundle.kv_head, index);
   }
 
-  // How many positions of page `index` a bundle's query sees; 0 or less if it precedes the page.
-  int visible(const Bundle& bundle, int query, int index) const {
-    const int position = job_.positions[(bundle.first_query + query) / sharing_];
-    return std::min(kPage, position + 1 - index * kPage);
+  int earliest(int token) const { return std::max(0, job_.positions[token] + 1 - job_.window); }
+
+  Visible visible(const Bundle& bundle, int query, int index) const {
+    const int token = (bundle.first_query + query) / sharing_, start = index * kPage;
+    return {std::max(0, earliest(token) - start),
+            std::min(kPage, job_.positions[token] + 1 - start)};
   }
 
   void rotate(int64_t token, int index, float gain, float* output) const {
-    const int half = job_.head_dim / 2;
+    const int half = job_.rotary_dim / 2;
     const float* x = head(token, index);
-    const float *cosines = job_.rotary + token * job_.head_dim, *sines = cosines + half;
+    const float *cosines = job_.rotary + token * job_.rotary_dim, *sines = cosines + half;
     for (int d = 0; d < half; ++d) {
       output[d] = (x[d] * cosines[d] - x[half + d] * sines[d]) * gain;
       output[half + d] = (x[half + d] * cosines[d] + x[d] * sines[d]) * gain;
     }
+    for (int d = job_.rotary_dim; d < job_.head_dim; ++d) output[d] = x[d] * gain;
     std::fill(output + job_.head_dim, output + width_, 0.0f);
   }
 
   std::span<PartialAttention> allocate_parts(size_t count) const {
     const auto parts = workspace_.allocate<PartialAttention>(count);
-    float* values = workspace_.allocate<float>(count * width_).data();
-    for (size_t i = 0; i < count; ++i) parts[i].values = values + i * width_;
+    float* values = workspace_.allocate<float>(count * value_width_).data();
+    for (size_t i = 0; i < count; ++i) parts[i].values = values + i * value_width_;
     return parts;
   }
 
   void load_queries(const Bundle& bundle, float* queries) const {
+    if (job_.latent && bundle.count < kMaxQueries) std::fill_n(queries, kMaxQueries * width_, 0.0f);
     for (int i = 0; i < bundle.count; ++i) {
       const int query = bundle.first_query + i;
+      float row[kMaxHeadDim];
       rotate(query / sharing_, bundle.kv_head * sharing_ + query % sharing_, job_.scale,
-             queries + i * width_);
+             job_.latent ? row : queries + i * width_);
+      if (!job_.latent) continue;
+      for (int d = 0; d < width_; ++d) queries[(i / 16 * width_ + d) * 16 + i % 16] = row[d];
     }
   }
 
   void attend_page(const Bundle& bundle, int index, const uint16_t* upcoming, const float* queries,
                    PartialAttention* results) const {
-    int counts[kMaxQueries], first = 0;
+    Visible seen[kMaxQueries];
     for (int i = 0; i < bundle.count; ++i) {
-      counts[i] = visible(bundle, i, index);
-      if (counts[i] <= 0) first = i + 1;
+      seen[i] = visible(bundle, i, index);
+      // Later pages merge into the first's result, even if the window has left that page.
+      if (index == bundle.first_page && seen[i].first >= seen[i].end) {
+        results[i] = {-INFINITY, 0, results[i].values};
+        std::fill_n(results[i].values, value_width_, 0.0f);
+      }
     }
-    workspace_.kernels.attend_page({page(bundle, index), upcoming, width_, queries + first * width_,
-                                    counts + first, results + first, bundle.count - first});
+    const Kernels& kernels = workspace_.kernels;
+    const uint16_t* keys = page(bundle, index);
+    (job_.latent ? kernels.attend_latent_page : kernels.attend_page)(
+        {keys, keys + (job_.latent ? skipped_ : kPage * width_), upcoming, width_, value_width_,
+         queries, seen, results, bundle.count});
   }
 
   void merge(const Bundle& bundle, int index, const PartialAttention* parts,
              PartialAttention* whole) const {
     for (int i = 0; i < bundle.count; ++i) {
-      if (visible(bundle, i, index) <= 0) continue;
-      workspace_.kernels.merge_attention(parts[i], width_, whole[i]);
+      const Visible seen = visible(bundle, i, index);
+      if (seen.first < seen.end)
+        workspace_.kernels.merge_attention(parts[i], value_width_, whole[i]);
     }
   }
 
   void finish(const Bundle& bundle, const PartialAttention* whole) const {
+    const int dim = job_.value_dim(), first = job_.head_dim - dim - skipped_;
     for (int i = 0; i < bundle.count; ++i) {
       const int64_t query = bundle.first_query + i;
       const int64_t row =
           query / sharing_ * job_.heads + bundle.kv_head * sharing_ + query % sharing_;
       const float inverse = 1.0f / whole[i].total;
-      for (int d = 0; d < job_.head_dim; ++d) {
-        job_.outputs[row * job_.head_dim + d] = whole[i].values[d] * inverse;
-      }
+      for (int d = 0; d < dim; ++d)
+        job_.outputs[row * dim + d] = whole[i].values[first + d] * inverse;
     }
   }
 
   Workspace& workspace_;
   const Attention& job_;
-  const int width_, sharing_;
+  const int width_;
+  const int skipped_, value_width_;  // Of an entry's columns, those before the values and the rest.
+  const int sharing_;
 };
 
 void check_addresses(const Attention& job) {
@@ -210,11 +245,12 @@ void check_addresses(const Attention& job) {
 void attend(Workspace& workspace, const Attention& job) {
   check(job.kv_heads > 0 && job.heads > 0 && job.heads % job.kv_heads == 0,
         "query heads must be a multiple of key-value heads");
-  check(job.head_dim > 0 && job.head_dim % 2 == 0 && job.head_dim <= kMaxHeadDim,
-        "a head's width must be even and at most 512");
+  check(job.value_dim() > 0 && job.head_dim <= kMaxHeadDim, "a head is too wide, or empty");
+  check(job.rotary_dim <= job.head_dim, "the rotary part is wider than the head");
+  check(job.window > 0, "a window must have at least one position");
   check_addresses(job);
   workspace.stopwatch.begin("attention");
-  const int64_t row = int64_t(job.heads) * job.head_dim;
+  const int64_t row = int64_t(job.heads) * job.value_dim();
   for (int token = 0; token < job.tokens; ++token) {
     if (job.sequences[token] < 0) std::fill_n(job.outputs + token * row, row, 0.0f);
   }
@@ -222,10 +258,7 @@ void attend(Workspace& workspace, const Attention& job) {
   attender.write_cache();
   const auto bundles = attender.bundle();
   if (bundles.empty()) return;
-  for (const Bundle& bundle : bundles) {
-    const int last = (bundle.first_query + bundle.count - 1) / (job.heads / job.kv_heads);
-    workspace.stopwatch.count_bytes((job.positions[last] + 1) * round_up(job.head_dim, 16) * 4);
-  }
+  workspace.stopwatch.count_bytes(attender.bytes_read(bundles));
   if (int(bundles.size()) >= 4 * workspace.pool().threads()) {
     attender.attend_whole(bundles);
   } else {

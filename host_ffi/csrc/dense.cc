@@ -27,20 +27,25 @@ void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
 }
 
 void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
-            float* outputs) {
-  if (tokens == 0) return;
+            int heads, float* outputs) {
+  const int64_t rows = int64_t{tokens} * heads;
+  if (rows == 0) return;
+  check(rows < 1 << 30 && layer >= 0 && layer < (1 << 30) / heads, "a layer is out of range");
   workspace.stopwatch.begin("linear", stack.rows, stack.columns);
-  Activations* activations = workspace.allocate<Activations>(size_t(tokens) * stack.groups).data();
-  workspace.for_each(tokens, stack.columns, [&](int64_t token) {
-    workspace.kernels.quantize(inputs + token * stack.columns, stack.columns,
-                               activations + token * stack.groups);
+  Activations* activations = workspace.allocate<Activations>(rows * stack.groups).data();
+  const auto operands = workspace.allocate<Operand>(rows);
+  workspace.for_each(rows, stack.columns, [&](int64_t row) {
+    const int64_t place = row % heads * tokens + row / heads;  // A head's are consecutive.
+    Activations* input = activations + place * stack.groups;
+    workspace.kernels.quantize(inputs + row * stack.columns, stack.columns, input);
+    operands[place] = {input, outputs + row * stack.rows, 1.0f};
   });
-  const auto operands = workspace.allocate<Operand>(tokens);
-  for (int64_t token = 0; token < tokens; ++token) {
-    operands[token] = {activations + token * stack.groups, outputs + token * stack.rows, 1.0f};
+  const auto terms = workspace.allocate<Term>(heads);
+  for (int head = 0; head < heads; ++head) {
+    terms[head] = {&stack, stack.matrix(layer * heads + head),
+                   operands.subspan(head * tokens, tokens)};
   }
-  const Term term{&stack, stack.matrix(layer), operands};
-  multiply(workspace, {&term, 1}, Outputs::kOverwrite);
+  multiply(workspace, terms, Outputs::kOverwrite);
 }
 
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,

@@ -14,8 +14,9 @@ void embed(Workspace& workspace, const Stack& table, std::span<const int32_t> id
 void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
               const float* inputs, int tokens, float* outputs, float* norms);
 
+// A token has `heads` rows, and row h is multiplied by matrix layer * heads + h.
 void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
-            float* outputs);
+            int heads, float* outputs);
 
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
                   const float* inputs, int tokens, float* outputs);

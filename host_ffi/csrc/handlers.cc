@@ -54,12 +54,12 @@ void RmsNorm(Workspace& workspace, Floats<2> gains, Ints<0> layer, Floats<2> inp
            shaped(*norms, {tokens}));
 }
 
-void Linear(Workspace& workspace, Bytes weights, Ints<0> layer, Floats<2> inputs,
-            Out<Floats<2>> outputs, Description format) {
+void Linear(Workspace& workspace, Bytes weights, Ints<0> layer, Floats<3> inputs,
+            Out<Floats<3>> outputs, Description format) {
   const Stack stack = stack_of(format, span(weights));
-  const int tokens = size(inputs, 0);
-  linear(workspace, stack, *layer.typed_data(), shaped(inputs, {tokens, stack.columns}), tokens,
-         shaped(*outputs, {tokens, stack.rows}));
+  const int tokens = size(inputs, 0), heads = size(inputs, 1);
+  linear(workspace, stack, *layer.typed_data(), shaped(inputs, {tokens, heads, stack.columns}),
+         tokens, heads, shaped(*outputs, {tokens, heads, stack.rows}));
 }
 
 void FloatLinear(Workspace& workspace, Floats<3> weights, Ints<0> layer, Floats<2> inputs,
@@ -70,30 +70,35 @@ void FloatLinear(Workspace& workspace, Floats<3> weights, Ints<0> layer, Floats<
 }
 
 void Attend(Workspace& workspace, Pages cache, Ints<2> page_table, Ints<0> layer, Floats<3> qkv,
-            Floats<3> rotary, Ints<1> sequences, Ints<1> positions, Out<Pages> updated,
-            Out<Floats<3>> outputs, float scale) {
-  const int tokens = size(qkv, 0), head_dim = size(qkv, 2);
-  const int kv_heads = size(cache, 1), pages = size(cache, 2), heads = size(qkv, 1) - 2 * kv_heads;
-  check(shaped(*updated, {size(cache, 0), kv_heads, pages, 2, kPage, round_up(head_dim, 16)}) ==
-            cache.typed_data(),
+            Floats<3> rotary, Ints<1> sequences, Ints<1> positions, Ints<0> window,
+            Out<Pages> updated, Out<Floats<3>> outputs, float scale) {
+  const int tokens = size(qkv, 0), head_dim = size(qkv, 2), half = size(rotary, 2);
+  const int kv_heads = size(cache, 1), pages = size(cache, 2), planes = size(cache, 3) == 1 ? 1 : 2;
+  check(shaped(*updated, {size(cache, 0), kv_heads, pages, planes, kPage,
+                          round_up(head_dim, 16)}) == cache.typed_data(),
         "the cache must be updated in place");
-  attend(workspace, {
-                        .tokens = tokens,
-                        .heads = heads,
-                        .kv_heads = kv_heads,
-                        .head_dim = head_dim,
-                        .scale = scale,
-                        .qkv = qkv.typed_data(),
-                        .rotary = shaped(rotary, {tokens, 2, head_dim / 2}),
-                        .sequences = shaped(sequences, {tokens}),
-                        .positions = shaped(positions, {tokens}),
-                        .page_table = page_table.typed_data(),
-                        .sequence_count = size(page_table, 0),
-                        .pages_per_sequence = size(page_table, 1),
-                        .cache = at_layer(*updated, layer),
-                        .pages = pages,
-                        .outputs = shaped(*outputs, {tokens, heads, head_dim}),
-                    });
+  Attention job{
+      .tokens = tokens,
+      .heads = size(qkv, 1) - planes * kv_heads,
+      .kv_heads = kv_heads,
+      .head_dim = head_dim,
+      .rotary_dim = 2 * half,
+      .latent = planes == 1,
+      .window = *window.typed_data(),
+      .scale = scale,
+      .qkv = qkv.typed_data(),
+      .rotary = shaped(rotary, {tokens, 2, half}),
+      .sequences = shaped(sequences, {tokens}),
+      .positions = shaped(positions, {tokens}),
+      .page_table = page_table.typed_data(),
+      .sequence_count = size(page_table, 0),
+      .pages_per_sequence = size(page_table, 1),
+      .cache = at_layer(*updated, layer),
+      .pages = pages,
+      .outputs = nullptr,
+  };
+  job.outputs = shaped(*outputs, {tokens, job.heads, job.value_dim()});
+  attend(workspace, job);
 }
 
 // `norms` has no columns unless the gate wants them.

@@ -9,7 +9,8 @@ namespace moejax {
 constexpr int kTileRows = 16;  // Matrix rows that are interleaved in one 64-byte line.
 constexpr int kGroup = 128;    // Columns that share a rotation and a scale.
 constexpr int kPage = 128;     // Positions in one page of the attention cache.
-constexpr int kMaxHeadDim = 512;
+constexpr int kMaxHeadDim = 640;
+constexpr int kMaxQueries = 32;  // Queries that take a page while it is in a core's cache.
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -70,17 +71,25 @@ struct Product {
 struct PartialAttention {
   float maximum;
   float total;
-  float* values;  // The head's width, rounded up to 16.
+  float* values;  // A multiple of 16.
 };
 
-// Queries of one key-value head against one page: keys as [kPage / 16][width][16], then values as
-// [kPage][width], in float16, where width is the head's rounded up to 16.
+// The positions of a page that a query sees. With none, its result is not written.
+struct Visible {
+  int first, end;
+};
+
+// Queries of one key-value head against one page of float16, whose width is a multiple of 16.
+// It has keys as [kPage / 16][width][16] and then values as [kPage][width], and queries are
+// [count][width]. A latent page has only keys, as [kPage][width], and queries are
+// [count / 16][width][16].
 struct PageAttention {
   const uint16_t* page;
-  const uint16_t* upcoming;
-  int width;
-  const float* queries;  // [count][width], already scaled.
-  const int* visible;    // Leading positions each query may see; at least 1.
+  const uint16_t* values;    // The first position's, within the page.
+  const uint16_t* upcoming;  // The next page; only prefetched.
+  int width, value_width;
+  const float* queries;  // Already scaled.
+  const Visible* visible;
   PartialAttention* results;
   int count;
 };
@@ -118,6 +127,7 @@ struct Kernels {
   float (*swiglu)(const float* gate_up, int width, Activations* output);
   void (*to_halves)(const float* input, int width, uint16_t* output);
   void (*attend_page)(const PageAttention& attention);
+  void (*attend_latent_page)(const PageAttention& attention);
   void (*merge_attention)(const PartialAttention& part, int width, PartialAttention& whole);
   // Reads whole cache lines as fast as it can, to measure the memory. Returns a checksum.
   uint32_t (*read_lines)(const uint8_t* bytes, int64_t count, int prefetch_bytes);

@@ -96,6 +96,11 @@ class Backend(Protocol):
     def linear(self, weights: Weights, index: Index, x: Float[Array, "T N"]) -> Float[Array, "T M"]:
         """Multiplies by one matrix of a stack."""
 
+    def linear_by_head(
+        self, weights: Weights, layer: Index, x: Float[Array, "T H N"]
+    ) -> Float[Array, "T H M"]:
+        """Multiplies head h by matrix `layer · H + h` of a stack."""
+
     def attend(
         self,
         cache: Cache,
@@ -104,8 +109,13 @@ class Backend(Protocol):
         qkv: Float[Array, "T heads_and_kv head_dim"],
         rotary: Float[Array, "T 2 half_dim"],
         scale: float,
-    ) -> tuple[Float[Array, "T heads head_dim"], Cache]:
-        """Applies rotary cosines and sines, stores keys and values, and attends causally."""
+        window: Index | None = None,
+    ) -> tuple[Float[Array, "T heads value_dim"], Cache]:
+        """Applies rotary cosines and sines, stores keys and values, and attends causally.
+
+        A token sees `window` positions, its own included. If the cache has one plane, `qkv` has no
+        values: the part of a key that is not turned serves as its value.
+        """
 
     def begin_step(self, pool: ExpertPool, location: Array, cache: Cache, tokens: int) -> Cache:
         """May set the cache's `staging`."""

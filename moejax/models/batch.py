@@ -18,7 +18,7 @@ PAGE = 128
 class Cache:
     """Keys and values of S sequences, in pages of `PAGE` positions."""
 
-    pages: Array  # [layers, kv_heads, pages, ...]; the backend chooses the rest.
+    pages: Array  # [layers, kv_heads, pages, planes, ...]; the backend chooses the rest.
     page_table: Int[Array, "S P"]
     lengths: Int[Array, " S"]
     status: Int[Array, ""]  # Not zero once a job on the host has failed; `Model.check` says why.
@@ -81,10 +81,16 @@ class Routing:
     """What the router and the gate chose, in the L layers that have experts."""
 
     experts: Int[Array, "L T K"]
-    weights: Float[Array, "L T K"]
+    weights: Float[Array, "L T K"]  # Largest first, summing to 1.
     actions: Int[Array, "L T K"]
     stream_norm: Float[Array, "L T"]
     activation_norms: Float[Array, "L T K"] | None  # If the gate asked for them.
+    scale: Float[Array, "L T"]
+
+    @property
+    def mixing(self) -> Float[Array, "L T K"]:
+        """What the experts' outputs were multiplied by."""
+        return self.weights * self.scale[..., None]
 
     @property
     def refined(self) -> Bool[Array, "L T K"]:

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from moejax.models.architecture import Architecture, Run
+from moejax.models.architecture import Architecture, Latent, Run
+from moejax.models.attention import GroupedAttention, LatentAttention
 from moejax.models.backend import Backend, ExpertPool, Index
 from moejax.models.batch import Batch, Cache, Routing
-from moejax.models.layers import Attention, FeedForward, Linear, RmsNorm
+from moejax.models.layers import FeedForward, Linear, RmsNorm
 from moejax.models.mixture import Mixture
 from moejax.umia.base import Gate
 
@@ -23,11 +25,29 @@ Schedule = Callable[[RunLayer, list[Run], State], tuple[State, Routing]]
 
 
 def scan_runs(layer: RunLayer, runs: list[Run], state: State) -> tuple[State, Routing]:
-    """Every layer in turn, on one device."""
-    routings = []
-    for run in runs:
-        offsets = jnp.arange(run.length, dtype=jnp.int32)
-        state, routing = jax.lax.scan(functools.partial(layer, run), state, offsets)
+    """Every layer in turn, on one device. Where the two kinds alternate, an outer scan repeats."""
+
+    def scan_pair(pair: tuple[Run, ...], state: State, repeat: Index) -> tuple[State, Any]:
+        period, routing = sum(run.length for run in pair), None
+        for run in pair:
+            later = run._replace(
+                first=cast(int, run.first + repeat * period),
+                first_of_kind=cast(int, run.first_of_kind + repeat * run.length),
+            )
+            offsets = jnp.arange(run.length, dtype=jnp.int32)
+            state, found = jax.lax.scan(functools.partial(layer, later), state, offsets)
+            routing = routing or found
+        return state, routing
+
+    routings, pairs = [], [tuple(runs[n : n + 2]) for n in range(0, len(runs), 2)]
+    for _, alike in itertools.groupby(pairs, lambda pair: [run.length for run in pair]):
+        first, *others = alike
+        if others:
+            repeats = jnp.arange(1 + len(others), dtype=jnp.int32)
+            state, routing = jax.lax.scan(functools.partial(scan_pair, first), state, repeats)
+            routing = jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), routing)
+        else:
+            state, routing = scan_pair(first, state, 0)
         if routing is not None:
             routings.append(routing)
     return state, jax.tree.map(lambda *each: jnp.concatenate(each), *routings)
@@ -49,7 +69,12 @@ class Layers(nnx.Module):
     ) -> None:
         self.multiplier, epsilon = architecture.residual_multiplier, architecture.norm_epsilon
         self.attention_norm = RmsNorm(weights["attention_norm"], epsilon)
-        self.attention = Attention(architecture.attention, weights["qkv"], weights["attention_out"])
+        shape = architecture.attention
+        self.attention = (
+            LatentAttention(shape, weights)
+            if isinstance(shape, Latent)
+            else GroupedAttention(shape, weights, epsilon)
+        )
         self.feed_forward_norm = RmsNorm(weights["feed_forward_norm"], epsilon)
         if "router" in weights:
             self.mixture = Mixture(architecture.experts, weights, pool)

@@ -13,27 +13,18 @@ from moejax.models.architecture import RoutedExperts
 from moejax.models.backend import Backend, Choices, ExpertPool, ExpertTask, Index
 from moejax.models.batch import Batch, Cache, Routing
 from moejax.models.layers import FeedForward, Linear
+from moejax.models.router import route
 from moejax.umia.base import Candidates, Gate, decide
 from moejax.umia.gates import Top
-
-
-def softmax_top_k(
-    logits: Float[Array, "T E"], k: int
-) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
-    """Each token's k best experts, best first, and the softmax of their logits."""
-    # Without barriers XLA merges the slices below into top-k, and then sorts whole rows. One
-    # around both results aborts its compiler when there are several devices.
-    best, experts = map(jax.lax.optimization_barrier, jax.lax.top_k(logits, k))
-    weights = jnp.exp(best - best[:, :1])
-    # Spelled out, because XLA orders a reduction by the shape of the whole batch.
-    total = sum((weights[:, i : i + 1] for i in range(1, k)), weights[:, :1])
-    return experts, weights / total
 
 
 class Mixture(nnx.Module):
     def __init__(self, shape: RoutedExperts, weights: Mapping[str, Any], pool: ExpertPool) -> None:
         self.shape = shape
         self.router = Linear(weights["router"])
+        self.router_bias = nnx.data(weights.get("router_bias"))
+        if shape.shared_gate:
+            self.shared_gate = Linear(weights["shared_gate"])
         if shape.shared_width:
             self.shared = FeedForward(weights["shared_gate_up"], weights["shared_down"])
         self.pool = nnx.data(pool)
@@ -50,7 +41,9 @@ class Mixture(nnx.Module):
         gate: Gate,
         cache: Cache,
     ) -> tuple[Float[Array, "T D"], Cache, Routing]:
-        experts, weights = softmax_top_k(self.router(backend, index, x), self.shape.per_token)
+        shape, bias = self.shape, None if self.router_bias is None else self.router_bias[index]
+        logits = self.router(backend, index, x)
+        experts, weights, scale = route(shape.router, logits, bias, shape.per_token)
         candidates = Candidates(
             weights,
             experts,
@@ -69,10 +62,16 @@ class Mixture(nnx.Module):
         task = ExpertTask(
             Choices(self.location, index, experts, actions),
             x,
-            weights,
+            weights * scale,
             regate if gate.needs_norms else None,
-            functools.partial(self.shared, backend, index) if self.shape.shared_width else None,
+            functools.partial(self._shared, backend, index) if shape.shared_width else None,
             gate.least_norms(candidates) if gate.needs_norms else None,
         )
         (mixed, actions, norms), cache = backend.run_experts(self.pool, task, cache)
-        return mixed, cache, Routing(experts, weights, actions, stream_norm, norms)
+        return mixed, cache, Routing(experts, weights, actions, stream_norm, norms, scale[:, 0])
+
+    def _shared(self, backend: Backend, index: Index, x: Float[Array, "T D"]) -> Array:
+        output = self.shared(backend, index, x)
+        if self.shape.shared_gate:
+            output *= jax.nn.sigmoid(self.shared_gate(backend, index, x))
+        return output

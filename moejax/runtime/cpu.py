@@ -71,7 +71,7 @@ class CpuBackend(InTurn):
         # The bits of float16: XLA's CPU backend would widen and copy a float16 array.
         attention = architecture.attention
         width = -(-attention.head_dim // 16) * 16
-        shape = (architecture.depth, attention.kv_heads, count, 2, PAGE, width)
+        shape = (architecture.depth, attention.kv_heads, count, attention.planes, PAGE, width)
         return jnp.zeros(shape, jnp.uint16)
 
     def embed(self, table: Weights, ids: Array) -> Array:
@@ -91,23 +91,35 @@ class CpuBackend(InTurn):
         if not isinstance(weights, Packed):
             result = _floats(len(x), weights.shape[1])
             return self.host.call("float_linear", result, weights, *_ints(index), x)
-        result = _floats(len(x), weights.layout.rows)
+        return self.linear_by_head(weights, index, x[:, None])[:, 0]
+
+    def linear_by_head(self, weights: Weights, layer: Index, x: Array) -> Array:
+        assert isinstance(weights, Packed)
+        result = _floats(*x.shape[:2], weights.layout.rows)
         return self.host.call(
-            "linear", result, weights.data, *_ints(index), x, format=weights.layout.describe()
+            "linear", result, weights.data, *_ints(layer), x, format=weights.layout.describe()
         )
 
     def attend(
-        self, cache: Cache, layer: Index, batch: Batch, qkv: Array, rotary: Array, scale: float
+        self,
+        cache: Cache,
+        layer: Index,
+        batch: Batch,
+        qkv: Array,
+        rotary: Array,
+        scale: float,
+        window: Index | None = None,
     ) -> tuple[Array, Cache]:
-        tokens, all_heads, head_dim = qkv.shape
+        (tokens, all_heads, head_dim), (_, kv_heads, _, planes, _, _) = qkv.shape, cache.pages.shape
+        value_dim = head_dim - 2 * rotary.shape[2] if planes == 1 else head_dim
         pages, heads = self.host.call(
             "attend",
-            (cache.pages, _floats(tokens, all_heads - 2 * cache.pages.shape[1], head_dim)),
+            (cache.pages, _floats(tokens, all_heads - planes * kv_heads, value_dim)),
             cache.pages,
             *_ints(cache.page_table, layer),
             qkv,
             rotary,
-            *_ints(batch.sequence, batch.position),
+            *_ints(batch.sequence, batch.position, cache.capacity if window is None else window),
             aliases={0: 0},
             scale=np.float32(scale),
         )

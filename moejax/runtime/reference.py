@@ -11,9 +11,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moejax.models.architecture import Architecture
+from moejax.models.attention import split_heads
 from moejax.models.backend import Choices, ExpertPool, Index, InTurn, Weights
 from moejax.models.batch import PAGE, Batch, Cache
-from moejax.models.layers import rotate_heads, swiglu
+from moejax.models.layers import swiglu
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed, decode
 from moejax.resplit.rotation import GROUP, rotate, unrotate
 from moejax.umia.base import REFINE, SKIP
@@ -36,8 +37,8 @@ class ReferenceBackend(InTurn):
 
     def new_pages(self, architecture: Architecture, count: int) -> Array:
         attention = architecture.attention
-        shape = (architecture.depth, attention.kv_heads, count, 2, PAGE, attention.head_dim)
-        return jnp.zeros(shape, jnp.float32)
+        page = attention.planes, PAGE, attention.head_dim
+        return jnp.zeros((architecture.depth, attention.kv_heads, count, *page), jnp.float32)
 
     def embed(self, table: Weights, ids: Array) -> Array:
         if isinstance(table, Packed):
@@ -61,11 +62,22 @@ class ReferenceBackend(InTurn):
             matrix = _widen(weights[index])
         return jnp.einsum("tn,mn->tm", x, matrix, precision="highest")
 
+    def linear_by_head(self, weights: Weights, layer: Index, x: Array) -> Array:
+        indices = layer * x.shape[1] + jnp.arange(x.shape[1])
+        return jax.vmap(self.linear, (None, 0, 1), 1)(weights, indices, x)
+
     def attend(
-        self, cache: Cache, layer: Index, batch: Batch, qkv: Array, rotary: Array, scale: float
+        self,
+        cache: Cache,
+        layer: Index,
+        batch: Batch,
+        qkv: Array,
+        rotary: Array,
+        scale: float,
+        window: Index | None = None,
     ) -> tuple[Array, Cache]:
-        _, kv_heads, page_count, _, _, head_dim = cache.pages.shape
-        queries, entries = rotate_heads(qkv, rotary, kv_heads)
+        _, kv_heads, page_count, planes, _, head_dim = cache.pages.shape
+        queries, entries = split_heads(qkv, rotary, cache)
         if self.emulate_rounding:
             entries = _through(entries, _round_to_float16)
         live, table = batch.sequence >= 0, cache.page_table[batch.sequence]
@@ -78,12 +90,14 @@ class ReferenceBackend(InTurn):
             jnp.arange(0, cache.capacity, PAGE)[None]
         )
         positions = (starts[:, :, None] + jnp.arange(PAGE)[None, None]).reshape(len(table), -1)
-        visible = (positions <= batch.position[:, None])[None, :, None]
-        keys, values = (pages[layer, :, :, i].reshape(kv_heads, -1, head_dim) for i in (0, 1))
+        age = (batch.position[:, None] - positions)[None, :, None]
+        visible = age >= 0 if window is None else (age >= 0) & (age < window)
+        keys, values = (pages[layer, :, :, i].reshape(kv_heads, -1, head_dim) for i in (0, -1))
+        values = values[..., 2 * rotary.shape[2] :] if planes == 1 else values
         scores = jnp.einsum("thgd,hcd->htgc", queries * scale, keys, precision="highest")
         weights = jax.nn.softmax(scores, where=visible)
         heads = jnp.einsum("htgc,hcd->thgd", weights, values, precision="highest")
-        heads = jnp.where(fits[:, None, None], heads.reshape(len(table), -1, head_dim), jnp.nan)
+        heads = jnp.where(fits[:, None, None], jax.lax.collapse(heads, 1, 3), jnp.nan)
         return jnp.where(live[:, None, None], heads, 0), dataclasses.replace(cache, pages=pages)
 
     def start_experts(

@@ -4,7 +4,6 @@ The caller runs the experts, one by one, and adds their outputs to the stream. T
 layer's weights may be mapped files: only one window's activations, and the moments, take memory.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
@@ -67,9 +66,8 @@ class _Recorder:
 
 @jax.jit(static_argnums=(0, 1))
 def _run_window(
-    architecture: Architecture, backend: Backend, weights: dict[str, Array], stream: Array
+    single: Architecture, backend: Backend, weights: dict[str, Array], stream: Array
 ) -> tuple[Array, dict[str, Array], Routing | None]:
-    single = dataclasses.replace(architecture, depth=1)
     layers, recorder = Layers(single, weights, ExpertPool(None, None)), _Recorder(backend, weights)
     cache = Cache.around(backend.new_pages(single, -(-len(stream) // PAGE)), 1)
     batch = Batch.prompt(jnp.zeros(len(stream), jnp.int32))
@@ -110,7 +108,7 @@ def observe_layer(
 ) -> Observed:
     """Fills `after` with the stream past one layer, but for its experts, and `x` with their inputs.
 
-    `weights` has the layer's entries of each stack, in float32.
+    `architecture` is of that layer alone, and `weights` has its entries of each stack, in float32.
     """
     stacks = jax.device_put(dict(weights))
     experts = np.empty((*stream.shape[:2], architecture.experts.per_token), np.int32)
@@ -126,7 +124,7 @@ def observe_layer(
             means[name].add(each)
         if routing is not None:
             x[index] = inputs["router"]
-            experts[index], mixing[index] = routing.experts, routing.weights
+            experts[index], mixing[index] = routing.experts, routing.mixing
     moments = {name: each.moments for name, each in means.items()}
     return Observed(moments, *(each.reshape(-1, each.shape[2]) for each in (experts, mixing)))
 

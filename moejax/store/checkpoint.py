@@ -1,28 +1,34 @@
 """A Hugging Face checkpoint, checked against its architecture and read one matrix at a time."""
 
+import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import ml_dtypes
 import numpy as np
-import safetensors
 
 from moejax.errors import InputError
 from moejax.files import digest, read_json
+from moejax.models.architecture import Latent
 from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.store.hub import SIDE_FILES
+from moejax.store.shards import DTYPES, Tensor, map_shard
 
-_DTYPES = ("F32", "F16", "BF16")
+_FP8, _SCALES = "F8_E4M3", "_scale_inv"
+_FP8_VALUES = np.arange(256, dtype=np.uint8).view(DTYPES[_FP8]).astype(np.float32)
 
 
 class _Source(NamedTuple):
     tensor: str
     shape: tuple[int, ...]
-    part: int | slice  # One expert of a tensor that holds them all, or everything.
+    expert: int | None = None  # Of a tensor that holds them all.
+    rows: slice = slice(None)
+    transposed: bool = False
 
 
 class Checkpoint:
@@ -31,11 +37,17 @@ class Checkpoint:
         if not (folder / "config.json").exists():
             raise InputError(f"{folder} is not a model: it has no config.json")
         config = read_json(folder / "config.json")
-        self._family = family_of(config)
-        self.architecture = self._family.architecture(config)
+        family = family_of(config)
+        self._settings, self.architecture = family.settings(config), family.architecture(config)
         self._stacks = self.architecture.stacks
         shards = self._shards()
-        self._tensors = {name: tensor for shard in shards for name, tensor in self._open(shard)}
+        self._tensors = {name: each for shard in shards for name, each in map_shard(shard).items()}
+        first = self.architecture.sparse_layers[0]
+        self._templates = dict(family.tensors) | {
+            name: templates
+            for name, templates in family.fused.items()
+            if templates[0].format(layer=first) in self._tensors
+        }
         self._check()
         self.side_files = [folder / name for name in SIDE_FILES if (folder / name).exists()]
         stats = {file: file.stat() for file in shards + self.side_files}
@@ -45,12 +57,8 @@ class Checkpoint:
         )
 
     def read(self, stack: str, index: int) -> np.ndarray:
-        """One entry of one of the architecture's stacks, in the checkpoint's own precision."""
-        parts = []
-        for source in self._sources(stack, index):
-            parts.append(self._tensors[source.tensor][source.part])
-            if not _finite(parts[-1]):
-                raise InputError(f"the tensor {source.tensor} holds NaN or infinite weights")
+        """One entry of one of the architecture's stacks, in its own precision or from FP8."""
+        parts = [self._read(source) for source in self._sources(stack, index)]
         if len({part.dtype for part in parts}) > 1:
             parts = [part.astype(np.float32) for part in parts]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -65,7 +73,7 @@ class Checkpoint:
         stack = self._stacks[name]
         sources = (s for index in range(stack.count) for s in self._sources(name, index))
         narrow = stack.kind != "float" and all(
-            self._tensors[source.tensor].get_dtype() == "BF16" for source in sources
+            self._tensors[source.tensor].dtype == "BF16" for source in sources
         )
         values = _aligned((stack.count, *stack.shape), ml_dtypes.bfloat16 if narrow else np.float32)
         for index in range(stack.count):
@@ -84,53 +92,88 @@ class Checkpoint:
             raise InputError(f"{index} must have a weight_map that names files beside it")
         return [self.folder / name for name in sorted(set(names.values()))]
 
-    def _open(self, shard: Path) -> Iterator[tuple[str, Any]]:
-        try:
-            file = safetensors.safe_open(shard, framework="numpy")
-        except (safetensors.SafetensorError, OSError) as error:
-            raise InputError(f"{shard} is missing, truncated or damaged: {error}") from None
-        for name in file.keys():  # noqa: SIM118 (it is not a dict)
-            canonical = name
-            for alias, ending in self._family.aliases.items():
-                if name.endswith(alias):
-                    canonical = name.removesuffix(alias) + ending
-            yield canonical, file.get_slice(name)
-
     def _sources(self, name: str, index: int) -> Iterator[_Source]:
-        stack, templates = self._stacks[name], self._family.tensors[name]
-        position, expert = divmod(index, stack.per_layer)
+        stack, templates = self._stacks[name], self._templates[name]
+        position, member = divmod(index, stack.per_layer)
         shapes = [(rows, stack.columns) for rows in stack.parts] if templates[1:] else [stack.shape]
         for template, shape in zip(templates, shapes, strict=True):
-            tensor = template.format(layer=stack.layers[position], expert=expert)
+            tensor = template.format(layer=stack.layers[position], expert=member)
             if stack.kind == "expert" and "{expert}" not in template:
-                yield _Source(tensor, (stack.per_layer, *shape), expert)
+                yield _Source(tensor, (stack.per_layer, *shape), member)
+            elif name in ("key_up", "value_up"):
+                yield self._head_source(tensor, member, keys=name == "key_up")
             else:
-                yield _Source(tensor, shape, slice(None))
+                yield _Source(tensor, shape)
+
+    def _head_source(self, tensor: str, head: int, *, keys: bool) -> _Source:
+        """One tensor has each head's key rows and then its value rows. Keys' act on queries."""
+        latent = self.architecture.attention
+        assert isinstance(latent, Latent)
+        size = latent.key_dim + latent.value_dim
+        middle = head * size + latent.key_dim
+        rows = slice(head * size, middle) if keys else slice(middle, (head + 1) * size)
+        return _Source(tensor, (latent.heads * size, latent.rank), rows=rows, transposed=keys)
+
+    def _read(self, source: _Source) -> np.ndarray:
+        def of_expert(name: str) -> np.ndarray:
+            values = self._tensors[name].values
+            return values if source.expert is None else values[source.expert]
+
+        values = of_expert(source.tensor)[source.rows]
+        if self._tensors[source.tensor].dtype == _FP8:
+            rows, columns = self._block(source)
+            scales = of_expert(source.tensor + _SCALES).astype(np.float32)
+            scales = scales[np.arange(source.shape[-2])[source.rows] // rows]
+            values = _FP8_VALUES[values.view(np.uint8)]
+            for block, scale in enumerate(scales.T):
+                values[:, block * columns : (block + 1) * columns] *= scale[:, None]
+        if not _finite(values):
+            raise InputError(f"the tensor {source.tensor} holds NaN or infinite weights")
+        return np.ascontiguousarray(values.T) if source.transposed else values
+
+    def _block(self, source: _Source) -> tuple[int, int]:
+        if (quantization := self._settings.quantization_config) is None or not source.shape[1:]:
+            raise InputError(
+                f"the tensor {source.tensor} is FP8, which only a matrix can be, and only with a"
+                " quantization_config in config.json"
+            )
+        return quantization.weight_block_size
 
     def _check(self) -> None:
-        unused = set(self._tensors)
+        expected: set[str] = set()
         for name, stack in self._stacks.items():
             for source in (s for index in range(stack.count) for s in self._sources(name, index)):
-                if source.tensor not in self._tensors:
-                    raise InputError(f"{self.folder} lacks the tensor {source.tensor}")
-                tensor = self._tensors[source.tensor]
-                shape, dtype = tuple(tensor.get_shape()), tensor.get_dtype()
-                if shape != source.shape:
-                    raise InputError(
-                        f"the tensor {source.tensor} has shape {shape},"
-                        f" but config.json implies {source.shape}"
-                    )
-                if dtype not in _DTYPES:
-                    raise InputError(
-                        f"the tensor {source.tensor} is {dtype}; moejax reads {', '.join(_DTYPES)}"
-                    )
-                unused.discard(source.tensor)
-        # Some tools save a tied head beside the embedding that it repeats.
-        (head,) = self._family.tensors["head"]
-        if head in unused and np.array_equal(self._tensors[head][:], self.read("embedding", 0)):
-            unused.remove(head)
-        if unused:
-            raise InputError(f"the tensor {min(unused)} is not part of the model in config.json")
+                expected.add(source.tensor)
+                if self._find(source.tensor, source.shape).dtype == _FP8:
+                    blocks = zip(source.shape[-2:], self._block(source), strict=True)
+                    shape = *source.shape[:-2], *(-(-size // block) for size, block in blocks)
+                    self._find(source.tensor + _SCALES, shape)
+                    expected.add(source.tensor + _SCALES)
+        for name in sorted(self._tensors.keys() - expected):
+            if not self._is_spare(name):
+                raise InputError(f"the tensor {name} is not part of the model in config.json")
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (tensor := self._tensors.get(name)) is None:
+            raise InputError(f"{self.folder} lacks the tensor {name}")
+        if tensor.shape != shape:
+            raise InputError(
+                f"the tensor {name} has shape {tensor.shape}, but config.json implies {shape}"
+            )
+        if tensor.dtype not in DTYPES:
+            raise InputError(
+                f"the tensor {name} is {tensor.dtype}; moejax reads {', '.join(DTYPES)}"
+            )
+        return tensor
+
+    def _is_spare(self, name: str) -> bool:
+        """Whether a tensor that the model does not need is one that checkpoints often have."""
+        tensor, layer = self._tensors[name], re.match(r"model\.layers\.(\d{1,9})\.", name)
+        if layer and 0 <= int(layer[1]) - self.architecture.depth < self._settings.unused_layers:
+            return True
+        if [name] == self._templates["head"] and tensor.dtype in DTYPES:  # Saved though tied.
+            return np.array_equal(tensor.values, self.read("embedding", 0))
+        return name.endswith(".rotary_emb.inv_freq") or math.prod(tensor.shape) == 0
 
 
 def _finite(values: np.ndarray) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.backend import Backend, ExpertPool
+from moejax.models.rotary import Rotary
 from moejax.resplit.formats import Layout, Packed
 from moejax.resplit.synthetic import random_matrices
 
@@ -17,7 +18,7 @@ _DISTINCT = 3  # Further experts repeat these; their copies are still different 
 
 def plain_architecture(width: int, experts: RoutedExperts, depth: int) -> Architecture:
     """The given experts, with as little around them as a model can have."""
-    attention = GroupedQuery(heads=2, kv_heads=1, head_dim=64, scale=0.125, rope_theta=1e4)
+    attention = GroupedQuery(heads=2, kv_heads=1, head_dim=64, scale=0.125, rotary=Rotary(64, 1e4))
     return Architecture(256, width, depth, 1024, attention, experts, 1e-6, tied_head=True)
 
 

@@ -11,9 +11,10 @@ from host_ffi import Host
 from host_ffi.exchange import Link
 from kernels_pallas.kernels import Kernels
 from moejax.distributed import job
-from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
+from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts, Router
 from moejax.models.backend import ExpertPool
 from moejax.models.batch import Batch, Cache
+from moejax.models.rotary import Rotary
 from moejax.resplit.formats import Packed
 from moejax.resplit.recipe import load_recipe
 from moejax.runtime.cpu import Mapped
@@ -35,21 +36,22 @@ GRANITE = Architecture(
     width=1024,
     depth=24,
     context=131072,
-    attention=GroupedQuery(16, 8, 64, 1 / 64, 1.5e6),
+    attention=GroupedQuery(16, 8, 64, 1 / 64, Rotary(64, 1.5e6)),
     experts=RoutedExperts(32, 8, 512),
     norm_epsilon=1e-6,
     tied_head=True,
 )
-# DeepSeek-V3's experts and depth, with grouped-query attention in place of its own.
 DEEPSEEK = Architecture(
     vocabulary=129280,
     width=7168,
-    depth=58,
+    depth=61,
     context=163840,
-    attention=GroupedQuery(64, 4, 128, 128**-0.5, 1e4),
-    experts=RoutedExperts(256, 8, 2048, shared_width=2048),
+    attention=Latent(128, 512, 1536, 128, 128, 192**-0.5, Rotary(64, 1e4)),
+    experts=RoutedExperts(256, 8, 2048, 2048, router=Router(True, True, 2.5, 8, 4)),
     norm_epsilon=1e-6,
     tied_head=False,
+    dense_layers=(0, 1, 2),
+    dense_width=18432,
 )
 PAGES = 64
 
@@ -129,7 +131,9 @@ class ParallelPrograms(Programs):
                 name: jax.ShapeDtypeStruct(words_shape(layouts[name], count), jnp.uint32)
                 for name in parallel.BASE_STACKS
             },
-            slot=np.zeros((mesh.size * architecture.depth, architecture.experts.count), np.int32),
+            slot=np.zeros(
+                (mesh.size * len(architecture.sparse_layers), architecture.experts.count), np.int32
+            ),
         )
         self.params = jax.tree.map(self._described, params, parallel.partitioning(params))
         self.engine = ParallelEngine(backend, mesh, self.params, Placements(planner), None)

@@ -72,6 +72,7 @@ def test_attention_at_other_widths(capability):
         return Attending(pages, described(mesh, ()), described(mesh, (1, 8)), queries, *rest)
 
     jobs = [job(3, 3, 16), job(100, 7, 256), job(1, 128, 512)]
+    jobs[1] = jobs[1]._replace(earliest=jobs[1].position)
     compiled = compile_for(mesh, jax.jit(lambda jobs: list(map(kernels.attend, jobs))), jobs)
     assert_no_spills(compiled, capability, "attend")
 
@@ -90,7 +91,9 @@ def assert_nothing_large_is_copied(text):
         r"= (?:u32|f16)\[([\d,]+)\]\S* (?:copy|transpose)\((\S+)", text
     ):
         assert math.prod(map(int, shape.split(","))) < 2**23 or source.startswith("%broadcast")
-    assert not re.search(r"= (u32\[\d+,\d+,\d{3,}|f16\[\d+,\d+,\d+,2,128)\S* dynamic-slice", text)
+    assert not re.search(
+        r"= (u32\[\d+,\d+,\d{3,}|f16\[\d+,\d+,\d+,[12],128)\S* dynamic-slice", text
+    )
 
 
 def check_program(programs, compiled, capability):
@@ -118,7 +121,7 @@ def check_program(programs, compiled, capability):
 def test_whole_programs(architecture, phase, capability):
     # Each kind of gate and of budget meets each shape and phase, on one GPU or another.
     with_norms, share = {80: (False, "100%"), 89: (True, "25%"), 90: (True, "100%")}[capability]
-    gains = np.ones((architecture.depth, architecture.experts.count), np.float32)
+    gains = np.ones((len(architecture.sparse_layers), architecture.experts.count), np.float32)
     gate = moejax.Impact(gains=gains) if with_norms else moejax.Top(2)
     mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory=share, long_prompt=0)
     programs = Programs(architecture, settings, mesh, capability)

@@ -17,8 +17,8 @@ void test_linear() {
       Floats many(tokens * rows), one(rows), row(columns);
       const int32_t id = rows - 1;
       Workspace three(set.name, 3), single(set.name, 1);
-      linear(three, weights.stack(), 1, inputs.data(), tokens, many.data());
-      linear(single, weights.stack(), 1, inputs.data(), 1, one.data());
+      linear(three, weights.stack(), 1, inputs.data(), tokens, 1, many.data());
+      linear(single, weights.stack(), 1, inputs.data(), 1, 1, one.data());
       embed(single, weights.stack(), {&id, 1}, row.data());
       expect(relative_error(many, expected) < kInt8Noise, "linear: " + name);
       expect(std::equal(one.begin(), one.end(), many.begin()), "decode equals prefill: " + name);
@@ -48,31 +48,35 @@ void test_experts() {
   expect_refusal("a negative expert", [&] { job.run("portable", 3); });
 }
 
-void test_attention() {
-  constexpr int kTokens = 135, kHeads = 3, kDim = 18, kRow = (kHeads + 2) * kDim;
-  const Floats qkv = gaussian(kTokens * kRow, 4);
-  Floats rotary(kTokens * kDim), expected(kTokens * kHeads * kDim);
+void test_attention(bool latent, int window) {
+  constexpr int kTokens = 135, kHeads = 3, kDim = 38, kTurned = 18;
+  const int planes = latent ? 1 : 2, row = (kHeads + planes) * kDim;
+  const int value_dim = latent ? kDim - kTurned : kDim;
+  const Floats qkv = gaussian(kTokens * row, 4);
+  Floats rotary(kTokens * kTurned), expected(kTokens * kHeads * value_dim);
   std::vector<int32_t> sequences(kTokens), positions(kTokens), table = {1, 0};
   for (int t = 0; t < kTokens; ++t) {
     positions[t] = t;
-    std::fill_n(&rotary[t * kDim], kDim / 2, 1.0f);
+    std::fill_n(&rotary[t * kTurned], kTurned / 2, 1.0f);
     for (int h = 0; h < kHeads; ++h) {
-      float total = 0, *output = &expected[(t * kHeads + h) * kDim];
-      for (int p = 0; p <= t; ++p) {
-        const float *query = &qkv[t * kRow + h * kDim], *key = &qkv[p * kRow + kHeads * kDim];
-        const float weight = std::exp(0.3f * std::inner_product(query, query + kDim, key, 0.0f));
+      float total = 0, *output = &expected[(t * kHeads + h) * value_dim];
+      for (int p = std::max(0, t + 1 - window); p <= t; ++p) {
+        const float *query = &qkv[t * row + h * kDim], *key = &qkv[p * row + kHeads * kDim];
+        const float weight = std::exp(0.2f * std::inner_product(query, query + kDim, key, 0.0f));
         total += weight;
-        for (int d = 0; d < kDim; ++d) output[d] += weight * key[kDim + d];
+        for (int d = 0; d < value_dim; ++d)
+          output[d] += weight * key[(latent ? kTurned : kDim) + d];
       }
-      for (int d = 0; d < kDim; ++d) output[d] /= total;
+      for (int d = 0; d < value_dim; ++d) output[d] /= total;
     }
   }
   const auto run = [&](const char* isa, int threads) {
-    std::vector<uint16_t> cache(2 * 2 * kPage * 32);
+    std::vector<uint16_t> cache(2 * planes * kPage * 48);
     Floats outputs(expected.size());
     Workspace workspace(isa, threads);
-    attend(workspace, {kTokens, kHeads, 1, kDim, 0.3f, qkv.data(), rotary.data(), sequences.data(),
-                       positions.data(), table.data(), 1, 2, cache.data(), 2, outputs.data()});
+    attend(workspace, {kTokens, kHeads, 1, kDim, kTurned, latent, window, 0.2f, qkv.data(),
+                       rotary.data(), sequences.data(), positions.data(), table.data(), 1, 2,
+                       cache.data(), 2, outputs.data()});
     return outputs;
   };
   for (const InstructionSet& set : instruction_sets()) {
@@ -169,7 +173,9 @@ int main(int count, char** arguments) {
   }
   test_linear();
   test_experts();
-  test_attention();
+  test_attention(false, 1000);
+  test_attention(false, 3);
+  test_attention(true, 1000);
   test_norm_and_encoder();
   test_pool();
   test_mapping();

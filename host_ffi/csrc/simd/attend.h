@@ -17,11 +17,22 @@ inline void store_halves(const float* input, int width, uint16_t* output) {
   }
 }
 
+// The positions that any of some queries sees.
+MOEJAX_INLINE Visible seen_by(const PageAttention& job, int first, int count) {
+  Visible seen{kPage, 0};
+  for (const Visible* own = job.visible + first; own < job.visible + first + count; ++own) {
+    if (own->first < own->end) seen = {min(seen.first, own->first), max(seen.end, own->end)};
+  }
+  return seen;
+}
+
 template <int Queries>
-MOEJAX_INLINE void score(const PageAttention& job, int first, int visible, float (*scores)[kPage]) {
+MOEJAX_INLINE void score(const PageAttention& job, int first, Visible seen,
+                         float (*scores)[kPage]) {
+  constexpr int kStep = kAttendVectors * kLanes;
   const int width = job.width;
   const float* queries = job.queries + first * width;
-  for (int start = 0; start < visible; start += kAttendVectors * kLanes) {
+  for (int start = seen.first / kStep * kStep; start < seen.end; start += kStep) {
     const uint16_t* keys = job.page + start * width;
     F32 sums[Queries][kAttendVectors] = {};
     for (int d = 0; d < width; ++d) {
@@ -45,17 +56,57 @@ MOEJAX_INLINE void score(const PageAttention& job, int first, int visible, float
   }
 }
 
-// Turns the first `visible` scores into weights, and the rest up to `used` into zeros.
-MOEJAX_INLINE void exponentiate(float* scores, int visible, int used, PartialAttention& result) {
+// Latent attention has many heads for one key, so its lanes hold queries rather than positions.
+// That lets keys lie in rows, where they are the values too.
+inline void score_latent(const PageAttention& job, Visible seen, float (*scores)[kPage]) {
+  constexpr int kVectors = kLanes == 4 ? 4 : 2, kPositions = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
+  const int width = job.width;
+  alignas(64) float keys[kPositions][kMaxHeadDim];
+  for (int start = seen.first; start < seen.end; start += kPositions) {
+    for (int p = 0; p < kPositions; ++p) {
+      const uint16_t* key = job.page + min(start + p, seen.end - 1) * width;
+      for (int d = 0; d < width; d += kLanes) store(keys[p] + d, load_halves(key + d));
+    }
+    for (int first = 0; first < job.count; first += kVectors * kLanes) {
+      const float* queries = job.queries + first * width;
+      F32 sums[kPositions][kVectors] = {};
+      for (int d = 0; d < width; ++d) {
+        if (first == 0)
+          __builtin_prefetch(
+              ahead(job.page, 2 * kPositions * d + 2 * (start + kPositions) * width));
+        unroll<kPositions * kVectors>([&]<int I>() __attribute__((always_inline)) {
+          constexpr int p = I / kVectors, lane = I % kVectors * kLanes;
+          F32& sum = sums[p][I % kVectors];
+          sum =
+              fma(load(queries + (lane / 16 * width + d) * 16 + lane % 16), splat(keys[p][d]), sum);
+        });
+      }
+      alignas(64) float block[kPositions][kVectors * kLanes];
+      unroll<kPositions * kVectors>([&]<int I>() __attribute__((always_inline)) {
+        store(block[I / kVectors] + I % kVectors * kLanes, sums[I / kVectors][I % kVectors]);
+      });
+      for (int p = 0; p < min(kPositions, seen.end - start); ++p) {
+        for (int q = 0; q < kVectors * kLanes; ++q) scores[first + q][start + p] = block[p][q];
+      }
+    }
+  }
+}
+
+// Turns a query's `own` scores into weights, and the others that are `used` into zeros.
+MOEJAX_INLINE void exponentiate(float* scores, Visible own, Visible used,
+                                PartialAttention& result) {
   const F32 hidden = splat(-__builtin_inff());
+  const int first = used.first / kLanes * kLanes;
   F32 peaks = hidden, totals{};
-  for (int start = 0; start < used; start += kLanes) {
-    const F32 masked = lane_numbers() + start < visible ? load(scores + start) : hidden;
+  for (int start = first; start < used.end; start += kLanes) {
+    const I32 position = lane_numbers() + start;
+    const F32 masked =
+        (position >= own.first) & (position < own.end) ? load(scores + start) : hidden;
     store(scores + start, masked);
     peaks = max(peaks, masked);
   }
   result.maximum = max_lanes(peaks);
-  for (int start = 0; start < used; start += kLanes) {
+  for (int start = first; start < used.end; start += kLanes) {
     const F32 weights = exp(load(scores + start) - result.maximum);
     store(scores + start, weights);
     totals += weights;
@@ -64,10 +115,10 @@ MOEJAX_INLINE void exponentiate(float* scores, int visible, int used, PartialAtt
 }
 
 template <int Queries, int Vectors>
-MOEJAX_INLINE void mix_values(const PageAttention& job, int first, int visible, int column,
+MOEJAX_INLINE void mix_values(const PageAttention& job, int first, Visible seen, int column,
                               const float (*weights)[kPage]) {
   F32 sums[Queries][Vectors] = {};
-  for (int position = 0; position < visible; ++position) {
+  for (int position = seen.first; position < seen.end; ++position) {
     const int offset = position * job.width + column;
     if (first == 0) {
       for (int i = 0; i < Vectors * kLanes; i += 32) {
@@ -76,7 +127,7 @@ MOEJAX_INLINE void mix_values(const PageAttention& job, int first, int visible, 
     }
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
-      const F32 value = load_halves(job.page + kPage * job.width + offset + v * kLanes);
+      const F32 value = load_halves(job.values + offset + v * kLanes);
 #pragma GCC unroll 4
       for (int q = 0; q < Queries; ++q) {
         sums[q][v] = fma(value, splat(weights[q][position]), sums[q][v]);
@@ -89,29 +140,49 @@ MOEJAX_INLINE void mix_values(const PageAttention& job, int first, int visible, 
   }
 }
 
+// From the scores of some queries to their results.
 template <int Queries>
-void attend_block(const PageAttention& job, int first) {
-  int visible = 0;
-  for (int q = 0; q < Queries; ++q) visible = max(visible, job.visible[first + q]);
-  alignas(64) float scores[Queries][kPage];
-  score<Queries>(job, first, visible, scores);
+void mix_block(const PageAttention& job, int first, Visible seen, float (*scores)[kPage]) {
   for (int q = 0; q < Queries; ++q) {
-    exponentiate(scores[q], job.visible[first + q], visible, job.results[first + q]);
+    exponentiate(scores[q], job.visible[first + q], seen, job.results[first + q]);
   }
   int column = 0;
-  for (; column + kAttendVectors * kLanes <= job.width; column += kAttendVectors * kLanes) {
-    mix_values<Queries, kAttendVectors>(job, first, visible, column, scores);
+  for (; column + kAttendVectors * kLanes <= job.value_width; column += kAttendVectors * kLanes) {
+    mix_values<Queries, kAttendVectors>(job, first, seen, column, scores);
   }
-  for (; column < job.width; column += kLanes) {
-    mix_values<Queries, 1>(job, first, visible, column, scores);
+  for (; column < job.value_width; column += kLanes) {
+    mix_values<Queries, 1>(job, first, seen, column, scores);
+  }
+}
+
+// Calls body.operator()<Queries>(first, seen) for each block of the queries that see the page.
+// Those are consecutive, since positions ascend.
+template <typename Body>
+MOEJAX_INLINE void for_each_block(const PageAttention& job, Body body) {
+  int first = 0, end = job.count;
+  while (first < end && job.visible[first].first >= job.visible[first].end) ++first;
+  while (first < end && job.visible[end - 1].first >= job.visible[end - 1].end) --end;
+  for (; first < end; first += kQueryBlock) {
+    with_constant<kQueryBlock>(smaller(kQueryBlock, end - first), [&]<int Queries>() {
+      body.template operator()<Queries>(first, seen_by(job, first, Queries));
+    });
   }
 }
 
 inline void attend_page(const PageAttention& job) {
-  for (int first = 0; first < job.count; first += kQueryBlock) {
-    with_constant<kQueryBlock>(smaller(kQueryBlock, job.count - first),
-                               [&]<int Queries>() { attend_block<Queries>(job, first); });
-  }
+  for_each_block(job, [&]<int Queries>(int first, Visible seen) {
+    alignas(64) float scores[Queries][kPage];
+    score<Queries>(job, first, seen, scores);
+    mix_block<Queries>(job, first, seen, scores);
+  });
+}
+
+inline void attend_latent_page(const PageAttention& job) {
+  alignas(64) float scores[kMaxQueries][kPage];
+  score_latent(job, seen_by(job, 0, job.count), scores);
+  for_each_block(job, [&]<int Queries>(int first, Visible seen) {
+    mix_block<Queries>(job, first, seen, scores + first);
+  });
 }
 
 inline void merge_attention(const PartialAttention& part, int width, PartialAttention& whole) {

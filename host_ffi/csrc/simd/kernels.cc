@@ -24,6 +24,7 @@ const Kernels kKernels = {
     .swiglu = swiglu,
     .to_halves = store_halves,
     .attend_page = attend_page,
+    .attend_latent_page = attend_latent_page,
     .merge_attention = merge_attention,
     .read_lines = read_lines,
     .round_tile = round_tile,

@@ -7,33 +7,65 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from moejax.errors import InputError, validated
-from moejax.models.architecture import Architecture, GroupedQuery
+from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts
+from moejax.models.families.rope import Positive, RopeConfig
 
 Count = Annotated[int, pydantic.Field(gt=0, le=4096)]
+CountOrZero = Annotated[int, pydantic.Field(ge=0, le=4096)]
 Width = Annotated[int, pydantic.Field(gt=0, le=2**22)]
-Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+WidthOrZero = Annotated[int, pydantic.Field(ge=0, le=2**22)]
+Tensors = Mapping[str, list[str]]
 
-_LAYER = "model.layers.{layer}."
+LAYER = "model.layers.{layer}."
+ATTENTION, MLP = LAYER + "self_attn.", LAYER + "mlp."
+
+
+def either(*keys: str, **options: Any) -> Any:
+    """A field that config.json has under any of these keys."""
+    return pydantic.Field(validation_alias=pydantic.AliasChoices(*keys), **options)
+
+
+def swiglu_tensors(stack: str, module: str) -> dict[str, list[str]]:
+    return {
+        f"{stack}gate_up": [f"{module}gate_proj.weight", f"{module}up_proj.weight"],
+        f"{stack}down": [f"{module}down_proj.weight"],
+    }
+
+
 COMMON_TENSORS = {
     "embedding": ["model.embed_tokens.weight"],
-    "attention_norm": [_LAYER + "input_layernorm.weight"],
-    "qkv": [_LAYER + f"self_attn.{name}_proj.weight" for name in "qkv"],
-    "attention_out": [_LAYER + "self_attn.o_proj.weight"],
-    "feed_forward_norm": [_LAYER + "post_attention_layernorm.weight"],
+    "attention_norm": [LAYER + "input_layernorm.weight"],
+    "qkv": [ATTENTION + f"{name}_proj.weight" for name in "qkv"],
+    "query_bias": [ATTENTION + "q_proj.bias"],
+    "key_bias": [ATTENTION + "k_proj.bias"],
+    "value_bias": [ATTENTION + "v_proj.bias"],
+    "query_norm": [ATTENTION + "q_norm.weight"],
+    "key_norm": [ATTENTION + "k_norm.weight"],
+    "attention_out": [ATTENTION + "o_proj.weight"],
+    "attention_out_bias": [ATTENTION + "o_proj.bias"],
+    "feed_forward_norm": [LAYER + "post_attention_layernorm.weight"],
+    **swiglu_tensors("dense_", MLP),
+    "router": [MLP + "gate.weight"],
+    **swiglu_tensors("", MLP + "experts.{expert}."),
     "final_norm": ["model.norm.weight"],
     "head": ["lm_head.weight"],
 }
+FUSED_TENSORS = {
+    "router": [MLP + "gate.weight"],
+    "gate_up": [MLP + "experts.gate_up_proj"],
+    "down": [MLP + "experts.down_proj"],
+}
 
 
-class Rope(pydantic.BaseModel):
-    rope_type: Literal["default"] = pydantic.Field(
-        "default", validation_alias=pydantic.AliasChoices("rope_type", "type")
-    )
-    rope_theta: Positive | None = None
-    partial_rotary_factor: Literal[1] = 1
+class BlockScales(pydantic.BaseModel):
+    """FP8 weights, with one scale for each block."""
+
+    quant_method: Literal["fp8"]
+    fmt: Literal["e4m3"] = "e4m3"
+    weight_block_size: tuple[Width, Width] = (128, 128)
 
 
-class HubConfig(pydantic.BaseModel):
+class HubConfig(RopeConfig):
     """Keys of config.json. An option that changes the arithmetic admits only what is supported."""
 
     vocab_size: Width
@@ -44,28 +76,48 @@ class HubConfig(pydantic.BaseModel):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     num_experts_per_tok: Count
-    max_position_embeddings: Annotated[int, pydantic.Field(gt=0, lt=2**31)]
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    rope_theta: Positive = 10000.0
-    rope_scaling: Rope | None = None
-    rope_parameters: Rope | None = None
     hidden_act: Literal["silu", "swish"] = "silu"
-    attention_bias: Literal[False] = False
-    quantization_config: None = None
+    attention_bias: bool = False
+    quantization_config: BlockScales | None = None
 
     def architecture(self) -> Architecture:
         raise NotImplementedError
 
-    def grouped_query(self, scale: float) -> GroupedQuery:
-        thetas = [rope.rope_theta for rope in (self.rope_scaling, self.rope_parameters) if rope]
-        return GroupedQuery(
+    @property
+    def unused_layers(self) -> int:
+        """Layers after the last that a checkpoint may have, for multi-token prediction."""
+        return 0
+
+    def decoder(
+        self, attention: GroupedQuery | Latent, experts: RoutedExperts, **others: Any
+    ) -> Architecture:
+        return Architecture(
+            vocabulary=self.vocab_size,
+            width=self.hidden_size,
+            depth=self.num_hidden_layers,
+            context=self.context,
+            attention=attention,
+            experts=experts,
+            norm_epsilon=self.rms_norm_eps,
+            tied_head=self.tie_word_embeddings,
+            dense_width=self.intermediate_size,
+            **others,
+        )
+
+    def grouped_query(self, *, partial_rotary: bool = False, **changes: Any) -> GroupedQuery:
+        head_dim = self.head_dim or max(1, self.hidden_size // self.num_attention_heads)
+        usual = GroupedQuery(
             heads=self.num_attention_heads,
             kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
-            scale=scale,
-            rope_theta=next(filter(None, thetas), self.rope_theta),
+            head_dim=head_dim,
+            scale=head_dim**-0.5,
+            rotary=self.rotary(head_dim, partial=partial_rotary),
+            bias=self.attention_bias,
+            out_bias=self.attention_bias,
         )
+        return dataclasses.replace(usual, **changes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,23 +125,42 @@ class Family:
     """`tensors` names, for each of the architecture's stacks, one tensor or one for each part.
 
     A name of an expert's weight without `{expert}` has all the layer's experts on its first axis.
-    `aliases` maps other endings that a checkpoint may use to the ones in `tensors`.
+    `fused` has the other names that some take when transformers 5 saves them as it holds them.
     """
 
     model_type: str
     config: type[HubConfig]
-    tensors: Mapping[str, list[str]]
-    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    tensors: Tensors = dataclasses.field(default_factory=COMMON_TENSORS.copy)
+    fused: Tensors = dataclasses.field(default_factory=FUSED_TENSORS.copy)
+
+    def settings(self, config: Mapping[str, Any]) -> HubConfig:
+        return validated(self.config, config, "config.json")
 
     def architecture(self, config: Mapping[str, Any]) -> Architecture:
-        architecture = validated(self.config, config, "config.json").architecture()
-        attention, experts = architecture.attention, architecture.experts
-        if attention.heads % attention.kv_heads:
-            problem = f"{attention.heads} heads cannot share {attention.kv_heads} key-value heads"
-        elif attention.head_dim % 2 or not 0 < attention.head_dim <= 512:
-            problem = f"a head's width must be even and at most 512, not {attention.head_dim}"
-        elif experts.per_token > experts.count:
-            problem = f"a token cannot use {experts.per_token} of {experts.count} experts"
-        else:
-            return architecture
-        raise InputError(f"config.json: {problem}")
+        architecture = self.settings(config).architecture()
+        if problem := _problem(architecture):
+            raise InputError(f"config.json: {problem}")
+        return architecture
+
+
+def _problem(architecture: Architecture) -> str | None:
+    attention, experts = architecture.attention, architecture.experts
+    router, turned = experts.router, attention.rotary.width
+    if attention.heads % attention.kv_heads:
+        return f"{attention.heads} heads cannot share {attention.kv_heads} key-value heads"
+    if isinstance(attention, GroupedQuery) and (attention.head_dim % 2 or attention.head_dim > 512):
+        return f"a head's width must be even and at most 512, not {attention.head_dim}"
+    if turned % 2 or not turned:
+        return f"the rotary part of a head must have an even, positive width, not {turned}"
+    if not architecture.sparse_layers:
+        return f"none of the {architecture.depth} layers has experts"
+    if experts.count % router.groups or router.kept_groups > router.groups:
+        return (
+            f"{experts.count} experts cannot form n_group = {router.groups} equal groups, of"
+            f" which topk_group = {router.kept_groups} are kept"
+        )
+    if router.sigmoid and router.kept_groups < router.groups == experts.count:
+        return f"n_group = {router.groups} leaves fewer than two experts in a group"
+    if experts.per_token > (eligible := experts.count // router.groups * router.kept_groups):
+        return f"a token cannot use {experts.per_token} of {eligible} experts"
+    return None

@@ -13,13 +13,13 @@ from host_ffi.exchange import Link
 from kernels_pallas.attention import Attending
 from kernels_pallas.kernels import Kernels
 from moejax.models.architecture import Architecture
+from moejax.models.attention import split_heads
 from moejax.models.backend import ExpertResult, ExpertTask, Index
 from moejax.models.batch import PAGE, Batch, Cache
-from moejax.models.layers import rotate_heads
 from moejax.resplit.formats import Layout
 from moejax.runtime.cpu import Mapped
 from moejax.runtime.hybrid.experts import ExpertLayer, start_streaming
-from moejax.runtime.hybrid.memory import Division, page_shape
+from moejax.runtime.hybrid.memory import Division, kernel_width, page_shape
 from moejax.runtime.hybrid.weights import AXIS, DIVIDED, Words
 from moejax.runtime.reference import ReferenceBackend
 
@@ -58,38 +58,56 @@ class HybridBackend:
     def linear(self, weights: Any, index: Index, x: Array) -> Array:
         if not isinstance(weights, Words):
             return self.kernels.multiply_floats(weights, jnp.int32(index), x)
-        own = index if weights.first is None else index - weights.first[0]
-        matrices = jnp.full((len(x), 1), own, jnp.int32)
-        layout = weights.layout.tiling
-        return self.kernels.multiply(layout, weights.data, matrices, x, distinct=1)[:, 0]
+        return self.linear_by_head(weights, index, x[:, None])[:, 0]
+
+    def linear_by_head(self, weights: Any, layer: Index, x: Array) -> Array:
+        own, heads = layer if weights.first is None else layer - weights.first[0], x.shape[1]
+        matrices = jnp.broadcast_to(own * heads + jnp.arange(heads, dtype=jnp.int32), x.shape[:2])
+        return self.kernels.multiply(
+            weights.layout.tiling, weights.data, matrices, x, distinct=heads
+        )
 
     def attend(
-        self, cache: Cache, layer: Index, batch: Batch, qkv: Array, rotary: Array, scale: float
+        self,
+        cache: Cache,
+        layer: Index,
+        batch: Batch,
+        qkv: Array,
+        rotary: Array,
+        scale: float,
+        window: Index | None = None,
     ) -> tuple[Array, Cache]:
-        layers, kv_heads, page_count, _, _, width = cache.pages.shape
-        tokens, _, head_dim = qkv.shape
+        layers, kv_heads, page_count, planes, _, width = cache.pages.shape
+        turned = 2 * rotary.shape[2] if planes == 1 else 0  # A latent's rotary part lies apart.
         layer = jnp.int32(
             layer if self.mesh.size == 1 else layer - jax.lax.axis_index(AXIS) * layers
         )
 
-        def narrowed(x: Array) -> Array:
+        def narrowed(x: Array) -> list[Array]:
             halves = jnp.clip(x, -_LARGEST_FLOAT16, _LARGEST_FLOAT16).astype(jnp.float16)
-            return jnp.pad(halves, [(0, 0)] * 3 + [(0, width - head_dim)])
+            return [
+                jnp.pad(part, [(0, 0)] * 3 + [(0, kernel_width(part.shape[3]) - part.shape[3])])
+                for part in (halves[..., turned:], halves[..., :turned])
+                if part.size
+            ]
 
-        queries, entries = rotate_heads(qkv, rotary, kv_heads)
+        queries, entries = split_heads(qkv, rotary, cache)
+        entries = jnp.concatenate(narrowed(entries), axis=3)
         page, fits = cache.page_of(batch)
         # XLA would transpose the whole cache for a scatter along several axes.
         rows = cache.pages.reshape(-1, width)
         head = (layer * kv_heads + jnp.arange(kv_heads))[None, :, None]
         page, offset = page[:, None, None], batch.position[:, None, None] % PAGE
-        row = ((head * page_count + page) * 2 + jnp.arange(2)[None, None]) * PAGE + offset
+        row = ((head * page_count + page) * planes + jnp.arange(planes)[None, None]) * PAGE + offset
         row = jnp.where((page >= 0) & (page < page_count), row, len(rows))
-        pages = rows.at[row].set(narrowed(entries), mode="drop").reshape(cache.pages.shape)
+        pages = rows.at[row].set(entries, mode="drop").reshape(cache.pages.shape)
 
         table = jnp.clip(cache.page_table, 0, page_count - 1)
         sequence = jnp.where(fits, batch.sequence, -1)
-        job = Attending(pages, layer, table, narrowed(queries * scale), sequence, batch.position)
-        heads = self.kernels.attend(job)[..., :head_dim].reshape(tokens, -1, head_dim)
+        earliest = None if window is None else jnp.maximum(batch.position + 1 - window, 0)
+        queries, *apart = narrowed(queries * scale)
+        job = Attending(pages, layer, table, queries, sequence, batch.position, earliest, *apart)
+        heads = jax.lax.collapse(self.kernels.attend(job)[..., : qkv.shape[2] - turned], 1, 3)
         heads = jnp.where((fits | (batch.sequence < 0))[:, None, None], heads, jnp.nan)
         return heads, dataclasses.replace(cache, pages=pages)
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from moejax.errors import InputError
-from moejax.models.architecture import Architecture, StackShape
+from moejax.models.architecture import Architecture, Latent, StackShape
 from moejax.models.batch import PAGE
 from moejax.resplit.formats import Layout
 from moejax.runtime.engine import CHUNKS, capacity_for
@@ -71,9 +71,16 @@ def held_stacks(stacks: Mapping[str, object]) -> tuple[str, str]:
     return ("gate_up_high", "down_high") if stacks.get("gate_up_high") else ("gate_up", "down")
 
 
+def kernel_width(width: int) -> int:
+    """The next that the attention kernel can take."""
+    return max(16, 1 << (width - 1).bit_length())
+
+
 def page_shape(architecture: Architecture) -> tuple[int, int, int]:
-    """Of one head's page: keys and values, in a width that the kernel can take."""
-    return 2, PAGE, max(16, 1 << (architecture.attention.head_dim - 1).bit_length())
+    """Of one head's page: keys and values, or latents beside their rotary keys."""
+    shape = architecture.attention
+    parts = (shape.rank, shape.rotary.width) if isinstance(shape, Latent) else (shape.head_dim,)
+    return shape.planes, PAGE, sum(map(kernel_width, parts))
 
 
 def cache_bytes(architecture: Architecture, division: Division, pages: int) -> int:
@@ -162,6 +169,7 @@ def _chunks(long_prompt: int) -> tuple[int, ...]:
 def _activation_bytes(architecture: Architecture, tokens: int) -> int:
     experts, width = architecture.experts, architecture.width
     widest = max(sum(s.parts) for s in architecture.stacks.values() if s.layers != (None,))
+    widest = max(widest, architecture.attention.heads * page_shape(architecture)[2])
     floats = experts.per_token * (8 * experts.width + 4 * width + 4 * architecture.depth)
     return 4 * (
         tokens * (floats + 4 * widest + 8 * width) + 3 * CHUNKS[1] * architecture.vocabulary

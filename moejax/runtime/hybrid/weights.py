@@ -32,7 +32,7 @@ class Words:
     """A stack of packed matrices."""
 
     data: UInt32[Array, "N tiles words"]
-    first: Int[Array, " devices"] | None  # The index at which each block starts, if it is divided.
+    first: Int[Array, " devices"] | None  # The layer at which each block starts, if it is divided.
     layout: Layout = dataclasses.field(metadata={"static": True})
 
 
@@ -75,7 +75,8 @@ def arrange(
         if isinstance(stack, Packed):
             divided = stacks[name].layers != (None,)
             starts = [span.start for span in plan.division.spans(stacks[name])] if divided else [0]
-            blocks: Any = _Blocks(stack, starts, plan.division.most(stacks[name]))
+            entries = [start * stacks[name].per_layer for start in starts]
+            blocks: Any = _Blocks(stack, entries, plan.division.most(stacks[name]))
             first = jnp.array(starts, jnp.int32) if divided else None
             weights[name] = Words(blocks, first, stack.layout)
     total = plan.slots * plan.division.devices
