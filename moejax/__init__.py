@@ -10,6 +10,7 @@ _MODULES = {
     "evaluation.calibrate": ["calibrate"],
     "evaluation.fitting": ["fit"],
     "evaluation.quality": ["evaluate"],
+    "evaluation.sensitivity": ["Sensitivity"],
     "models.batch": ["Batch"],
     "runtime.hybrid.settings": ["Hybrid"],
     "runtime.loading": ["convert", "load"],
@@ -17,6 +18,7 @@ _MODULES = {
     "umia.base": ["BASE", "DECODE", "PREFILL", "REFINE", "SKIP", "Candidates", "Gate"],
     "umia.gates": ["Averaged", "Impact", "Threshold", "Top"],
     "umia.modulators": ["Spatial", "Temporal"],
+    "vexpert.cost": ["CostModel"],
     "vexpert.eplb": ["rebalance_experts"],
     "vexpert.placement": ["Placement"],
 }

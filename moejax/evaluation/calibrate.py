@@ -14,8 +14,8 @@ from jaxtyping import Float, Int
 
 from moejax.corpus import WINDOW
 from moejax.errors import InputError
-from moejax.evaluation.fitting import decode_start, record, replay
-from moejax.evaluation.quality import compare, reference_states
+from moejax.evaluation.fitting import record, replay
+from moejax.evaluation.quality import compare, decode_start, reference_states
 from moejax.evaluation.sensitivity import Sensitivity
 from moejax.files import digest, read_json, replacing
 from moejax.progress import Progress, quietly

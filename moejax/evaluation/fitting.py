@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 
 from moejax.corpus import WINDOW
 from moejax.errors import InputError
+from moejax.evaluation.quality import decode_start
 from moejax.evaluation.sensitivity import Sensitivity
 from moejax.progress import Progress, quietly
 from moejax.runtime.model import GateLike, Model, TokenIds
@@ -27,11 +28,6 @@ from moejax.umia.base import (
 )
 
 _TOLERANCE = 0.25  # Experts. A gate that moves in whole steps cannot meet every budget.
-
-
-def decode_start(size: int) -> int:
-    """Calibration treats a window's last tokens as teacher-forced decode: 100 of 512."""
-    return size - max(1, size * 100 // WINDOW)
 
 
 def record(
@@ -111,7 +107,7 @@ def _measurements(model: Model, windows: np.ndarray, progress: Progress) -> Any:
         return model.calibration
     key = windows.tobytes()
     if key not in model.measured:
-        model.measured[key] = Sensitivity(model, windows, model, progress, {})
+        model.measured[key] = Sensitivity(model, windows, model, progress)
     return model.measured[key]
 
 

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moejax.corpus import WINDOW
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest, replacing
 from moejax.progress import Progress, quietly
@@ -36,11 +37,16 @@ class Quality:
         """The difference in KL on the same text, and its paired standard error."""
         if self.divergences.shape != other.divergences.shape:
             raise InputError("only results on the same windows can be paired")
-        return self.kl - other.kl, _standard_error(self.divergences - other.divergences)
+        return self.kl - other.kl, standard_error(self.divergences - other.divergences)
 
     def summary(self) -> dict[str, float]:
         fields = {name: value for name, value in vars(self).items() if name != "divergences"}
         return fields | {"positions": self.divergences.size}
+
+
+def decode_start(size: int) -> int:
+    """Calibration treats a window's last tokens as teacher-forced decode: 100 of 512."""
+    return size - max(1, size * 100 // WINDOW)
 
 
 def evaluate(
@@ -49,26 +55,28 @@ def evaluate(
     *,
     reference: Model,
     gate: GateLike = None,
-    phase: Literal["prefill", "decode"] = "prefill",
+    phase: Literal["prefill", "decode", "both"] = "prefill",
     windows: int = 4,
     window_size: int = 512,
     progress: Progress = quietly,
 ) -> Quality:
     """Scores the first `windows` windows of a text against `reference` with every expert refined.
 
-    With `phase="decode"` the gate sees each second half as teacher-forced decode steps.
+    With `phase="decode"` the gate sees each second half as teacher-forced decode steps, and with
+    `"both"` only a window's last fifth, as in `fit` and `calibrate`.
     The reference's results are kept in the cache, so further gates cost only the model's time.
     """
-    if phase not in ("prefill", "decode"):
-        raise InputError(f"phase must be prefill or decode, not {phase!r}")
+    if phase not in ("prefill", "decode", "both"):
+        raise InputError(f"phase must be prefill, decode or both, not {phase!r}")
     check_comparable(model, reference)
     gate = model.gate(gate)
     cut = model.windows(text, windows, min(window_size, reference.architecture.context))
     half = cut.shape[1] // 2
+    decode_from = {"prefill": None, "decode": half, "both": decode_start(cut.shape[1])}[phase]
     scores, refined = [], []
     for done, ids in enumerate(cut):
         progress("Evaluating", done, len(cut))
-        hidden, routing = model.engine.run(ids, gate, half if phase == "decode" else None)
+        hidden, routing = model.engine.run(ids, gate, decode_from)
         expected = reference.engine.logits(reference_states(reference, ids)[half:-1])
         scores.append(compare(expected, model.engine.logits(hidden[half:-1]), ids[half + 1 :]))
         refined.append(routing.refined[:, half:-1].sum(axis=-1))
@@ -78,7 +86,7 @@ def evaluate(
         raise InputError("the logits are not finite: a model's weights may be damaged")
     return Quality(
         kl=float(divergences.mean()),
-        kl_error=_standard_error(divergences),
+        kl_error=standard_error(divergences),
         perplexity=float(np.exp(surprise.mean())),
         reference_perplexity=float(np.exp(reference_surprise.mean())),
         top1=float(agree.mean()),
@@ -123,7 +131,8 @@ def compare(
     return jnp.stack([divergence, -log_q[at_targets], -log_p[at_targets], agree])
 
 
-def _standard_error(values: np.ndarray) -> float:
+def standard_error(values: np.ndarray) -> float:
+    """Of the mean of a figure for each token."""
     blocks = np.array_split(values.ravel(), max(min(values.size, 8), values.size // _BLOCK))
     means = [block.mean() for block in blocks]
     return float(np.std(means) / np.sqrt(max(1, len(means) - 1)))

@@ -14,7 +14,7 @@ from moejax.evaluation.quality import check_comparable, compare, reference_state
 from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask
 from moejax.models.batch import Batch, Cache
 from moejax.models.decoder import Decoder
-from moejax.progress import Progress
+from moejax.progress import Progress, quietly
 from moejax.runtime.model import Model
 from moejax.umia.base import BASE, REFINE
 from moejax.umia.gates import Impact, Top
@@ -31,14 +31,14 @@ class Sensitivity:
         model: Model,
         windows: Int[np.ndarray, "windows size"],
         reference: Model,
-        progress: Progress,
-        finished: MutableMapping[str, float],
+        progress: Progress = quietly,
+        finished: MutableMapping[str, float] | None = None,
     ) -> None:
         if not model.is_split:
             raise InputError(f"the experts of {model.folder} are not split, so none can be refined")
         check_comparable(model, reference)
         self._model, self._windows, self._reference = model, windows, reference
-        self._progress, self._finished = progress, finished
+        self._progress, self._finished = progress, {} if finished is None else finished
 
     @functools.cached_property
     def layer_kl(self) -> Float[np.ndarray, " L"]:

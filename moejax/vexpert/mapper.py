@@ -64,7 +64,14 @@ def pack(
 
 
 def fit_gain(counts: Int[np.ndarray, "steps L E"], topology: Topology) -> Gain:
-    """Appendix B.4: maps each step with 1 to `topology.buffer` slots, and scores it on the next."""
+    """Appendix B.4."""
+    return Gain.fit(gain_samples(counts, topology))
+
+
+def gain_samples(
+    counts: Int[np.ndarray, "steps L E"], topology: Topology
+) -> Float[np.ndarray, "S 3"]:
+    """Rows of L, V and L + Δ: each step mapped with 1 to `buffer` slots, scored on the next."""
     samples = []
     for seen, scored in itertools.pairwise(counts):
         before = balance_of(topology.home_loads(scored))
@@ -75,4 +82,4 @@ def fit_gain(counts: Int[np.ndarray, "steps L E"], topology: Topology) -> Gain:
             copied = np.where(slots < 0, 0, at_copies(share, slots)).sum(axis=-1)
             after = balance_of(topology.home_loads(share) + copied)
             samples += list(np.stack([before, slot_counts, after], axis=1)[scored.any(axis=1)])
-    return Gain.fit(np.array(samples))
+    return np.array(samples)

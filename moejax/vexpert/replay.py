@@ -23,6 +23,9 @@ class Replay:
     step_seconds: float
     plan_changes: int
     tokens: Int[np.ndarray, "steps L N"] = dataclasses.field(repr=False)
+    filled: Int[np.ndarray, "steps L"] = dataclasses.field(
+        repr=False
+    )  # The most slots of a device.
     placement: Placement = dataclasses.field(repr=False)  # The last that was planned.
 
     @property
@@ -32,7 +35,7 @@ class Replay:
         return np.divide(total, layers, out=np.ones(len(total)), where=layers > 0)
 
     def summary(self) -> dict[str, float]:
-        return {name: v for name, v in vars(self).items() if name not in ("tokens", "placement")}
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if f.repr}
 
 
 def play(
@@ -46,7 +49,7 @@ def play(
     topology, previous = planner.topology, planner.placement
     pending = collections.deque([previous] * lag)
     residents = previous.resident.shape[-1]
-    tokens, seconds, copied, changes = [], 0.0, 0, 0
+    tokens, slots, seconds, copied, changes = [], [], 0.0, 0, 0
     for step in counts:
         plan = pending.popleft()
         held, taken = jax.device_get(
@@ -55,6 +58,7 @@ def play(
         tokens.append(taken.sum(axis=-1))
         # A layer without tokens is dense, or the step is idle. Neither copies anything.
         filled = (held[..., residents:] >= 0).sum(axis=-1) * step.any(axis=1)[:, None]
+        slots.append(filled.max(axis=1))
         moved = _arrivals(previous, plan, topology)
         seconds += _step_seconds(tokens[-1], filled, moved, planner)
         copied += int(filled.sum() + moved.sum())
@@ -69,6 +73,7 @@ def play(
         step_seconds=seconds / len(counts),
         plan_changes=changes,
         tokens=loads,
+        filled=np.stack(slots),
         placement=planner.placement,
     )
 
