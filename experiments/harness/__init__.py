@@ -1,0 +1,1 @@
+"""What all the papers' experiments share: inputs, settings, saved measurements and figures."""

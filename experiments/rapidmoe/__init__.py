@@ -1,0 +1,1 @@
+"""The experiments of RapidMoE (arXiv 2610.01265)."""
