@@ -21,19 +21,23 @@ def _core_of(root: Path, cpu: int) -> str:
     return siblings.read_text().strip() if siblings.exists() else str(cpu)
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """Yields the CPU quota, in cores, of each control group that holds this process."""
+def control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folder of each control group that holds this process, in either version's tree."""
     membership = root / "proc/self/cgroup"
     if not membership.exists():
         return
     for line in membership.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(name.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / ancestor
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        if not controllers or controller in controllers.split(","):
+            tree = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(name.lstrip("/"))
+            yield from (tree / ancestor for ancestor in (group, *group.parents))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """Yields the CPU quota, in cores, of each control group that holds this process."""
+    for folder in control_groups(root, "cpu"):
+        for files in (["cpu.cfs_quota_us", "cpu.cfs_period_us"], ["cpu.max"]):
             with suppress(FileNotFoundError):
                 quota, period = " ".join((folder / file).read_text() for file in files).split()
                 if quota not in ("max", "-1"):

@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import moejax
 from host_ffi import Host
 from kernels_pallas import decoder
 from kernels_pallas.blocks import VectorBlock
@@ -33,6 +34,8 @@ def test_doctor_writes_a_profile(run, tmp_path, monkeypatch):
     result = run("doctor", *SMALL, "-o", tmp_path / "mine.toml", "--json")
     assert result["ok"] and len(result["checks"]) == 6 and result["backend"] == "cpu"
     profile = load_hardware(tmp_path / "mine.toml")
+    assert moejax.plan("kimi-k2", tmp_path / "mine.toml").footprint.gpus == 0
+    assert profile.rates.host_products_per_s == result["host_products_per_s"]
     assert profile.latency.r_star == result["r_star"]
     assert profile.rates.exchange_s == result["exchange_s"] and not profile.rates.device_bytes_per_s
 

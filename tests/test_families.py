@@ -149,6 +149,10 @@ def test_fp8_blocks_and_prediction_layers(tmp_path, fused, scales):
     for name, stack in ours.architecture.stacks.items():
         for index in range(stack.count):
             np.testing.assert_array_equal(ours.read(name, index), plain.read(name, index))
+            pieces = [
+                ours.read(name, index, slice(i, i + 11)) for i in range(0, stack.shape[0], 11)
+            ]
+            np.testing.assert_array_equal(np.concatenate(pieces), plain.read(name, index))
 
     tiny.edit_json(narrow / "config.json", quantization_config={"quant_method": "fp8"})
     with pytest.raises(InputError, match=r"weight_scale_inv has shape"):

@@ -26,6 +26,8 @@ Registry& registry() {
   return instance;
 }
 
+thread_local bool on_demand = false;
+
 void check_call(bool succeeded, const char* path) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), path);
 }
@@ -100,6 +102,7 @@ int32_t open_mapping(const char* path, int64_t tiles, int64_t tile_bytes) {
     const std::lock_guard lock(registry().mutex);
     for (const auto& [handle, other] : registry().open) room -= other->bytes().size();
   }
+  if (on_demand) room = 0;
   auto mapping = std::make_shared<const Mapping>(path, tiles, tile_bytes, numa_nodes(), room);
   const std::lock_guard lock(registry().mutex);
   registry().open[++registry().last_handle] = std::move(mapping);
@@ -119,3 +122,8 @@ std::shared_ptr<const Mapping> find_mapping(int32_t handle) {
 }
 
 }  // namespace moejax
+
+// While this is set, files that this thread opens are only mapped: nothing is read ahead or copied.
+extern "C" __attribute__((visibility("default"))) void moejax_map_on_demand(int on) {
+  moejax::on_demand = on;
+}

@@ -7,7 +7,7 @@ import warnings
 
 import typer
 
-from moejax.cli import balance, machine, measure, prepare, processes, serve, talk
+from moejax.cli import balance, machine, measure, plan, prepare, processes, serve, talk
 from moejax.errors import HostError, InputError
 
 app = typer.Typer(
@@ -20,7 +20,9 @@ app = typer.Typer(
 app.command()(talk.generate)
 app.command()(talk.chat)
 app.command()(serve.serve)
+app.command()(plan.plan)
 app.command()(prepare.convert)
+app.command()(plan.synthesize)
 app.command()(prepare.calibrate)
 app.command("eval")(measure.evaluate)
 app.command()(measure.bench)

@@ -33,12 +33,12 @@ def doctor(
     It uses random weights and no network. The exit status is 1 if a check fails.
     """
     from moejax.evaluation.doctor import examine
-    from moejax.files import cache_folder
+    from moejax.evaluation.hardware import own_profile_path
     from moejax.umia.latency import check_destination, save_hardware
 
     if output is None:
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        output = cache_folder() / "hardware.toml"
+        output = own_profile_path()
+        output.parent.mkdir(parents=True, exist_ok=True)
     check_destination(output)
     with progress_bar() as progress:
         findings = examine(moejax.Hybrid(device=device), threads, width, expert_width, progress)

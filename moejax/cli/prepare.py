@@ -20,6 +20,10 @@ def convert(
     calibration_windows: Annotated[
         int, typer.Option(help="How many windows of 512 tokens to use, at most.")
     ] = 64,
+    stream: Annotated[
+        bool,
+        typer.Option("--stream", help="Fetch a hub model's shards as needed, and keep none."),
+    ] = False,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
@@ -32,6 +36,7 @@ def convert(
             recipe,
             calibration=calibration,
             calibration_windows=calibration_windows,
+            stream=stream,
             threads=threads,
             progress=progress,
         )

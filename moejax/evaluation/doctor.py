@@ -59,10 +59,15 @@ def examine(
             rates["host_bytes_per_s"] = hardware.host_bandwidth(hybrid, host)
             timed = hybrid if on_gpu else experts.engine(CpuBackend(host), host)
             latency, figures = hardware.measure_layer(experts, timed)
+            rates["host_products_per_s"] = hardware.products_per_second(
+                experts, timed, on_device=False
+            )
             if on_gpu:
                 rates |= hardware.device_bandwidths(experts, hybrid)
                 share = rates["decode_kernel_bytes_per_s"] / rates["device_bytes_per_s"]
                 figures["decode_kernel_share"] = share
         progress("Measuring", 1, 1)
-    profile = HardwareProfile(latency=latency, rates=Rates(**rates))
+    profile = HardwareProfile(
+        latency=latency, capacity=hardware.own_capacity(), rates=Rates(**rates)
+    )
     return Findings(machine, checks, rates | figures | latency.model_dump(), profile)

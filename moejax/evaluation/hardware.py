@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,15 +13,29 @@ from jaxtyping import Array
 
 from host_ffi import Host
 from host_ffi.exchange import Job
+from host_ffi.memory import memory_limit
 from host_ffi.timing import read_bandwidth
 from moejax.errors import HostError
 from moejax.evaluation.bench_layer import RandomExperts, repeated
 from moejax.evaluation.speed import seconds
+from moejax.files import cache_folder
 from moejax.runtime.engine import Engine
+from moejax.runtime.hybrid.loading import free_bytes
 from moejax.umia.base import BASE, REFINE, SKIP
-from moejax.umia.latency import LatencyModel, fit_latency
+from moejax.umia.latency import Capacity, LatencyModel, fit_latency
 
 _ROUNDS, _LAYERS, _PREFILL_TOKENS, _EXCHANGES = 3, 16, 32, 200
+_PRODUCT_TOKENS = 256
+
+
+def own_profile_path() -> Path:
+    return cache_folder() / "hardware.toml"
+
+
+def own_capacity() -> Capacity:
+    gpus = jax.local_devices() if jax.default_backend() == "gpu" else []
+    free = min(map(free_bytes, gpus), default=0)
+    return Capacity(memory_bytes=memory_limit(), gpus=len(gpus), gpu_bytes=free)
 
 
 def median_seconds(*runs: Callable[[], Any]) -> list[float]:
@@ -36,6 +51,17 @@ def host_bandwidth(engine: Engine, host: Host) -> float:
     pool = engine.params.layers.mixture.pool
     mappings = [stack.mapping for stack in (pool.refinement, pool.down_high)]
     return statistics.median(read_bandwidth(host, mappings) for _ in range(_ROUNDS))
+
+
+def products_per_second(experts: RandomExperts, engine: Engine, *, on_device: bool) -> float:
+    """In a step that is long enough to be bound by arithmetic."""
+    architecture, tokens = experts.architecture, _PRODUCT_TOKENS
+    chosen, x = jax.device_put((experts.choose(1, tokens), experts.inputs(tokens)))
+    # Beside a GPU, the host's only work is to refine, which takes as many products as a base.
+    action = REFINE if engine.backend.name == "hybrid" and not on_device else BASE
+    actions = jnp.full(chosen.shape[1:], action)
+    [time] = median_seconds(functools.partial(repeated(engine), chosen, actions, x))
+    return chosen.size * 3 * architecture.width * architecture.experts.width / time
 
 
 def measure_layer(experts: RandomExperts, engine: Engine) -> tuple[LatencyModel, dict[str, Any]]:
@@ -123,4 +149,5 @@ def device_bandwidths(experts: RandomExperts, engine: Any) -> dict[str, float]:
         "device_bytes_per_s": _LAYERS * held.nbytes / reading,
         "decode_kernel_bytes_per_s": chosen.size * layout.nbytes / multiplying,
         "upload_bytes_per_s": held.nbytes / fetching,
+        "device_products_per_s": products_per_second(experts, engine, on_device=True),
     }

@@ -18,10 +18,11 @@ from moejax.files import cache_folder, digest
 from moejax.models.backend import Backend
 from moejax.models.decoder import Decoder
 from moejax.progress import Progress, quietly
-from moejax.resplit.recipe import load_recipe
+from moejax.resplit.recipe import Recipe, load_recipe
 from moejax.runtime.cpu import CpuBackend, host_devices
 from moejax.runtime.engine import Engine
 from moejax.runtime.hybrid.loading import prepare, start_engine
+from moejax.runtime.hybrid.memory import held_stacks
 from moejax.runtime.hybrid.settings import Hybrid
 from moejax.runtime.model import Model, checked_windows
 from moejax.runtime.own_text import write_windows
@@ -32,8 +33,9 @@ from moejax.store.activations import Sample
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.convert import write_store
-from moejax.store.hub import locate
+from moejax.store.hub import download_side_files, is_hub_id, locate
 from moejax.store.manifest import MANIFEST, VERSION, Origin, is_store, stored_layouts
+from moejax.store.remote import RemoteShards
 from moejax.store.split import SplitStore
 
 
@@ -65,20 +67,20 @@ def load(
         raise InputError("a mesh needs the cpu or the hybrid backend")
     if isinstance(chosen, Hybrid):
         chosen.find_devices()  # Before a download.
-    folder = locate(model)
+    recipe = load_recipe(chosen.recipe if isinstance(chosen, Hybrid) else "default")
+    converts = chosen is not None and not isinstance(chosen, ReferenceBackend)
+    folder = locate(model, (recipe, cache_folder()) if converts else None)
     _cache_programs_on_disk()
     if not is_store(folder):
         checkpoint, chosen = Checkpoint(folder), chosen or ReferenceBackend()
         if isinstance(chosen, ReferenceBackend):
             return Model(folder, checkpoint.fingerprint, _host_engine(chosen, checkpoint.load))
-        recipe = load_recipe(chosen.recipe if isinstance(chosen, Hybrid) else "default")
         if isinstance(chosen, Hybrid) and mesh is None:  # Before a conversion.
             architecture = checkpoint.architecture
             prepare(
                 chosen, choose_host(threads), architecture, stored_layouts(architecture, recipe)
             )
-        source = _source(model, folder)
-        origin = Origin(source=source, fingerprint=checkpoint.fingerprint, recipe=recipe)
+        origin = _origin(model, checkpoint, recipe)
         folder = _cached_store(checkpoint, origin, converting_threads, progress)
     store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
     identity = digest(store.manifest, store.architecture)
@@ -124,9 +126,8 @@ def _hybrid_engine(store: SplitStore, settings: Hybrid, threads: int | None) -> 
     usage = None
     if 0 < plan.share < 1 and (store.folder / RECORD).exists():
         usage = read_calibration(store.folder).usage
-    return start_engine(
-        backend, plan, architecture, store.read_dense(), store.map_experts(backend), usage
-    )
+    dense, held = store.read_dense(), dict.fromkeys(held_stacks(layouts), plan.share)
+    return start_engine(backend, plan, architecture, dense, store.map_experts(backend, held), usage)
 
 
 def convert(
@@ -136,20 +137,22 @@ def convert(
     *,
     calibration: str | Path | None = None,
     calibration_windows: int = 64,
+    stream: bool = False,
     threads: int | None = None,
     progress: Progress = quietly,
 ) -> SplitStore:
     """Writes a split store of a Hugging Face folder or a hub id. Run it again to resume.
 
-    `calibration` is a file of text, or "auto" to have the model write its own.
+    `calibration` is a file of text, or "auto" to have the model write its own. With `stream`, a hub
+    model's shards are fetched as they are needed and deleted after.
     """
     host, chosen = choose_host(threads), load_recipe(recipe)
     if not 1 <= calibration_windows <= MAX_WINDOWS:
         raise InputError(f"calibration takes from 1 to {MAX_WINDOWS} windows")
     text = None if calibration in (None, "auto") else read_corpus(Path(calibration or ""))
-    if is_store(folder := locate(model)):
-        raise InputError(f"{model} is already a split store; convert the original checkpoint")
-    checkpoint, output = Checkpoint(folder), Path(output).expanduser().resolve()
+    output = Path(output).expanduser().resolve()
+    checkpoint = _open_source(model, (chosen, output), stream=stream)
+    folder = checkpoint.folder
     architecture, name, sample = checkpoint.architecture, None, None
     if text is not None:
         tokenizer = Tokenizer(folder) if has_tokenizer(folder) else None
@@ -162,25 +165,43 @@ def convert(
         size = min(WINDOW, architecture.context)
 
         def write() -> np.ndarray:
-            writer = load(model, "cpu", threads=threads, progress=progress)
-            return write_windows(writer, calibration_windows, size, progress)
+            recipe = load_recipe("default")
+            source = _open_source(model, (recipe, cache_folder()), stream=stream)
+            plain = _cached_store(source, _origin(model, source, recipe), threads, progress)
+            return write_windows(
+                load(plain, "cpu", threads=threads), calibration_windows, size, progress
+            )
 
         name = f"auto:{calibration_windows}"
         sample = Sample(write, (calibration_windows, size), ReferenceBackend())
-    origin = Origin(
-        source=_source(model, folder),
-        fingerprint=checkpoint.fingerprint,
-        recipe=chosen,
-        calibration=name,
-    )
+    origin = _origin(model, checkpoint, chosen, name)
     _cache_programs_on_disk()
     with jax.default_device(host_devices()[0]):
         write_store(checkpoint, origin, output, host, progress, sample)
     return SplitStore(output)
 
 
-def _source(model: str | Path, folder: Path) -> str:
-    return str(folder if Path(model).expanduser().is_dir() else model)
+def _open_source(model: str | Path, conversion: tuple[Recipe, Path], *, stream: bool) -> Checkpoint:
+    if stream and is_hub_id(model):
+        folder = download_side_files(str(model))
+        return Checkpoint(folder, functools.partial(RemoteShards, str(model), folder))
+    if is_store(folder := locate(model, conversion)):
+        raise InputError(f"{model} is already a split store; convert the original checkpoint")
+    if stream:
+        raise InputError(f"{model} is a folder, and only a hub model's shards can be streamed")
+    return Checkpoint(folder)
+
+
+def _origin(
+    model: str | Path, checkpoint: Checkpoint, recipe: Recipe, calibration: str | None = None
+) -> Origin:
+    return Origin(
+        source=str(checkpoint.folder if Path(model).expanduser().is_dir() else model),
+        fingerprint=checkpoint.fingerprint,
+        recipe=recipe,
+        calibration=calibration,
+        streamed=checkpoint.remote is not None,
+    )
 
 
 def choose_host(threads: int | None) -> Host:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ from moejax.models.architecture import Latent
 from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
-from moejax.store.hub import SIDE_FILES
+from moejax.store.arrays import aligned
+from moejax.store.hub import SIDE_FILES, shard_paths
+from moejax.store.remote import RemoteShards, RemoteTensor
 from moejax.store.shards import DTYPES, Tensor, map_shard
 
 _FP8, _SCALES = "F8_E4M3", "_scale_inv"
@@ -32,7 +34,8 @@ class _Source(NamedTuple):
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, remote: Callable[[], RemoteShards] | None = None) -> None:
+        """With `remote`, the folder need not have the shards."""
         self.folder = folder
         if not (folder / "config.json").exists():
             raise InputError(f"{folder} is not a model: it has no config.json")
@@ -40,28 +43,55 @@ class Checkpoint:
         family = family_of(config)
         self._settings, self.architecture = family.settings(config), family.architecture(config)
         self._stacks = self.architecture.stacks
-        shards = self._shards()
-        self._tensors = {name: each for shard in shards for name, each in map_shard(shard).items()}
+        self.remote = remote() if remote else None
+        shards = [] if self.remote else shard_paths(folder)
+        mapped = {name: each for shard in shards for name, each in map_shard(shard).items()}
+        self._tensors: Mapping[str, Tensor | RemoteTensor] = (
+            self.remote.tensors if self.remote else mapped
+        )
         first = self.architecture.sparse_layers[0]
         self._templates = dict(family.tensors) | {
             name: templates
             for name, templates in family.fused.items()
             if templates[0].format(layer=first) in self._tensors
         }
+        # Some tools save a tied head beside the embedding that it repeats.
+        self._tied = self._tensors.keys() & (self._templates["head"] * self.architecture.tied_head)
         self._check()
         self.side_files = [folder / name for name in SIDE_FILES if (folder / name).exists()]
         stats = {file: file.stat() for file in shards + self.side_files}
         # Changes whenever a file does, without reading the weights.
-        self.fingerprint = digest(
-            [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
-        )
+        local = [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
+        self.fingerprint = self.remote.fingerprint if self.remote else digest(local)
 
-    def read(self, stack: str, index: int) -> np.ndarray:
-        """One entry of one of the architecture's stacks, in its own precision or from FP8."""
-        parts = [self._read(source) for source in self._sources(stack, index)]
+    def read(self, stack: str, index: int, rows: slice = slice(None)) -> np.ndarray:
+        """Rows of an entry of one of the model's stacks, in its own precision or from FP8."""
+        start, stop, _ = rows.indices(self._stacks[stack].shape[0])
+        parts = []
+        for source in self._sources(stack, index):
+            if source.transposed:
+                return self._read(source)[rows]
+            own = range(source.shape[source.expert is not None])[source.rows]
+            if wanted := own[max(start, 0) : max(stop, 0)]:
+                parts.append(self._read(source._replace(rows=slice(wanted.start, wanted.stop))))
+            start, stop = start - len(own), stop - len(own)
+        for head in self._tied if stack == "embedding" else ():
+            if not np.array_equal(self._tensors[head].values[rows], parts[0]):
+                raise _unexpected(head)
         if len({part.dtype for part in parts}) > 1:
             parts = [part.astype(np.float32) for part in parts]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def tensors_of(self, layer: int | None, *stacks: str) -> list[str]:
+        """Those that are read for a layer's entries of some stacks, or of all."""
+        names = [
+            source.tensor + ending
+            for name in stacks or self._stacks
+            for index in self._stacks[name].indices(layer)
+            for source in self._sources(name, index)
+            for ending in ("", _SCALES)
+        ]
+        return [name for name in names if name in self._tensors] + [*self._tied] * (layer is None)
 
     def load(self) -> Decoder:
         """The whole model, unquantized."""
@@ -75,22 +105,11 @@ class Checkpoint:
         narrow = stack.kind != "float" and all(
             self._tensors[source.tensor].dtype == "BF16" for source in sources
         )
-        values = _aligned((stack.count, *stack.shape), ml_dtypes.bfloat16 if narrow else np.float32)
+        values = aligned((stack.count, *stack.shape), ml_dtypes.bfloat16 if narrow else np.float32)
         for index in range(stack.count):
             values[index] = self.read(name, index)
         # XLA's CPU backend would widen a whole bfloat16 stack to take one slice of it.
         return jax.device_put(values.view(np.uint16) if narrow else values)
-
-    def _shards(self) -> list[Path]:
-        single, index = (self.folder / f"model.safetensors{end}" for end in ("", ".index.json"))
-        if single.exists():
-            return [single]
-        if not index.exists():
-            raise InputError(f"{self.folder} has no model.safetensors; other formats are not read")
-        names = read_json(index).get("weight_map")
-        if not isinstance(names, dict) or any(Path(str(n)).name != n for n in names.values()):
-            raise InputError(f"{index} must have a weight_map that names files beside it")
-        return [self.folder / name for name in sorted(set(names.values()))]
 
     def _sources(self, name: str, index: int) -> Iterator[_Source]:
         stack, templates = self._stacks[name], self._templates[name]
@@ -151,9 +170,11 @@ class Checkpoint:
                     expected.add(source.tensor + _SCALES)
         for name in sorted(self._tensors.keys() - expected):
             if not self._is_spare(name):
-                raise InputError(f"the tensor {name} is not part of the model in config.json")
+                raise _unexpected(name)
+        if self._tied and not self.remote:
+            self.read("embedding", 0, slice(1))  # A head of its own is found before any work.
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def _find(self, name: str, shape: tuple[int, ...]) -> Tensor | RemoteTensor:
         if (tensor := self._tensors.get(name)) is None:
             raise InputError(f"{self.folder} lacks the tensor {name}")
         if tensor.shape != shape:
@@ -171,19 +192,16 @@ class Checkpoint:
         tensor, layer = self._tensors[name], re.match(r"model\.layers\.(\d{1,9})\.", name)
         if layer and 0 <= int(layer[1]) - self.architecture.depth < self._settings.unused_layers:
             return True
-        if [name] == self._templates["head"] and tensor.dtype in DTYPES:  # Saved though tied.
-            return np.array_equal(tensor.values, self.read("embedding", 0))
+        if name in self._tied:  # `read` compares the values.
+            return tensor.dtype in DTYPES and tensor.shape == self._stacks["embedding"].shape
         return name.endswith(".rotary_emb.inv_freq") or math.prod(tensor.shape) == 0
+
+
+def _unexpected(tensor: str) -> InputError:
+    return InputError(f"the tensor {tensor} is not part of the model in config.json")
 
 
 def _finite(values: np.ndarray) -> bool:
     if values.dtype == ml_dtypes.bfloat16:  # Ten times as fast as its own isfinite.
         return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7F80)
     return bool(np.isfinite(values).all())
-
-
-def _aligned(shape: tuple[int, ...], dtype: type) -> np.ndarray:
-    """An empty array that `jax.device_put` takes without copying."""
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    storage = np.empty(size + 64, np.uint8)
-    return storage[-storage.ctypes.data % 64 :][:size].view(dtype).reshape(shape)

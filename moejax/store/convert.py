@@ -1,5 +1,6 @@
 """Turns a checkpoint into a split store, with a few experts' worth of memory."""
 
+import contextlib
 import functools
 import math
 import tempfile
@@ -9,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from host_ffi import Host
-from moejax.errors import InputError
 from moejax.models.architecture import Architecture, StackShape
 from moejax.models.layers import swiglu
 from moejax.progress import Progress
@@ -26,9 +26,9 @@ from moejax.resplit.quantize import row_pieces
 from moejax.resplit.statistics import Inputs
 from moejax.store.activations import Observed, Sample, observe_head, observe_layer
 from moejax.store.checkpoint import Checkpoint
-from moejax.store.manifest import MANIFEST, Coverage, Manifest, Origin, read_manifest
+from moejax.store.manifest import Coverage, Origin
 from moejax.store.schedule import Schedule
-from moejax.store.writer import StoreWriter, claim
+from moejax.store.writer import StoreWriter, claim, is_finished
 
 
 def write_store(
@@ -38,27 +38,29 @@ def write_store(
     host: Host,
     progress: Progress,
     sample: Sample | None = None,
-) -> Manifest:
+) -> None:
     """Converts into `folder`, resuming an interrupted run. A store that is already there stays."""
-    architecture = checkpoint.architecture
+    architecture, remote = checkpoint.architecture, checkpoint.remote
+    steps = [*range(architecture.depth), None]  # None is what lies outside layers.
     scratch_bytes = calibration_bytes(architecture, math.prod(sample.shape)) if sample else 0
-    with claim(folder, progress):
-        if (folder / MANIFEST).exists():
-            manifest = read_manifest(folder)
-            if manifest.origin != origin:
-                raise InputError(
-                    f"{folder} already holds a store, from other weights or settings;"
-                    " delete it or choose another folder"
-                )
-            return manifest
+    if remote:
+        reads = [checkpoint.tensors_of(layer) for layer in steps]
+        reads[0] += checkpoint.tensors_of(None, "embedding") if sample else []
+        scratch_bytes += remote.peak_bytes(reads)
+    with claim(folder, progress), contextlib.ExitStack() as fetching:
+        if is_finished(folder, origin):
+            return
         writer = StoreWriter(folder, architecture, origin, scratch_bytes)
-        steps = [*range(architecture.depth), None]  # None is what lies outside layers.
+        fetch = remote and fetching.enter_context(remote.fetching(writer.work_folder, reads))
         task = "Converting" if sample is None else "Converting with calibration"
         for layer in steps[writer.steps_done :]:
             progress(task, writer.steps_done, len(steps))
+            if fetch:
+                fetch(writer.steps_done)
             _Step(checkpoint, writer, Rounder(host, origin.recipe), layer, progress).run(sample)
         progress(task, len(steps), len(steps))
-        return writer.finish(checkpoint.side_files)
+        fetching.close()
+        writer.finish(checkpoint.side_files)
 
 
 def calibration_bytes(architecture: Architecture, tokens: int) -> int:
@@ -153,7 +155,7 @@ class _Step:
                 self._schedule.submit(rows.stop - rows.start, job)
 
     def _round_piece(self, name: str, index: int, rows: slice, spans: list[Inputs] | None) -> None:
-        weights = self._read(name, index, rows)
+        weights = self._checkpoint.read(name, index, rows)
         if self._stacks[name].kind == "float":
             self._write(index, {name: weights})
         elif spans is None:
@@ -191,18 +193,15 @@ class _Step:
             return [slice(0, stack.shape[0])]
         return row_pieces(self._rounder.host, *stack.shape)
 
-    def _read(self, name: str, index: int, rows: slice) -> np.ndarray:
-        return self._checkpoint.read(name, index)[rows]
-
     def _embed(self, sample: Sample) -> None:
         ids = sample.windows().ravel()
         self._writer.check_space()  # A model that writes its own text has put a store in the cache.
         stream = self._activations(_stream_name(0), sample)
         flat, multiplier = stream.reshape(len(ids), -1), self._architecture.embedding_multiplier
         for rows in self._pieces(self._architecture.stacks["embedding"]):
-            table = self._read("embedding", 0, rows).astype(np.float32) * np.float32(multiplier)
+            table = self._checkpoint.read("embedding", 0, rows)
             for token in np.flatnonzero((ids >= rows.start) & (ids < rows.stop)):
-                flat[token] = table[ids[token] - rows.start]
+                flat[token] = table[ids[token] - rows.start].astype(np.float32) * multiplier
         stream.flush()
 
     def _stream(self, sample: Sample, layer: int) -> np.memmap:
@@ -224,7 +223,8 @@ class _Step:
         with tempfile.TemporaryFile(dir=self._writer.work_folder) as file:
             for index in stack.indices(self._layer):
                 for rows in self._pieces(stack):
-                    file.write(np.ascontiguousarray(self._read(name, index, rows), np.float32).data)
+                    values = self._checkpoint.read(name, index, rows)
+                    file.write(np.ascontiguousarray(values, np.float32).data)
             file.flush()
             return np.asarray(np.memmap(file, np.float32, "r", 0, (stack.per_layer, *stack.shape)))
 

@@ -25,6 +25,7 @@ class Origin(pydantic.BaseModel, frozen=True):
     fingerprint: str
     recipe: Recipe
     calibration: str | None = None  # A digest of the calibration tokens, or how they were made.
+    streamed: bool = False  # The fingerprint is then of the hub's files, and not of local ones.
 
 
 class Coverage(pydantic.BaseModel, frozen=True):

@@ -1,10 +1,12 @@
 """Opens a split store."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from host_ffi.memory import mapping_on_demand, memory_limit
 from moejax.errors import InputError
 from moejax.files import read_json
 from moejax.models.backend import Backend, ExpertPool
@@ -12,7 +14,9 @@ from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.resplit.formats import Packed
 from moejax.store.arrays import load_arrays
+from moejax.store.contents import Stored
 from moejax.store.manifest import DENSE, EXPERTS, damaged, read_manifest
+from moejax.store.pool import stacks_to_preload
 
 
 class SplitStore:
@@ -63,17 +67,20 @@ class SplitStore:
         for name, stack in self.architecture.stacks.items():
             if stack.kind != "expert":
                 layout = self.manifest.dense.get(name)
-                entry = stack.shape if layout is None else (layout.tiles, layout.tile_bytes)
-                if name not in arrays or arrays[name].shape != (stack.count, *entry):
+                if name not in arrays or arrays[name].shape != Stored(stack, layout).shape:
                     raise self._mismatch(name)
                 weights[name] = arrays[name] if layout is None else Packed(arrays[name], layout)
         return weights
 
-    def map_experts(self, backend: Backend) -> ExpertPool:
-        stacks = {
-            name: backend.map_experts(self.folder / EXPERTS / f"{name}.bin", layout)
-            for name, layout in self.manifest.experts.items()
-        }
+    def map_experts(self, backend: Backend, held: Mapping[str, float] | None = None) -> ExpertPool:
+        """With GPUs, which also have the dense weights, `held` is their share of each stack."""
+        files = self.manifest.files
+        pool = {name: files[f"{EXPERTS}/{name}.bin"] for name in self.manifest.experts}
+        dense = sum(files.values()) - sum(pool.values()) if held is None else 0
+        preloaded, stacks = stacks_to_preload(pool, held or {}, dense, memory_limit()), {}
+        for name, layout in self.manifest.experts.items():
+            with mapping_on_demand(name not in preloaded):
+                stacks[name] = backend.map_experts(self.folder / EXPERTS / f"{name}.bin", layout)
         return ExpertPool(**stacks)
 
     def _mismatch(self, name: str) -> InputError:

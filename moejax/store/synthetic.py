@@ -1,7 +1,10 @@
 """Models with random weights at any shape, for checks and benchmarks."""
 
+import dataclasses
+import itertools
 import os
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +13,12 @@ import numpy as np
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.backend import Backend, ExpertPool
 from moejax.models.rotary import Rotary
-from moejax.resplit.formats import Layout, Packed
+from moejax.resplit.formats import TILE_ROWS, Layout, Packed
 from moejax.resplit.synthetic import random_matrices
+from moejax.store.contents import Stored
 
 _DISTINCT = 3  # Further experts repeat these; their copies are still different memory.
+_PIECE_ROWS = 64 * TILE_ROWS
 
 
 def plain_architecture(width: int, experts: RoutedExperts, depth: int) -> Architecture:
@@ -29,23 +34,47 @@ def random_dense(architecture: Architecture, layouts: Mapping[str, Layout]) -> d
         if stack.kind == "dense":
             weights[name] = Packed(random_matrices(layouts[name], stack.count, seed), layouts[name])
         elif stack.kind == "float":
-            noise = np.random.default_rng(seed).standard_normal((stack.count, *stack.shape))
-            weights[name] = np.float32(noise / np.sqrt(stack.columns) + (not stack.parts))
+            weights[name] = _floats(Stored(stack, None), seed)
     return weights
+
+
+def random_entries(name: str, stored: Stored) -> Iterator[tuple[int, int, np.ndarray]]:
+    """A whole stack, as pieces with their entry's index and first row."""
+    seed, layout, indices = zlib.crc32(name.encode()), stored.layout, range(stored.stack.count)
+    if layout is None:
+        # A router's bias would send most tokens to the same few experts.
+        values = _floats(stored, seed) * (not name.endswith("bias"))
+        yield from zip(indices, itertools.repeat(0), values)
+    elif stored.is_expert:
+        yield from zip(indices, itertools.repeat(0), _experts_of(name, layout, seed))
+    else:
+        for index, row in itertools.product(indices, range(0, layout.rows, _PIECE_ROWS)):
+            piece = dataclasses.replace(layout, rows=min(_PIECE_ROWS, layout.rows - row))
+            yield index, row, random_matrices(piece, 1, seed + index * layout.rows + row)[0]
 
 
 def write_experts(folder: Path, layouts: Mapping[str, Layout], count: int) -> None:
     for seed, (name, layout) in enumerate(_experts(layouts).items()):
-        matrices = random_matrices(layout, _DISTINCT, seed, 0.3 if "residual" in name else 1)
         with (folder / name).open("wb") as file:
-            for index in range(count):
-                matrices[index % _DISTINCT].tofile(file)
+            for matrix in itertools.islice(_experts_of(name, layout, seed), count):
+                matrix.tofile(file)
             os.fsync(file.fileno())  # Or writing back would disturb a benchmark.
 
 
 def map_experts(folder: Path, layouts: Mapping[str, Layout], backend: Backend) -> ExpertPool:
     stacks = _experts(layouts).items()
     return ExpertPool(**{name: backend.map_experts(folder / name, each) for name, each in stacks})
+
+
+def _floats(stored: Stored, seed: int) -> np.ndarray:
+    noise = np.random.default_rng(seed).standard_normal(stored.shape)
+    return (noise / np.sqrt(stored.stack.columns) + (not stored.stack.parts)).astype(np.float32)
+
+
+def _experts_of(name: str, layout: Layout, seed: int) -> Iterator[np.ndarray]:
+    return itertools.cycle(
+        random_matrices(layout, _DISTINCT, seed, 0.3 if "residual" in name else 1)
+    )
 
 
 def _experts(layouts: Mapping[str, Layout]) -> dict[str, Layout]:

@@ -31,6 +31,7 @@ from moejax.store.manifest import (
     Manifest,
     Origin,
     is_store,
+    read_manifest,
 )
 
 _WORK = "work"
@@ -66,6 +67,18 @@ def claim(folder: Path, progress: Progress) -> Iterator[None]:
         ) from None
     finally:
         lock.release()
+
+
+def is_finished(folder: Path, origin: Origin) -> bool:
+    """Whether the folder has this very store. Another is refused."""
+    if not (folder / MANIFEST).exists():
+        return False
+    if read_manifest(folder).origin != origin:
+        raise InputError(
+            f"{folder} already holds a store, from other weights or settings;"
+            " delete it or choose another folder"
+        )
+    return True
 
 
 class StoreWriter:
@@ -110,11 +123,11 @@ class StoreWriter:
 
     def check_space(self) -> None:
         files = [*self.folder.glob(f"{EXPERTS}/*"), *self.work_folder.rglob("*")]
-        written = sum(path.stat().st_blocks * 512 for path in files)
+        written = sum(map(_bytes_on_disk, files))
         needed = writing_bytes(self.contents) + self._scratch_bytes - written
         require_disk({"converting": (self.folder, needed)})
 
-    def finish(self, side_files: list[Path]) -> Manifest:
+    def finish(self, side_files: list[Path]) -> None:
         arrays = {
             name: np.asarray(np.memmap(self._paths[name], each.dtype, "r", shape=each.shape))
             for name, each in self.contents.items()
@@ -139,7 +152,6 @@ class StoreWriter:
         write_json(self.folder / MANIFEST, manifest)
         shutil.rmtree(self.work_folder)
         (self.folder / JOURNAL).unlink()
-        return manifest
 
     def _resume(self) -> _Journal | None:
         if not (self.folder / JOURNAL).exists():
@@ -181,6 +193,12 @@ class StoreWriter:
             coverage=self.coverage,
         )
         write_json(self.folder / JOURNAL, journal)
+
+
+def _bytes_on_disk(path: Path) -> int:
+    with contextlib.suppress(FileNotFoundError):  # A download may just have renamed it.
+        return path.stat().st_blocks * 512
+    return 0
 
 
 def _sync(path: Path) -> None:

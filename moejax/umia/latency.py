@@ -61,11 +61,21 @@ class Rates(pydantic.BaseModel, frozen=True, extra="forbid"):
     device_bytes_per_s: Positive | None = None
     decode_kernel_bytes_per_s: Positive | None = None
     upload_bytes_per_s: Positive | None = None
+    host_products_per_s: Positive | None = None  # Of a weight and an input, in a long prompt.
+    device_products_per_s: Positive | None = None
+    disk_bytes_per_s: Positive | None = None  # Not measured.
+
+
+class Capacity(pydantic.BaseModel, frozen=True, extra="forbid"):
+    memory_bytes: Positive
+    gpus: Annotated[int, pydantic.Field(ge=0, le=64)] = 0
+    gpu_bytes: Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)] = 0  # JAX's, of each.
 
 
 class HardwareProfile(pydantic.BaseModel, frozen=True, extra="forbid"):
     version: Literal[1] = 1
     latency: LatencyModel
+    capacity: Capacity | None = None
     rates: Rates | None = None
 
 

@@ -10,6 +10,8 @@ from moejax.models.batch import PAGE
 from moejax.resplit.formats import Layout
 from moejax.runtime.engine import CHUNKS, capacity_for
 from moejax.runtime.hybrid.settings import LONG_PROMPT, Hybrid
+from moejax.sizes import size
+from moejax.store.contents import Stored
 
 _DEFAULT_SHARE = 0.95  # Of what is free, which is seldom in one piece.
 
@@ -104,9 +106,8 @@ def plan_memory(
     budget = _DEFAULT_SHARE * available if asked is None else asked
 
     dense = sum(
-        division.most(stack) * layouts[name].nbytes
-        if stack.kind == "dense"
-        else 4 * stack.count * math.prod(stack.shape)
+        (division.most(stack) if stack.kind == "dense" else stack.count)
+        * Stored(stack, layouts.get(name)).entry_bytes
         for name, stack in stacks.items()
         if stack.kind != "expert"
     )
@@ -174,13 +175,3 @@ def _activation_bytes(architecture: Architecture, tokens: int) -> int:
     return 4 * (
         tokens * (floats + 4 * widest + 8 * width) + 3 * CHUNKS[1] * architecture.vocabulary
     )
-
-
-def size(count: float, *, up: bool = False) -> str:
-    """With `up` it is never less than the count, so that a user can ask for just that."""
-    unit, name = next(
-        each
-        for each in [(1e9, "GB"), (1e6, "MB"), (1e3, "kB")]
-        if count >= each[0] or each[0] == 1e3
-    )
-    return f"{(math.ceil if up else round)(count / unit * 100) / 100:g} {name}"

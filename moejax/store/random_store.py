@@ -1,0 +1,53 @@
+"""Stores with random weights at a real model's shape, for benchmarks."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from moejax.errors import InputError
+from moejax.files import digest
+from moejax.models.families import family_of
+from moejax.progress import Progress, quietly
+from moejax.resplit.recipe import load_recipe
+from moejax.store.manifest import Origin
+from moejax.store.shapes import find_config, with_moe_layers
+from moejax.store.split import SplitStore
+from moejax.store.synthetic import random_entries
+from moejax.store.writer import StoreWriter, claim, is_finished
+
+
+def synthesize(
+    model: str | Path,
+    output: str | Path,
+    recipe: str | Path = "default",
+    *,
+    layers: int | None = None,
+    changes: dict[str, Any] | None = None,
+    progress: Progress = quietly,
+) -> SplitStore:
+    """Writes a store of a model's shape, as `plan` finds it, with random weights and no tokenizer.
+
+    `layers` is how many layers with experts to keep, and `changes` replace keys of config.json.
+    """
+    config, folder = find_config(model), Path(output).expanduser().resolve()
+    for key in changes or ():
+        if key not in config and key not in family_of(config).config.model_fields:
+            raise InputError(f"{key} is not a key of this model's config.json")
+    config |= changes or {}
+    if layers is not None:
+        config = with_moe_layers(config, layers)
+    architecture = family_of(config).architecture(config)
+    origin = Origin(source="random", fingerprint=digest(config), recipe=load_recipe(recipe))
+    with claim(folder, progress):
+        if not is_finished(folder, origin):
+            writer, written = StoreWriter(folder, architecture, origin), 0
+            total = sum(stored.nbytes for stored in writer.contents.values())
+            for name, stored in writer.contents.items():
+                for index, first_row, values in random_entries(name, stored):
+                    progress("Writing random weights", written, total)
+                    writer.write(name, index, values, first_row)
+                    written += values.nbytes
+            progress("Writing random weights", total, total)
+            (writer.work_folder / "config.json").write_text(json.dumps(config, indent=2))
+            writer.finish([writer.work_folder / "config.json"])
+    return SplitStore(folder)

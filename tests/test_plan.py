@@ -1,0 +1,134 @@
+"""Plans against the bytes that stores and loaded models really take; random stores; large pools."""
+
+import os
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+import tiny
+
+import moejax
+from host_ffi.memory import memory_limit
+from moejax.store.pool import stacks_to_preload
+
+SMALL = {"hidden_size": 256, "vocab_size": 2100, "intermediate_size": 300, "n_routed_experts": 32}
+SMALL |= {"moe_intermediate_size": 128, "num_attention_heads": 2, "q_lora_rank": 64}
+
+
+@pytest.fixture(scope="module")
+def random_store(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("random")
+    return moejax.synthesize("DeepSeek-R1", folder, layers=2, changes=SMALL).folder
+
+
+def nbytes(tree):
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+
+def test_a_random_store_runs_and_takes_the_bytes_that_were_planned(random_store):
+    model, plan = moejax.load(random_store), moejax.plan(random_store, devices=0).footprint
+    assert (model.architecture.depth, model.architecture.sparse_layers) == (5, (3, 4))
+    logits = model.logits(np.arange(32))
+    assert 0.5 < logits.std() < 2 and len(np.unique(logits[-1])) > 2000
+    files = {path.name: path.stat().st_size for path in random_store.rglob("*") if path.is_file()}
+    pool = sum(size for name, size in files.items() if name.endswith(".bin"))
+    assert plan.host_bytes == files["gate_up_residual.bin"] + files["down_high.bin"]
+    assert plan.disk_bytes == pytest.approx(sum(files.values()), rel=0.01)
+    held = pool + nbytes(model.params) + model.new_cache(1, 8192).pages.nbytes
+    assert plan.memory_bytes == pytest.approx(held, rel=1e-4)
+
+
+def test_a_gpus_plan_is_what_the_hybrid_backend_places(store):
+    model = moejax.load(store, moejax.Hybrid(device="cpu", device_memory="50%"))
+    plan = moejax.plan(store, "desktop", device_memory="50%").footprint
+    weights = plan.device_bytes - plan.cache_bytes - plan.working_bytes
+    assert weights == pytest.approx(nbytes(model.params), rel=0.01)
+    assert plan.host_bytes == plan.refinement_bytes + plan.base_bytes * 10 // 21
+
+
+def test_deepseek_v3_on_the_papers_machine(run):
+    plan = run("plan", "deepseek-v3", "--hardware", "paper", "--recipe", "paper", "--json")
+    matrices = 58 * 256 * 7168 * 2048
+    assert plan["base_bytes"] == matrices * 3 * 1.625 / 8
+    assert plan["refinement_bytes"] == matrices * (2 * 2.625 + 4.125) / 8
+    assert plan["fits"] and plan["gpus"] == 2 and plan["device_bytes"] < 2 * 78e9
+    rates = [each["decode_tokens_per_s"] for each in plan["estimates"].values()]
+    assert list(plan["estimates"]) == ["all", "impact:3", "impact:2", "none"]
+    assert rates == sorted(set(rates))
+
+
+def test_an_estimate_on_the_host_is_bytes_over_bandwidth():
+    plan = moejax.plan("qwen3-235b", "paper", devices=0, gates=["top:2"])
+    attention = 4096 * 128 * (64 + 4 + 4 + 64) * 6.125 / 8 + 128 * 4096 * 4
+    experts = 4096 * 1536 * ((8 * 2 + 6 + 2 * 2) * 2.125 + 2 * 4.125) / 8
+    expected = (attention + experts) / (0.7 * 220e9)
+    assert plan.estimates["top:2"].decode_layer_s == pytest.approx(expected, rel=0.001)
+
+
+def test_plans_say_what_does_not_fit(run, tmp_path):
+    assert moejax.plan("qwen3-235b", "paper-h100").footprint.gpus == 2
+    paged, roomy = (moejax.plan("kimi-k2", name, devices=1) for name in ("desktop", "paper-h100"))
+    assert not paged.fits and "read from disk" in paged.notes[0] and roomy.fits
+    assert paged.estimates["all"].decode_tokens_per_s < 1
+    assert "It cannot run" in run("plan", "kimi-k2", "--hardware=desktop", "--device-memory=8GB")
+    text = run("plan", "qwen3-235b", "--hardware", "paper-4090", "--gate", "skip:4")
+    assert re.search(r"base_share +1\n.*estimated.*skip:4.*are estimates", text, re.DOTALL)
+
+
+def test_mistakes(run, random_store, tmp_path):
+    (old := tmp_path / "old.toml").write_text("[latency]\nsigma=0.1\neta=0.1\nr_star=2")
+    for message, *arguments in [
+        ("one of deepseek-r1, deepseek-v3", "plan", "deepseek"),
+        ("needs [capacity]", "plan", "kimi-k2", "--hardware", old),
+        ("the machine has 2", "plan", "kimi-k2", "--hardware=paper", "--devices=3"),
+        ("up to 8", "plan", "kimi-k2", "--gate=top:9"),
+        ("has 58 layers", "synthesize", "deepseek-v3", "-o", tmp_path / "s", "--layers=59"),
+        ("not a key", "synthesize", "deepseek-v3", "-o", tmp_path / "s", "--set=hiden_size=8"),
+        ("a key and JSON", "synthesize", "deepseek-v3", "-o", tmp_path / "s", "--set=hidden_size"),
+        ("already holds a store", "synthesize", random_store, "-o", random_store, "--layers=1"),
+    ]:
+        assert message in run(*arguments, status=2)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/a/b", {"a/memory.max": "4096", "a/b/memory.max": "max"}),
+        ("0::/a", {"a/memory.max": "8192", "a/memory.high": "4096"}),
+        ("4:memory:/a\n1:cpu:/b", {"memory/a/memory.limit_in_bytes": "4096"}),
+    ],
+)
+def test_the_memory_limit_is_the_tightest_control_groups(tmp_path, membership, files):
+    assert memory_limit(tmp_path) == os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert memory_limit(tmp_path) == 4096
+
+
+def test_what_gpus_hold_needs_no_room_on_the_host():
+    pool = {"gate_up": 10**11, "down_high": 10**11}
+    assert stacks_to_preload(pool, {"gate_up": 1}, 0, 3 * 10**11) == set(pool)
+    assert stacks_to_preload(pool, {"gate_up": 1}, 0, 15 * 10**10) == {"down_high"}
+    with pytest.warns(UserWarning, match="the experts take 150 GB"):
+        assert not stacks_to_preload(pool, {"gate_up": 0.5}, 0, 15 * 10**10)
+
+
+def resident_pool_bytes(folder):
+    pattern = re.escape(str(folder)) + r"/experts/.*\n(?:.*\n)*?Rss: +(\d+)"
+    return 1024 * sum(map(int, re.findall(pattern, Path("/proc/self/smaps").read_text())))
+
+
+def test_a_pool_larger_than_memory_warns_and_is_read_on_demand(store, model, tmp_path, monkeypatch):
+    copy, ids = tiny.copy(store, tmp_path), tiny.tokens(9)
+    with monkeypatch.context() as patch:
+        patch.setattr("moejax.store.split.memory_limit", lambda: 2**29)
+        with pytest.warns(UserWarning, match="read from disk as it is needed"):
+            paged = moejax.load(copy, threads=2)
+    assert resident_pool_bytes(copy) == 0
+    eager = moejax.load(copy)
+    assert resident_pool_bytes(eager.folder) >= sum(p.stat().st_size for p in copy.glob("*/*.bin"))
+    np.testing.assert_array_equal(paged.logits(ids), model.logits(ids))
