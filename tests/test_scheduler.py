@@ -132,6 +132,18 @@ def test_a_full_cache_sets_requests_back_without_changing_them(model, scheduler,
         scheduler.add(ask(tiny.tokens(1020), 5))
 
 
+def test_a_run_of_steps_ends_at_any_of_many_stop_tokens(model, scheduler, ask):
+    reply = alone(model, ask([1], 40))
+    for others in ([], sorted(set(range(50)) - set(reply))):
+        request = ask([1], 40, stops=[*others, reply[20]])
+        expected = reply[: reply.index(reply[20]) + 1]
+        assert tokens_of(*finish(scheduler, request)) == expected
+        steps = model.new_context("top:2").generate(
+            request.prompt, 40, request.sampling, request.stops
+        )
+        assert [token for token, _ in steps] == expected
+
+
 def test_a_failure_stays_with_its_request(model, scheduler, ask):
     scheduler.add(good := ask(tiny.tokens(30), 8))
     early = tokens_of(scheduler.step())

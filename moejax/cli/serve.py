@@ -35,6 +35,9 @@ def serve(
     chunk: Annotated[
         int, typer.Option(min=32, help="The most tokens in a step while a reply is being decoded.")
     ] = Settings.chunk,
+    run_seconds: Annotated[
+        float, typer.Option(min=0, max=10, help="Tokens are sent this often; 0 sends each at once.")
+    ] = Settings.run_seconds,
     cache_tokens: Annotated[
         int | None,
         typer.Option(min=128, help="The cache that all replies share. [16384; 8192 on hybrid]"),
@@ -65,6 +68,7 @@ def serve(
         origins=tuple(origins or ()),
         sequences=sequences,
         chunk=chunk,
+        run_seconds=run_seconds,
         cache_tokens=cache_tokens,
         context=context,
         max_tokens=max_tokens,

@@ -4,37 +4,24 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.backend import Backend
 from moejax.models.batch import PAGE, Batch, Cache, Routing
 from moejax.models.decoder import Decoder
-from moejax.runtime.sampling import sample, sample_rows
+from moejax.runtime.decode_loop import Decoded, decode_loop
+from moejax.runtime.sampling import sample_rows
 from moejax.runtime.scheduler.requests import Request
 from moejax.umia.base import DECODE, PREFILL, Gate
 
 CHUNKS = (32, 128, 512)  # Prompts run in steps of these sizes, so few programs are compiled.
-MAX_RUN = 32  # The most tokens that one call of the decode loop yields.
 NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
-
-
-class Decoded(NamedTuple):
-    """The state of the decode loop. The first `length` tokens are in the cache."""
-
-    cache: Cache
-    logits: Float[Array, " V"]
-    tokens: Int[Array, " MAX_RUN"]
-    refined: Int[Array, "MAX_RUN L"]
-    experts: Int[Array, "MAX_RUN L K"]
-    length: Int[Array, ""]
-    stopped: Bool[Array, ""]
 
 
 class Engine:
@@ -50,7 +37,7 @@ class Engine:
         self.architecture = params.architecture
         self._layers = jax.jit(self.forward, donate_argnames="cache")
         self._head = jax.jit(self.head)
-        self.decode = jax.jit(self._decode, donate_argnames="cache")
+        self.decode_program = jax.jit(self._decode, donate_argnums=1)
 
     @property
     def params(self) -> Decoder:
@@ -74,8 +61,30 @@ class Engine:
         return self._layers(self.params, cache, batch, gate)
 
     def step_sizes(self, sequences: int) -> list[int]:
-        """The tokens that a step of the scheduler may have, in each partition."""
-        return sorted({*(1 << n for n in range((sequences - 1).bit_length() + 1)), *self.chunks})
+        """The tokens that the scheduler may give `run_batch`, for each partition."""
+        return list(self.chunks)
+
+    def decode_sizes(self, sequences: int) -> list[int]:
+        """The sequences that it may give `decode`."""
+        return [1 << n for n in range((sequences - 1).bit_length() + 1)]
+
+    def decode(
+        self,
+        cache: Cache,
+        first: Int[np.ndarray, " S"],
+        gate: Gate,
+        sampling: dict[str, np.ndarray],
+        stops: Int[np.ndarray, "S N"],
+        limit: int,
+    ) -> tuple[Cache, Int[np.ndarray, "steps S"], Int[np.ndarray, "steps S L"], Array]:
+        """`decode_loop`. Returns the tokens drawn, the experts refined, and the last logits."""
+        run = self.decode_program(self.params, cache, first, gate, sampling, stops, np.int32(limit))
+        steps, tokens, refined, experts = map(
+            np.asarray, (run.length, run.tokens, run.refined, run.experts)
+        )
+        self.check(run.cache)
+        self.note(np.concatenate(experts[:steps, :, first >= 0], axis=1))
+        return run.cache, tokens[1 : steps + 1], refined[:steps], run.logits
 
     def run_batch(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Array, Cache, Routing]:
         """As `run_chunk`, for a batch in which no partition has more than its equal share."""
@@ -187,38 +196,8 @@ class Engine:
             logits[start : start + size] = chunk[: len(hidden) - start]
         return logits
 
-    def _decode(
-        self,
-        params: Decoder,
-        cache: Cache,
-        logits: Float[Array, " V"],
-        gate: Gate,
-        sampling: dict[str, Array],
-        stops: Int[Array, " N"],
-        limit: Int[Array, ""],
-    ) -> Decoded:
-        """Samples and runs up to `limit` tokens of one sequence. A stop token is the last."""
-
-        def advance(state: Decoded) -> Decoded:
-            token = sample(state.logits, state.cache.lengths[0], sampling)
-            batch = Batch.continuing(state.cache, token[None])
-            logits, cache, routing = self.step(params, state.cache, batch, gate)
-            refined = routing.refined[:, 0].sum(axis=-1, dtype=jnp.int32)
-            return Decoded(
-                cache,
-                logits[0],
-                state.tokens.at[state.length].set(token),
-                state.refined.at[state.length].set(refined),
-                state.experts.at[state.length].set(routing.experts[:, 0]),
-                state.length + 1,
-                jnp.any(token == stops),
-            )
-
-        tokens = jnp.zeros(MAX_RUN, jnp.int32)
-        refined = jnp.zeros((MAX_RUN, len(self.architecture.sparse_layers)), jnp.int32)
-        experts = jnp.zeros((*refined.shape, self.architecture.experts.per_token), jnp.int32)
-        state = Decoded(cache, logits, tokens, refined, experts, jnp.int32(0), jnp.bool(False))
-        return jax.lax.while_loop(lambda s: (s.length < limit) & ~s.stopped, advance, state)
+    def _decode(self, *arguments: Any) -> Decoded:
+        return decode_loop(self.step, *arguments)
 
 
 def checked_ids(

@@ -10,12 +10,11 @@ from jaxtyping import Int
 
 from moejax.errors import InputError
 from moejax.models.batch import Cache
-from moejax.runtime.engine import MAX_RUN, NOT_FINITE, Engine
+from moejax.runtime.decode_loop import RUN_SECONDS, run_length, stop_table
+from moejax.runtime.engine import NOT_FINITE, Engine
 from moejax.runtime.gate_keys import reads_phase
-from moejax.runtime.sampling import Sampling
+from moejax.runtime.sampling import Sampling, stacked
 from moejax.umia.base import Gate
-
-_RUN_SECONDS = 0.1  # How long the jitted loop may keep text, and Ctrl-C, waiting.
 
 # A token, and how many experts each layer refined for it.
 Step = tuple[int, Int[np.ndarray, " L"]]
@@ -43,28 +42,29 @@ class Context:
         cache = dataclasses.replace(cache, lengths=jax.device_put(np.array([kept], np.int32)))
         for chunk in engine.feed(cache, prompt[kept:], self.gate, start=kept):
             hidden, cache, _ = chunk
-        logits = engine.logits(hidden[-1:])[0]
-
-        settings, stop_ids = sampling.arrays(), np.array([-1, *sorted(stops)], np.int32)
+        settings, stop_ids = stacked([sampling.arrays()]), stop_table([stops])
+        position = np.array([len(ids)], np.int32)
+        drawn, _ = engine.choose(hidden[-1:], position, settings, with_logits=False)
         run, end = 1, len(ids) + max_tokens
         # Such a gate would treat the reply's tokens differently in a later prompt.
         reusable = len(ids) if reads_phase(self.gate, engine.architecture) else end
         while True:
-            if not np.isfinite(logits).all():
+            # A token is yielded once it has run, with what was refined for it.
+            if (first := int(drawn.flat[-1])) < 0:
                 raise InputError(NOT_FINITE)
-            run, started = min(run, end - len(ids)), time.perf_counter()
+            run, started = 1 if first in stops else min(run, end - len(ids)), time.perf_counter()
             cache = engine.with_room(cache, len(ids) + run)
-            cache, *results = engine.decode(
-                engine.params, cache, logits, self.gate, settings, stop_ids, np.int32(run)
+            cache, drawn, refined, _ = engine.decode(
+                cache, np.array([first], np.int32), self.gate, settings, stop_ids, run
             )
-            logits, tokens, refined, experts, count, stopped = map(np.asarray, results)
-            engine.check(cache)
-            engine.note(experts[:count].swapaxes(0, 1))
-            run = int(np.clip(_RUN_SECONDS * count / (time.perf_counter() - started), 1, MAX_RUN))
-            ids += tokens[:count].tolist()
+            run = run_length(RUN_SECONDS, (time.perf_counter() - started) / len(drawn))
+            ids += (tokens := [first, *drawn[:-1, 0].tolist()])
             self._cache, self._ids = cache, ids[:reusable]
-            yield from zip(tokens[:count].tolist(), refined, strict=False)
-            if stopped or len(ids) == end:
+            for token, counts in zip(tokens, refined[:, 0], strict=True):
+                yield token, counts
+                if token in stops:
+                    return
+            if len(ids) == end:
                 return
             if self._cache is not cache:
                 raise InputError("a later reply has taken over this context")

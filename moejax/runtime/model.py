@@ -304,7 +304,7 @@ class Model:
             assert update.token is not None and update.refined is not None
             unfinished[index].push(update.token, update.refined)
             if update.last or unfinished[index].stopped:
-                run.scheduler.cancel(update.request)
+                run.drop(update.request)
                 yield index, unfinished.pop(index).finish()
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +40,11 @@ class Sampling:
             "top_k": np.array(self.top_k, np.int32),
             "seed": np.array(divmod(self.seed, 2**32), np.uint32),
         }
+
+
+def stacked(settings: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """The `arrays` of several, for `sample_rows`."""
+    return {name: np.array([each[name] for each in settings]) for name in settings[0]}
 
 
 def sample(

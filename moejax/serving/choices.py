@@ -27,15 +27,15 @@ class Choice(abc.ABC):
         self.completion = model.completion(self._request, order.body.stop)
         self.finish_reason: str | None = None
         self.prompt_tokens, self.cached_tokens = len(self._request.prompt), 0
-        self.has_begun = self._has_spoken = False
+        self._has_begun = self._has_spoken = False
         self._text, self._echoed = "", 0
         self._entries: list[Entry] = []
 
     def add(self, update: Update) -> None:
         completion = self.completion
-        if not self.has_begun and self._echo is not None:
+        if not self._has_begun and self._echo is not None:
             self._add_prompt(update)
-        self.has_begun, self.cached_tokens = True, update.cached
+        self._has_begun, self.cached_tokens = True, update.cached
         if update.token is not None and update.refined is not None:
             offset = self._echoed + completion.characters
             self._entries.append(Entry(update.token, update.score, offset))

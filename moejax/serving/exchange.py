@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from moejax.runtime.model import Model
+from moejax.runtime.scheduler.requests import Request, Update
 from moejax.serving.choices import Choice
 from moejax.serving.errors import ApiError
 from moejax.serving.metrics import Metrics
@@ -32,7 +33,8 @@ class Exchange:
     ) -> None:
         self._body, self._worker, self._metrics = order.body, worker, metrics
         self._choices = {each: kind(model, order, i) for i, each in enumerate(order.requests)}
-        self._last_heard = dict.fromkeys(order.requests, arrived)
+        self._arrived, self._unfinished = arrived, len(order.requests)
+        self._began: dict[Request, float] = {}
         self._heading = {
             "id": f"{kind.prefix}-{uuid.uuid4().hex}",
             "object": kind.chunk if order.body.stream else kind.whole,
@@ -44,8 +46,8 @@ class Exchange:
         cleanup.callback(self._count_endings)
 
     async def whole(self) -> str:
-        async for _ in self._progress():
-            pass
+        while self._unfinished:
+            self._apply(await self._updates.get())
 
         def write() -> str:
             choices = [choice.take() for choice in self._choices.values()]
@@ -54,43 +56,47 @@ class Exchange:
         return await asyncio.to_thread(write)  # Log-probabilities can be many.
 
     async def events(self) -> AsyncIterator[str]:
-        """An event for every token, even one that adds no text."""
-        options = self._body.stream_options
+        """An event for every token, even one that adds no text. Those at hand are sent together."""
+        options, ready = self._body.stream_options, ""
         try:
-            async for choice in self._progress():
-                chunk = self._heading | {"choices": [choice.take()]}
-                if options.include_usage:
-                    chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-                yield _event(chunk)
+            while self._unfinished:
+                if choice := self._apply(await self._updates.get()):
+                    chunk = self._heading | {"choices": [choice.take()]}
+                    if options.include_usage:
+                        chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+                    ready += _event(chunk)
+                if ready and self._updates.empty():
+                    yield ready
+                    ready = ""
             if options.include_usage:
-                yield _event(self._heading | {"choices": [], "usage": self._usage()})
+                ready += _event(self._heading | {"choices": [], "usage": self._usage()})
         except ApiError as error:
-            yield _event(error.body)
-        yield "data: [DONE]\n\n"
+            ready += _event(error.body)
+        yield ready + "data: [DONE]\n\n"
 
-    async def _progress(self) -> AsyncIterator[Choice]:
-        """Yields a choice whenever it has grown, until all have ended."""
-        metrics, unfinished = self._metrics, len(self._choices)
-        while unfinished:
-            update = await self._updates.get()
-            request, now = update.request, time.perf_counter()
-            if (choice := self._choices[request]).finish_reason:
-                continue  # The step after a stop string had already begun.
-            if update.error:
-                self._has_failed = True
-                raise ApiError(f"the model failed: {update.error}", status=500)
-            latency = metrics.next_token if choice.has_begun else metrics.first_token
-            latency.observe(now - self._last_heard[request])
-            self._last_heard[request] = now
-            if not choice.has_begun:
-                metrics.prompt_tokens.inc(choice.prompt_tokens)
-                metrics.cached_tokens.inc(update.cached)
-            metrics.generated_tokens.inc(update.token is not None)
-            choice.add(update)
-            if choice.finish_reason:
-                unfinished -= 1
-                self._worker.cancel(request)
-            yield choice
+    def _apply(self, update: Update) -> Choice | None:
+        """Returns the choice that has grown."""
+        request, metrics, now = update.request, self._metrics, time.perf_counter()
+        if (choice := self._choices[request]).finish_reason:
+            return None  # Steps went on past a stop string.
+        if update.error:
+            self._has_failed = True
+            raise ApiError(f"the model failed: {update.error}", status=500)
+        if request not in self._began:
+            self._began[request] = now
+            metrics.first_token.observe(now - self._arrived)
+            metrics.prompt_tokens.inc(choice.prompt_tokens)
+            metrics.cached_tokens.inc(update.cached)
+        metrics.generated_tokens.inc(update.token is not None)
+        choice.add(update)
+        if choice.finish_reason:
+            self._unfinished -= 1
+            self._worker.cancel(request)
+            if choice.completion.length > 1:
+                metrics.per_token.observe(
+                    (now - self._began[request]) / (choice.completion.length - 1)
+                )
+        return choice
 
     def _usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""

@@ -17,11 +17,11 @@ class Metrics(Collector):
 
     def __init__(self, worker: Worker) -> None:
         self._worker, self.registry = worker, prometheus.CollectorRegistry()
-        self.first_token, self.next_token = (
+        self.first_token, self.per_token = (
             prometheus.Histogram(f"moejax_{name}", text, buckets=_SECONDS, registry=self.registry)
             for name, text in [
                 ("time_to_first_token_seconds", "From a request's arrival to its first token."),
-                ("time_per_output_token_seconds", "From each token of a reply to the next."),
+                ("time_per_output_token_seconds", "A reply's mean, after its first token."),
             ]
         )
         self.replies = prometheus.Counter(

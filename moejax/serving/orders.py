@@ -100,6 +100,10 @@ class Desk:
             raise ApiError(f"max_tokens is {asked}, above this server's {most}", "max_tokens")
         with blaming("stop"):
             stops = self._model.ending_tokens(body.ignore_eos, body.stop) | {*body.stop_token_ids}
+        if not all(
+            0 <= token < self._model.architecture.vocabulary for token in body.stop_token_ids
+        ):
+            raise ApiError("a stop token is outside the vocabulary", "stop_token_ids")
         seed = secrets.randbits(64) if body.seed is None else body.seed
         filters = body.temperature, max(body.top_k, 0), body.top_p, body.min_p
         requests = []

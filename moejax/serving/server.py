@@ -54,6 +54,7 @@ class Server:
             cache_tokens=settings.cache_tokens,
             context=settings.context,
             chunk=settings.chunk,
+            run_seconds=settings.run_seconds,
         )
         desk = Desk(model, settings, scheduler.context)
         _ = model.stop_tokens  # Reads the tokenizer now, and fails now if it cannot.

@@ -21,6 +21,7 @@ class Settings:
     origins: tuple[str, ...] = ()
     sequences: int = 16
     chunk: int = 128
+    run_seconds: float = 0.05
     cache_tokens: int | None = None
     context: int | None = None
     max_tokens: int = 4096
@@ -29,5 +30,7 @@ class Settings:
     grace: int = 600
 
     def __post_init__(self) -> None:
+        if not self.run_seconds >= 0:
+            raise InputError(f"run_seconds must be 0 or more, not {self.run_seconds}")
         if self.api_key is not None and not self.api_key.strip():
             raise InputError("the API key is empty; give a key, or leave it out")

@@ -18,6 +18,7 @@ from moejax.models.rotary import Rotary
 from moejax.resplit.formats import Packed
 from moejax.resplit.recipe import load_recipe
 from moejax.runtime.cpu import Mapped
+from moejax.runtime.decode_loop import stop_table
 from moejax.runtime.hybrid.backend import HybridBackend
 from moejax.runtime.hybrid.block_table import blocks_for
 from moejax.runtime.hybrid.engine import HybridEngine
@@ -28,7 +29,7 @@ from moejax.runtime.parallel.engine import ParallelEngine
 from moejax.runtime.parallel.loading import parallel_backend, parallel_params
 from moejax.runtime.parallel.placements import Placements
 from moejax.runtime.parallel.program import CACHE
-from moejax.runtime.sampling import Sampling
+from moejax.runtime.sampling import Sampling, stacked
 from moejax.store.manifest import stored_layouts
 
 GRANITE = Architecture(
@@ -90,9 +91,9 @@ class Programs:
         return forward, self.params, self.cache, *self._whole([batch, gate])
 
     def decode(self, gate):
-        logits = np.zeros(self.engine.architecture.vocabulary, np.float32)
-        rest = [logits, gate, Sampling().arrays(), np.zeros(2, np.int32), np.int32(1)]
-        return self.engine.decode, self.params, self.cache, *self._whole(rest)
+        settings, stops = stacked([Sampling().arrays()]), stop_table([()])
+        rest = [np.zeros(1, np.int32), gate, settings, stops, np.int32(1)]
+        return self.engine.decode_program, self.params, self.cache, *self._whole(rest)
 
     def refill(self):
         pool = self.params.layers.mixture.pool

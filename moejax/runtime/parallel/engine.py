@@ -97,8 +97,11 @@ class ParallelEngine(Engine):
         return self._advance(cache, jax.device_get(batch), gate, None)
 
     def step_sizes(self, sequences: int) -> list[int]:
-        """Fewer than on one device, since a job compiles them anew each time."""
         return sorted({sequences, *self.chunks[:2]})
+
+    def decode_sizes(self, sequences: int) -> list[int]:
+        """None: the host plans between any two steps."""
+        return []
 
     def run_batch(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Any, Cache, Routing]:
         return self._advance(cache, batch, gate, len(batch.ids) // self.mesh.size)

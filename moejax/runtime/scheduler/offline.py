@@ -21,7 +21,7 @@ class ListRun:
         sequences = min(engine.sequences, capacity_for(each, 1))
         longest = heapq.nlargest(sequences, (request.length for request in requests))
         together = min(sum(-(-n // PAGE) for n in longest) * PAGE, default_cache_tokens(engine))
-        self.scheduler = Scheduler(
+        self._scheduler = Scheduler(
             engine,
             sequences=sequences,
             cache_tokens=capacity_for(max(longest[0], together), 1024),
@@ -30,11 +30,17 @@ class ListRun:
         )
         self._index = {request: index for index, request in enumerate(requests)}
         for request in requests:
-            self.scheduler.add(request)
+            self._scheduler.add(request)
 
     def __iter__(self) -> Iterator[tuple[int, Update]]:
-        while not self.scheduler.is_idle:
-            for update in self.scheduler.step():
+        while not self._scheduler.is_idle:
+            for update in self._scheduler.step():
                 if update.error:
                     raise update.error
-                yield self._index[update.request], update
+                if update.request in self._index:
+                    yield self._index[update.request], update
+
+    def drop(self, request: Request) -> None:
+        """No more will be heard of it."""
+        self._scheduler.cancel(request)
+        del self._index[request]

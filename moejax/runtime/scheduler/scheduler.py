@@ -1,4 +1,4 @@
-"""Decides which tokens each step runs. It reads no clock, so a job's processes decide alike."""
+"""Decides which tokens each step runs. On a mesh no clock has a say, so processes decide alike."""
 
 import collections
 import itertools
@@ -8,6 +8,7 @@ import numpy as np
 from moejax.errors import InputError
 from moejax.models.batch import PAGE
 from moejax.progress import Progress, quietly
+from moejax.runtime.decode_loop import RUN_SECONDS
 from moejax.runtime.engine import CHUNKS, NOT_FINITE, Engine
 from moejax.runtime.hybrid.engine import HybridEngine
 from moejax.runtime.hybrid.memory import cache_bytes
@@ -34,6 +35,7 @@ class Scheduler:
     """Runs up to `sequences` requests at once, in the order that they were added.
 
     `context` is the most tokens of one request. While any is decoding, a step has at most `chunk`.
+    While all are, steps run for about `run_seconds` before Python does again.
     On a mesh, `sequences` and `cache_tokens` are for each device. One thread may use it.
     """
 
@@ -45,6 +47,7 @@ class Scheduler:
         cache_tokens: int | None = None,
         context: int | None = None,
         chunk: int = CHUNKS[1],
+        run_seconds: float = RUN_SECONDS,
     ) -> None:
         self.sequences = engine.sequences if sequences is None else sequences
         cache_tokens = default_cache_tokens(engine) if cache_tokens is None else cache_tokens
@@ -53,7 +56,7 @@ class Scheduler:
         if chunk < CHUNKS[0] or cache_tokens < PAGE:
             raise InputError(f"a chunk needs at least {CHUNKS[0]} tokens, and the cache {PAGE}")
         self.context = min(context or cache_tokens, cache_tokens, engine.architecture.context)
-        self._engine, self._chunk = engine, chunk
+        self._engine, self._chunk, self._run_seconds = engine, chunk, run_seconds
         self._runner = Runner(engine, self.sequences, cache_tokens, self.context)
         self._pools = [PagePool(pages) for pages in self._runner.partitions]
         self.pages, self.totals = sum(map(len, self._runner.partitions)), self._runner.totals
@@ -89,7 +92,7 @@ class Scheduler:
         self._short_of_pages = False
 
     def step(self) -> list[Update]:
-        """Runs one batch. Requests under different gates take turns."""
+        """Runs one batch, for a step or a few. Requests under different gates take turns."""
         self._make_room()
         updates = self._admit()
         if not self.running:
@@ -99,21 +102,31 @@ class Scheduler:
         group = [each for each in self.running.values() if each.gate_key == leader.gate_key]
         for sequence in group:
             sequence.turn = self._turn
-        counts, size = self._plan(group)
         try:
-            outputs = list(self._runner.run(counts, leader.request.gate, size))
-        except Exception as error:  # Whatever the cause, requests outside the step can go on.
-            return updates + self._fail(list(counts), error)
+            counts, outputs = self._run(group, leader.request.gate)
+        except Exception as error:  # Whatever the cause, requests under other gates can go on.
+            return updates + self._fail(group, error)
+        damaged = list(dict.fromkeys(each.sequence for each in outputs if each.token < 0))
+        for sequence, position, token, refined, score in outputs:
+            if sequence not in damaged and (
+                update := sequence.accept(position, token, refined, score)
+            ):
+                updates.append(update)
         for sequence, count in counts.items():
             start = sequence.lease.length
-            self._pools[sequence.partition].record(
-                sequence.lease, sequence.keys(start, start + count)
-            )
-        damaged = list(dict.fromkeys(each.sequence for each in outputs if each.token < 0))
-        for output in outputs:
-            if output.sequence not in damaged and (update := self._accept(output)):
-                updates.append(update)
+            keys = sequence.keys(start, min(start + count, len(sequence.ids)))
+            self._pools[sequence.partition].record(sequence.lease, keys)
+            if sequence.has_ended:
+                self.cancel(sequence.request)
         return updates + self._fail(damaged, InputError(NOT_FINITE)) if damaged else updates
+
+    def _run(self, group: list[Sequence], gate: Gate) -> tuple[dict[Sequence, int], list[Output]]:
+        """Returns how many tokens of each sequence ran, and what came of them."""
+        if self._runner.decode_sizes and all(each.is_decoding for each in group):
+            outputs = self._runner.decode(group, gate, self._run_seconds)
+            return dict.fromkeys(group, len(outputs) // len(group)), outputs
+        counts, size = self._plan(group)
+        return counts, list(self._runner.run(counts, gate, size))
 
     def _make_room(self) -> None:
         """Gives each sequence a page for its next token, if need be from the latest to join."""
@@ -192,31 +205,15 @@ class Scheduler:
         limit = 2 * max(wanted) - 1
         if any(each.is_decoding for each in self.running.values()):
             limit = min(limit, self._chunk)
-        sizes = self._runner.sizes
-        least = min(max(wanted), max(CHUNKS[0], max(decoding) + 1))
-        size = max(n for n in sizes if n <= limit or n == next(m for m in sizes if m >= least))
+        sizes, least = self._runner.sizes, min(max(wanted), max(CHUNKS[0], max(decoding) + 1))
+        size = next((n for n in sizes if n >= least), sizes[-1])
+        size = max([size, *(n for n in sizes if n <= limit)])
         counts, room = {}, [size] * len(self._pools)
         for sequence in sorted(group, key=lambda each: (not each.is_decoding, each.pending)):
             if count := min(sequence.pending, room[sequence.partition]):
                 counts[sequence] = count
                 room[sequence.partition] -= count
         return counts, size
-
-    def _accept(self, output: Output) -> Update | None:
-        sequence, position, token, refined, score = output
-        request, cached = sequence.request, sequence.cached or 0
-        if position + 1 < len(sequence.ids):
-            assert score is not None
-            sequence.prompt_scores.append(score)
-            return None
-        scores = sequence.prompt_scores if len(sequence.ids) == len(request.prompt) else ()
-        if not request.max_tokens:
-            self.cancel(request)
-            return Update(request, last=True, prompt_scores=scores, cached=cached)
-        sequence.ids.append(token)
-        if last := token in request.stops or len(sequence.ids) == request.length:
-            self.cancel(request)
-        return Update(request, last, token, refined, score, scores, cached)
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> list[Update]:
         """The cache may now be gone, or hold NaN, so the other requests run their tokens again."""

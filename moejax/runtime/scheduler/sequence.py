@@ -6,7 +6,7 @@ from jaxtyping import Int
 from moejax.models.architecture import Architecture
 from moejax.runtime.gate_keys import gate_key, reads_phase
 from moejax.runtime.scheduler.pages import Keys, Lease
-from moejax.runtime.scheduler.requests import Request, Score
+from moejax.runtime.scheduler.requests import Request, Score, Update
 from moejax.umia.base import DECODE, PREFILL
 
 
@@ -22,6 +22,7 @@ class Sequence:
         self.turn = 0  # The last step that was its gate's.
         self.cached: int | None = None  # When it first got pages.
         self.prompt_scores: list[Score] = []
+        self.has_ended = False
 
     @property
     def pending(self) -> int:
@@ -39,6 +40,25 @@ class Sequence:
             return len(self.ids) - 1
         position = start + len(self.prompt_scores)
         return (position if position < len(self.request.prompt) else len(self.ids)) - 1
+
+    def accept(
+        self, position: int, token: int, refined: Int[np.ndarray, " L"], score: Score | None
+    ) -> Update | None:
+        """Takes what followed a position. A run of steps may have gone on past the end."""
+        request, cached = self.request, self.cached or 0
+        if self.has_ended:
+            return None
+        if position + 1 < len(self.ids):
+            assert score is not None
+            self.prompt_scores.append(score)
+            return None
+        scores = self.prompt_scores if len(self.ids) == len(request.prompt) else ()
+        if not request.max_tokens:
+            self.has_ended = True
+            return Update(request, last=True, prompt_scores=scores, cached=cached)
+        self.ids.append(token)
+        self.has_ended = token in request.stops or len(self.ids) == request.length
+        return Update(request, self.has_ended, token, refined, score, scores, cached)
 
     def phases(self, start: int, end: int) -> Int[np.ndarray, " T"]:
         return np.where(np.arange(start, end) < len(self.request.prompt), PREFILL, DECODE)
