@@ -2,11 +2,14 @@ import io
 import json
 import os
 import sys
+from unittest import mock
 
 import hypothesis
 import jax
+import jaxlib
 import pytest
 import tiny
+from jax._src import compiler
 
 import moejax
 from moejax.cli import main
@@ -14,6 +17,12 @@ from moejax.cli import main
 os.environ["MOEJAX_NODES"] = "0"  # One node, so that pools are mapped on any machine.
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the tests' time.
+# XLA's older emitters compile three times as fast. Processes that tests start inherit this.
+OLD_EMITTERS = jaxlib.__version__.startswith("0.10.")
+if OLD_EMITTERS:
+    os.environ["XLA_FLAGS"] = (
+        "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    )
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)
@@ -50,10 +59,19 @@ def model(store):
 
 @pytest.fixture(scope="class")
 def optimized():
-    """For tests of exact results or of large models, which LLVM's optimizations may bear on."""
+    """For tests of exact results or of large models, which must compile as users' programs do."""
+    options = compiler.get_compile_options
+
+    def as_usual(*arguments, env_options_overrides=None, **others):
+        usual = {"xla_cpu_use_fusion_emitters": True} if OLD_EMITTERS else {}
+        return options(
+            *arguments, env_options_overrides=usual | (env_options_overrides or {}), **others
+        )
+
     jax.config.update("jax_disable_most_optimizations", False)
     jax.clear_caches()  # The levels round differently, so their programs must not be compared.
-    yield
+    with mock.patch.object(compiler, "get_compile_options", as_usual):
+        yield
     jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", True)
 

@@ -44,11 +44,11 @@ def quarter(store):
     return hybrid(store, device_memory="25%", devices=2)
 
 
-def assert_agree(model, twin, gate, ids=IDS):
+def assert_agree(model, twin, gate, ids=IDS, bound=2.5e-4):
     """Closer than refining one expert more or less makes them."""
     expected, chosen = twin.engine.run(ids, twin.gate(gate))
     hidden, routing = model.engine.run(ids, model.gate(gate))
-    assert mean_kl(twin.engine.logits(expected), model.engine.logits(hidden)) < 2.5e-4
+    assert mean_kl(twin.engine.logits(expected), model.engine.logits(hidden)) < bound
     assert np.mean(routing.experts == chosen.experts) > 0.97
     assert np.mean(routing.actions == chosen.actions) > 0.97
 
@@ -67,11 +67,14 @@ def test_the_bound_of_agreement_tells_gates_apart(twin):
 
 
 def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
-    tiny_families.save(tmp_path / "source", "glm4_moe", num_hidden_layers=4)
+    shape = {"num_hidden_layers": 6, "mlp_only_layers": [0, 3, 4], "initializer_range": 0.06}
+    tiny_families.save(tmp_path / "source", "qwen3_moe", **shape)
     folder = moejax.convert(tmp_path / "source", tmp_path / "store").folder
     model = hybrid(folder, device_memory="25%", devices=2, long_prompt=32)
     assert model.engine.chunks == (32, 64)
-    assert_agree(model, moejax.load(folder, ReferenceBackend(emulate_rounding=True)), "top:2")
+    twin = moejax.load(folder, ReferenceBackend(emulate_rounding=True))
+    one_more = mean_kl(twin.logits(IDS, "top:2"), twin.logits(IDS, "top:3"))
+    assert_agree(model, twin, "top:2", bound=one_more / 2)
 
 
 def test_shared_experts(tmp_path):
