@@ -46,7 +46,7 @@ def bars(axes: Any, estimates: Mapping[str, Sequence[float]], digits: int = 2) -
     axes.bar_label(drawn, [f"{mean:,.{digits}f}" for mean in means], padding=3, fontsize="small")
     axes.set_ylim(len(estimates) - 0.4, -0.6)
     axes.use_sticky_edges = bool(means.min() >= 0)
-    axes.margins(x=0.18)
+    axes.margins(x=0.25)
     axes.grid(False, axis="y")
 
 
