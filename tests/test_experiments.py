@@ -55,7 +55,7 @@ def experiment(folder, monkeypatch):
         reproduce.main([name, "--quick", *map(str, arguments)])
         record = json.loads((folder / "results" / f"{name}.json").read_text())
         assert record["versions"]["jax"] and record["hardware"]["threads"]
-        assert record["backend"]["backend"] in ("cpu", "replay")
+        assert record["backend"]["backend"] in ("cpu", "replay", "plan")
         assert (folder / "results" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         return record["results"]
 
@@ -142,6 +142,13 @@ def test_memory(scored, calibrated):
     assert found["memory"]["this model"]["store_bytes"] == on_disk
     missed = [each["experts_a_layer"]["base"] for each in found["sweep"]["RESplit"]]
     assert missed == sorted(missed, reverse=True) and missed[0] > 3 and missed[-1] == 0
+
+
+def test_workstation(experiment):
+    [found] = experiment("workstation")["models"].values()
+    quarter, whole = (each["rates"][0]["decode_tokens_per_s"] for each in found["sweep"])
+    assert quarter < whole > found["baseline"]["rates"][0]["decode_tokens_per_s"]
+    assert found["layer_s_by_refined"] == sorted(found["layer_s_by_refined"])
 
 
 def test_accuracy(scored, calibrated, monkeypatch):
@@ -244,7 +251,7 @@ def test_processes(scored):
     ("arguments", "message"),
     [
         ("gates", "gates cannot run: it needs --model"),
-        ("rapidmoe", "nothing can run: accuracy (it needs --mmlu or --gsm8k)"),
+        ("vexpert", "nothing can run: allocator (it needs --traces)"),
         ("drift --set step=3", "no setting 'step'; choose from cluster"),
         ("drift --set steps=0", "steps must be above 0"),
         ("drift --set steps=1.5", "--set steps: Input should be a valid integer"),

@@ -130,6 +130,8 @@ def test_a_full_cache_sets_requests_back_without_changing_them(model, scheduler,
     assert scheduler.preemptions > 0
     with pytest.raises(moejax.InputError, match="more than the context of 1024"):
         scheduler.add(ask(tiny.tokens(1020), 5))
+    with pytest.raises(moejax.InputError, match="more than 128 cache tokens"):
+        Scheduler(model.engine, cache_tokens=128, context=129)
 
 
 def test_a_run_of_steps_ends_at_any_of_many_stop_tokens(model, scheduler, ask):

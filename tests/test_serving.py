@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import gc
 import http.client
 import json
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -371,6 +373,22 @@ def test_lm_eval_scores_alike_through_the_server_and_in_process(url, model, tmp_
     assert found == responses(remote) and any(text for [text] in found["generate_until"])
 
 
+def test_the_manuals_examples(url, model, tmp_path, monkeypatch, capsys):
+    from lm_eval.tasks import TaskManager
+
+    local = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+    monkeypatch.setattr(TaskManager, "__init__", local)
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(moejax, "load", lambda name: model, raising=False)
+    manual = (Path(__file__).parents[1] / "docs" / "serving.md").read_text()
+    source = "".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL))
+    source = source.replace("http://127.0.0.1:8000", url).replace("granite-split", "tiny")
+    task = local_tasks(tmp_path)[0] | {"task": "arc_easy"}
+    exec(source.replace('tasks=["arc_easy"]', "tasks=[dict(task)]"), names := {"task": task})
+    assert names["chunk"].choices[0].mean_refined == 3
+    assert len(re.findall(r" [01]\.\d+\n", capsys.readouterr().out)) == 3
+
+
 def test_the_lm_eval_class_on_its_own(model):
     def requests(*arguments):
         return [Instance("generate_until", {}, each, 0) for each in arguments]
@@ -387,6 +405,7 @@ def test_the_lm_eval_class_on_its_own(model):
 def test_the_hybrid_backend(store, model):
     hybrid = moejax.load(store, moejax.Hybrid(device="cpu", device_memory="25%"))
     body = {"prompt": [[1, 2, 3], [1, 2, 4]], "temperature": 0, "max_tokens": 4, "logprobs": 0}
+    hybrid.engine.chunks = (32,)  # One program less to compile.
     with running(hybrid, sequences=1, cache_tokens=128) as url:
         _, reply = call(url, TEXT, body | {"return_token_ids": True})
     for prompt, choice in zip(body["prompt"], reply["choices"], strict=True):

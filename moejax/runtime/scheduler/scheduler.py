@@ -50,12 +50,15 @@ class Scheduler:
         run_seconds: float = RUN_SECONDS,
     ) -> None:
         self.sequences = engine.sequences if sequences is None else sequences
-        cache_tokens = default_cache_tokens(engine) if cache_tokens is None else cache_tokens
+        context = context and min(context, engine.architecture.context)
+        cache_tokens = cache_tokens or max(default_cache_tokens(engine), context or 0)
+        if context and context > cache_tokens:
+            raise InputError(f"a context of {context} needs more than {cache_tokens} cache tokens")
         if not 1 <= self.sequences <= MAX_SEQUENCES:
             raise InputError(f"sequences must be from 1 to {MAX_SEQUENCES}, not {sequences}")
         if chunk < CHUNKS[0] or cache_tokens < PAGE:
             raise InputError(f"a chunk needs at least {CHUNKS[0]} tokens, and the cache {PAGE}")
-        self.context = min(context or cache_tokens, cache_tokens, engine.architecture.context)
+        self.context = context or min(cache_tokens, engine.architecture.context)
         self._engine, self._chunk, self._run_seconds = engine, chunk, run_seconds
         self._runner = Runner(engine, self.sequences, cache_tokens, self.context)
         self._pools = [PagePool(pages) for pages in self._runner.partitions]
