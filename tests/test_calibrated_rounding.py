@@ -1,3 +1,5 @@
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -8,7 +10,7 @@ import moejax
 from host_ffi import Host, instruction_sets
 from moejax import InputError
 from moejax.resplit import quantize as rounding
-from moejax.resplit.calibrated import Rounder
+from moejax.resplit.calibrated import Rounder, _fit_down
 from moejax.resplit.codebooks import codebooks
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import load_recipe
@@ -41,6 +43,21 @@ def test_feedback_helps_base_and_sum_and_tuning_helps_further(name, isa, monkeyp
     assert (untuned < 0.4 * output_errors(name, None, isa)).all()
     shares = [0.15, 1][-len(tuned) :]
     assert tuned @ shares < 0.99 * untuned @ shares
+
+
+def test_feedback_factors_the_moments():
+    moments, feedback = describe_inputs(MOMENTS + ridge(MOMENTS, 0.5))
+    unit = np.concatenate(np.float64(feedback), axis=1)
+    rest = np.linalg.solve(unit, np.linalg.solve(unit, np.float64(moments)).T)
+    on_diagonal = np.kron(np.eye(len(feedback)), np.ones((16, 16))) > 0
+    np.testing.assert_allclose(unit[on_diagonal], np.eye(len(unit))[on_diagonal], atol=1e-5)
+    assert np.abs(rest[~on_diagonal]).max() < 1e-4 * rest.max()
+
+
+def test_workers_give_lapack_no_batch_because_two_could_deadlock():
+    fit = _fit_down.lower(WEIGHTS, jnp.stack([MOMENTS] * 3), 1.0)
+    programs = describe_inputs.lower(MOMENTS).as_text() + fit.as_text()
+    assert set(re.findall(r'@lapack.*num_batch_dims = "(\d+)"', programs)) == {"0"}
 
 
 def test_a_wide_matrix_is_rounded_in_spans(monkeypatch):

@@ -32,7 +32,7 @@ def only(monkeypatch, pattern):
 def test_doctor_writes_a_profile(run, tmp_path, monkeypatch):
     only(monkeypatch, "host products, 2 |, 1 at once|all of the base|stalled|model, cpu")
     result = run("doctor", *SMALL, "-o", tmp_path / "mine.toml", "--json")
-    assert result["ok"] and len(result["checks"]) == 6 and result["backend"] == "cpu"
+    assert result["ok"] and len(result["checks"]) == 8 and result["backend"] == "cpu"
     profile = load_hardware(tmp_path / "mine.toml")
     assert moejax.plan("kimi-k2", tmp_path / "mine.toml").footprint.gpus == 0
     assert profile.rates.host_products_per_s == result["host_products_per_s"]

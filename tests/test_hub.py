@@ -128,6 +128,9 @@ def test_what_cannot_work_is_refused_before_any_shard(hub, store, tmp_path, monk
         usage = usage._replace(free=moejax.plan(NAME).conversion_disk_bytes + 1000)
         with pytest.raises(InputError, match="not enough disk space"):
             moejax.convert(NAME, tmp_path / "store", stream=True)
+        patch.setattr("moejax.store.pool.memory_limit", lambda: 2**29)
+        with pytest.raises(InputError, match="the original weights take"):
+            moejax.load(NAME)
     config = json.loads(hub.files["config.json"]) | {"intermediate_size": 34}
     hub.files["config.json"], hub.commit = json.dumps(config).encode(), "c" * 40
     with pytest.raises(InputError, match="has shape"):

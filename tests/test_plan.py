@@ -132,3 +132,9 @@ def test_a_pool_larger_than_memory_warns_and_is_read_on_demand(store, model, tmp
     eager = moejax.load(copy)
     assert resident_pool_bytes(eager.folder) >= sum(p.stat().st_size for p in copy.glob("*/*.bin"))
     np.testing.assert_array_equal(paged.logits(ids), model.logits(ids))
+
+
+def test_an_original_larger_than_memory_is_refused(checkpoint, monkeypatch):
+    monkeypatch.setattr("moejax.store.pool.memory_limit", lambda: 2**29)
+    with pytest.raises(moejax.InputError, match=r"original weights take at least 1\.\d+ MB"):
+        moejax.load(checkpoint)

@@ -49,8 +49,8 @@ def calibrate(
     """Saves a calibration in the model's store, and returns a summary. Run it again to resume.
 
     KL is measured against `reference`; by default against the source checkpoint if it is on this
-    machine, and otherwise against the store with every expert refined. Latency limits, relative to
-    those of the hardware's r*, define the gate `umia`.
+    machine and fits in memory, and otherwise against the store with every expert refined. Latency
+    limits, relative to those of the hardware's r*, define the gate `umia`.
     """
     require_store(model.folder)
     if not 0 <= beta_exponent <= 4:

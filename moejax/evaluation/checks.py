@@ -78,7 +78,9 @@ def trials(settings: Hybrid, kernels: Kernels, host: Host, devices: int) -> Iter
         yield Trial(f"device products, {name} bits", _KERNEL, partial(_products, kernels, format))
     for tokens in (1, 37):
         yield Trial(f"the router, {tokens} at once", _KERNEL, partial(_router, kernels, tokens))
-        yield Trial(f"attention, {tokens} at once", _KERNEL, partial(_attention, kernels, tokens))
+        for kind in ("grouped", "windowed", "latent"):
+            measure = partial(_attention, kernels, kind, tokens)
+            yield Trial(f"{kind} attention, {tokens} at once", _KERNEL, measure)
     for name, (changes, norms, tokens) in _EXCHANGES.items():
         changed = dataclasses.replace(settings, **changes)
         yield Trial(f"exchange, {name}", _EXPERTS, partial(_exchange, changed, host, norms, tokens))
@@ -127,18 +129,22 @@ def _router(kernels: Kernels, tokens: int) -> float | None:
     return relative_error(kernels.multiply_floats(stack, np.int32(1), x), x @ stack[1].T)
 
 
-def _attention(kernels: Kernels, tokens: int) -> float | None:
-    pages, queries = _gaussian(2, 2, 4, 2, PAGE, 128), _gaussian(tokens, 2, 3, 128) / 11
-    sequence, position = np.arange(tokens) // 20, 200 + np.arange(tokens)
-    fields = (
-        np.float16(pages),
-        1,
-        np.array([[2, 0], [3, 1]]),
-        np.float16(queries),
-        sequence,
+def _attention(kernels: Kernels, kind: str, tokens: int) -> float | None:
+    """Latent attention has DeepSeek-V3's widths."""
+    kv_heads, planes, width, rotary = (1, 1, 512, 64) if kind == "latent" else (2, 2, 128, 0)
+    pages = _gaussian(2, kv_heads, 4, planes, PAGE, width + rotary)
+    queries = _gaussian(tokens, kv_heads, 3, width + rotary) / width**0.5
+    position = 200 + jnp.arange(tokens)
+    job = Attending(
+        jnp.asarray(pages, jnp.float16),
+        jnp.int32(1),
+        jnp.array([[2, 0], [3, 1]]),
+        jnp.asarray(queries[..., :width], jnp.float16),
+        jnp.arange(tokens) // 20,
         position,
+        earliest=position - 90 if kind == "windowed" else None,
+        rotary_queries=jnp.asarray(queries[..., width:], jnp.float16) if rotary else None,
     )
-    job = Attending(*map(jnp.asarray, fields))
     return relative_error(
         kernels.attend(job), dataclasses.replace(kernels, mode="twin").attend(job)
     )

@@ -56,5 +56,22 @@ def describe_inputs(moments: Float[Array, "N N"]) -> Inputs:
     size, blocks = len(rotated), jnp.arange(len(rotated) // FEEDBACK_BLOCK)
     columns = upper.reshape(size, -1, FEEDBACK_BLOCK)
     on_diagonal = columns.reshape(-1, FEEDBACK_BLOCK, *columns.shape[1:])[blocks, :, blocks]
-    unit = jnp.einsum("ibj,bjk->bik", columns, jnp.linalg.inv(on_diagonal), precision="highest")
+    unit = jnp.einsum("ibj,bjk->bik", columns, _invert_upper(on_diagonal), precision="highest")
     return Inputs(rotated, unit)
+
+
+def _invert_upper(blocks: Float[Array, "B n n"]) -> Float[Array, "B n n"]:
+    """By back substitution, and not by LAPACK.
+
+    On a batch, jaxlib's LAPACK calls block one of XLA's threads until others have done the work. So
+    as many calls at once as there are cores would wait for each other for ever.
+    """
+    size = blocks.shape[1]
+
+    def solve_row(step: Array, inverse: Array) -> Array:
+        row = size - 1 - step
+        known = jnp.sum(blocks[:, row, :, None] * inverse, axis=1)
+        solved = (jnp.eye(size)[row][None] - known) / blocks[:, row, row, None]
+        return inverse.at[:, row].set(solved)
+
+    return jax.lax.fori_loop(0, size, solve_row, jnp.zeros_like(blocks))

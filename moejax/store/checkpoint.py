@@ -18,6 +18,7 @@ from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.store.arrays import aligned
 from moejax.store.hub import SIDE_FILES, shard_paths
+from moejax.store.pool import require_memory_for_original
 from moejax.store.remote import RemoteShards, RemoteTensor
 from moejax.store.shards import DTYPES, Tensor, map_shard
 
@@ -95,21 +96,29 @@ class Checkpoint:
 
     def load(self) -> Decoder:
         """The whole model, unquantized."""
-        weights = {name: self._load_stack(name) for name in self._stacks}
+        dtypes = {name: self._loaded_dtype(name) for name in self._stacks}
+        require_memory_for_original(
+            sum(s.count * math.prod(s.shape) * dtypes[n].itemsize for n, s in self._stacks.items())
+        )
+        weights = {name: self._load_stack(name, dtype) for name, dtype in dtypes.items()}
         pool = ExpertPool(weights.pop("gate_up"), weights.pop("down"))
         return Decoder(self.architecture, weights, pool)
 
-    def _load_stack(self, name: str) -> jax.Array:
+    def _loaded_dtype(self, name: str) -> np.dtype:
         stack = self._stacks[name]
         sources = (s for index in range(stack.count) for s in self._sources(name, index))
         narrow = stack.kind != "float" and all(
             self._tensors[source.tensor].dtype == "BF16" for source in sources
         )
-        values = aligned((stack.count, *stack.shape), ml_dtypes.bfloat16 if narrow else np.float32)
+        return np.dtype(ml_dtypes.bfloat16 if narrow else np.float32)
+
+    def _load_stack(self, name: str, dtype: np.dtype) -> jax.Array:
+        stack = self._stacks[name]
+        values = aligned((stack.count, *stack.shape), dtype)
         for index in range(stack.count):
             values[index] = self.read(name, index)
         # XLA's CPU backend would widen a whole bfloat16 stack to take one slice of it.
-        return jax.device_put(values.view(np.uint16) if narrow else values)
+        return jax.device_put(values.view(np.uint16) if dtype.itemsize == 2 else values)
 
     def _sources(self, name: str, index: int) -> Iterator[_Source]:
         stack, templates = self._stacks[name], self._templates[name]

@@ -13,6 +13,7 @@ from moejax.models.families import family_of
 from moejax.resplit.recipe import Recipe
 from moejax.sizes import require_disk
 from moejax.store.contents import contents, writing_bytes
+from moejax.store.pool import require_memory_for_original
 
 # Everything besides weights that a model needs. A split store keeps a copy of each.
 SIDE_FILES = (
@@ -40,7 +41,7 @@ def is_hub_id(model: str | Path) -> bool:
 
 
 def locate(model: str | Path, conversion: tuple[Recipe, Path] | None = None) -> Path:
-    """Before a download, checks that the disk has room for it, and for a conversion to follow."""
+    """Before a download, checks that there is room for it, and to convert it or else to load it."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -59,6 +60,8 @@ def locate(model: str | Path, conversion: tuple[Recipe, Path] | None = None) -> 
         needs = {"the download": (folder.parents[2], missing)}
         if conversion:
             needs["its store"] = conversion[1], writing_bytes(contents(architecture, conversion[0]))
+        else:
+            require_memory_for_original(2 * architecture.parameters)
         advice = f"; `moejax convert {model} --stream -o DIR` needs room only for the store"
         require_disk(needs, advice + " and a few shards")
     return _download(model, _FILES, quiet=complete)

@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Mapping
 
+from host_ffi.memory import memory_limit
+from moejax.errors import InputError
 from moejax.sizes import size
 
 _USABLE_SHARE, _PROGRAM_BYTES = 0.9, 2**29
@@ -11,6 +13,15 @@ _USABLE_SHARE, _PROGRAM_BYTES = 0.9, 2**29
 def usable_bytes(memory: float) -> float:
     """What is left for weights and caches beside the system and the program."""
     return max(_USABLE_SHARE * memory - _PROGRAM_BYTES, 0)
+
+
+def require_memory_for_original(count: int) -> None:
+    """Unquantized weights are read whole, and cannot be paged."""
+    if count > (usable := usable_bytes(memory_limit())):
+        raise InputError(
+            f"the original weights take at least {size(count)} of memory, and {size(usable)} can be"
+            " used; run a split store, which can also be its own reference"
+        )
 
 
 def bytes_in_use(pool: Mapping[str, int], held: Mapping[str, float]) -> int:

@@ -1,6 +1,6 @@
 """How long planning takes, with validation, when every layer must be planned anew.
 
-python experiments/balance_speed.py
+python experiments/benchmarks/balance_speed.py
 """
 
 import time

@@ -1,6 +1,6 @@
 """Can an earlier layer's routing, in the same step, choose a layer's copies in time to prefetch?
 
-    python experiments/balance_prediction.py TRACE... --devices 32
+    python experiments/benchmarks/balance_prediction.py TRACE... --devices 32
 
 A linear map from one layer's choices to another's is fitted by ridge regression on the tokens of
 steps at least LAG old. It corrects the counts of the latest such step by how the earlier layer

@@ -1,6 +1,6 @@
 """Writes a cost profile for `moejax balance --cluster`, from traces and from JAX's devices.
 
-    python experiments/balance_profile.py --links --traces TRACE... --devices 32 > mine.toml
+    python experiments/benchmarks/balance_profile.py --links --traces TRACE... --devices 32
 
 What is not measured, such as the model's sizes, is copied from the profile `--base`.
 """
