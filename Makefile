@@ -7,7 +7,7 @@ export MODEL PROMPT
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find host_ffi tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-granite test-gpu-compile lint format
+.PHONY: demo test test-granite test-gpu-compile test-exhaustive lint format
 
 demo: $(VENV)/.built
 	@$(BIN)/moejax generate -- "$$MODEL" "$$PROMPT"
@@ -20,6 +20,10 @@ test-granite: $(VENV)/.built $(VENV)/.test
 
 test-gpu-compile: $(VENV)/.built $(VENV)/.test $(VENV)/.cuda
 	PYTHONPATH=$(VENV)/cuda $(BIN)/pytest -n 2 --dist load --confcutdir tests/gpu tests/gpu
+
+test-exhaustive: $(VENV)/.built $(VENV)/.test $(VENV)/.cuda
+	$(BIN)/pytest -n 2 --dist load -m exhaustive
+	PYTHONPATH=$(VENV)/cuda $(BIN)/pytest -n 2 --dist load -m exhaustive --confcutdir tests/gpu tests/gpu
 
 lint: $(VENV)/.built $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -43,7 +47,7 @@ $(VENV)/.built: pyproject.toml CMakeLists.txt $(CXX_SOURCES) | $(VENV)/.made
 	@touch $@
 
 $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/.built
-	$(BIN)/pip install --quiet --group $*
+	$(BIN)/pip install --quiet --no-compile --group $*
 	@touch $@
 
 # XLA's GPU compiler and NVIDIA's assembler, kept apart so that nothing else finds them.

@@ -1,4 +1,4 @@
-"""Reruns the experiments of RapidMoE and vExpert. docs/papers.md describes each.
+"""Reruns the experiments of RapidMoE and vExpert. docs/experiments.md describes each.
 
     python experiments/reproduce.py gates --model granite-split --text test.txt
     python experiments/reproduce.py vexpert --traces prose.npz code.npz
@@ -81,7 +81,7 @@ def reproduce(name: str, settings: dict[str, Any], inputs: Inputs, saved: Saved)
             "inputs": named | ({"traces": [*map(str, options.traces)]} if options.traces else {}),
             "versions": versions(),
             "hardware": hardware(options.threads),
-            "backend": results.pop("backend", None) or inputs.model.engine.describe(),
+            "backend": results.pop("backend", None) or inputs.model.describe(),
             "results": results,
         }
         write(record, content)

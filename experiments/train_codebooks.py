@@ -1,9 +1,10 @@
-"""Fits every format's levels to Gaussian weights, and writes configs/codebooks.json.
+"""Fits formats' levels to Gaussian weights, and writes them to configs/codebooks.json.
 
 Lloyd's method with the real encoder: round, refit the levels by least squares, repeat. The result
 depends strongly on the start, so many starts race and the best go on. Takes a few minutes.
 """
 
+import argparse
 import json
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from host_ffi import Host, round_weights
-from moejax.resplit.codebooks import CODEBOOKS, Codebook
+from moejax.resplit.codebooks import CODEBOOKS, Codebook, codebooks
 from moejax.resplit.formats import windows
 
 WHOLE = {
@@ -153,8 +154,12 @@ def train(name: str, half_bits: tuple[int, ...], base_weight: float) -> Codebook
 
 
 def main() -> None:
-    books = {name: train(name, half_bits, 0.0) for name, half_bits in WHOLE.items()}
-    books |= {name: train(name, half_bits, BASE_WEIGHT) for name, half_bits in SPLIT.items()}
+    parser, known = argparse.ArgumentParser(description=__doc__), WHOLE | SPLIT
+    parser.add_argument("names", nargs="+", choices=known, help="the others stay as they are")
+    books = codebooks() | {
+        name: train(name, known[name], BASE_WEIGHT * (name in SPLIT))
+        for name in parser.parse_args().names
+    }
     # Eight bits are plain bytes, scaled to the group's peak.
     high, low = tuple(range(-128, 128, 16)), tuple(range(16))
     books["8"] = Codebook((8, 8), ((high, high), (low, low)), 1e9, 127.0, 0.005)

@@ -37,7 +37,7 @@ def agree(mesh, store, output):
     replies = model.generate(PROMPTS, gate="top:2", max_tokens=8, ignore_stop=True)
     logits = model.logits(PROMPTS[2], gate="top:2")
     counts, loads = map(np.stack, zip(*history, strict=True))
-    nodes = model.engine.describe()["nodes"]
+    nodes = model.describe()["nodes"]
     np.savez(
         f"{output}/{jax.process_index()}.npz",
         replies=replies,

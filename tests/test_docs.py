@@ -1,61 +1,156 @@
-"""Runs the Python examples of the manual, on a tiny model."""
+"""Runs the manual's examples on a tiny model. Those of the server are in test_serving.py."""
 
+import inspect
 import re
+import shlex
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+import reproduce
 import tiny
+import typer
 
 import moejax
+from moejax.cli import app
+from moejax.models.families import FAMILIES
+from moejax.resplit.codebooks import codebooks
 
-DOCS = Path(__file__).parents[1] / "docs"
+ROOT = Path(__file__).parents[1]
+PAGES = {path.name: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-@pytest.mark.parametrize("page", ["python.md", "gates.md"])
-def test_examples(page, store, checkpoint, tmp_path, monkeypatch, capsys):
+def blocks(page, language):
+    return "".join(re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text(), re.DOTALL))
+
+
+def commands(page):
+    lines = blocks(page, "sh").replace("\\\n", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines]
+
+
+@pytest.fixture
+def workspace(store, tmp_path, monkeypatch):
     (tmp_path / "granite-split").symlink_to(store)
-    (tmp_path / "calibration.txt").write_text(tiny.text(250))
-    (tmp_path / "test.txt").write_text(tiny.text(250, seed=1))
+    for seed, name in enumerate(["calibration", "test", "sample", "other", "prose", "code"]):
+        (tmp_path / f"{name}.txt").write_text(tiny.text(250 if seed < 2 else 110, seed))
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    source = "\n".join(examples).replace(
-        "ibm-granite/granite-3.1-1b-a400m-instruct", str(checkpoint)
-    )
-    names = {"moejax": moejax}
-    exec(compile(source, page, "exec"), names)
-    output = capsys.readouterr().out
-    if page == "gates.md":
-        refined = [float(mean) for mean in re.findall(r"mean_refined=([\d.]+)", output)]
-        assert refined == pytest.approx([3] * 4, abs=0.3)
-    else:
-        assert names["refined"].shape == (32, 3, 2, 4)
+    return tmp_path
 
 
-def run_example(page, store, tmp_path, monkeypatch):
-    (tmp_path / "granite-split").symlink_to(store)
-    monkeypatch.chdir(tmp_path)
-    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
-    exec(compile(source, page, "exec"), names := {"moejax": moejax, "jax": jax})
-    return names
+@pytest.fixture
+def python(workspace, checkpoint):
+    def python(page):
+        source = blocks(page, "python").replace(GRANITE, str(checkpoint))
+        exec(compile(source, page, "exec"), names := {"moejax": moejax, "jax": jax})
+        return names
+
+    return python
 
 
-def test_cluster_example(store, model, tmp_path, monkeypatch):
-    replies = run_example("clusters.md", store, tmp_path, monkeypatch)["replies"]
+@pytest.fixture
+def shell(workspace, checkpoint, run):
+    def shell(page):
+        ours = [words[1:] for words in commands(page) if words[0] == "moejax"]
+        local = [[checkpoint if word == GRANITE else word for word in words] for words in ours]
+        return [run(*words, stdin=b"Hello\n") for words in local]
+
+    return shell
+
+
+def test_every_page_with_python_has_a_test():
+    tests = Path(__file__).read_text()
+    untested = {page for page in PAGES if blocks(page, "python") and f'("{page}")' not in tests}
+    assert untested == {"serving.md"}
+
+
+def test_the_readme(python, shell, capsys):
+    python("README.md")
+    assert capsys.readouterr().out.strip() and all(shell("README.md"))
+
+
+def test_the_python_api(python):
+    assert python("python.md")["refined"].shape == (32, 3, 2, 4)
+
+
+def test_gates(python, capsys):
+    python("gates.md")
+    refined = re.findall(r"mean_refined=([\d.]+)", capsys.readouterr().out)
+    assert [*map(float, refined)] == pytest.approx([3] * 4, abs=0.3)
+
+
+def test_getting_the_best_store(shell, workspace):
+    (workspace / "granite-split").unlink()
+    *_, table, reply = shell("commands.md")
+    assert "impact:2" in table and reply.strip()
+
+
+def test_clusters(python, model):
+    replies = python("clusters.md")["replies"]
     assert replies[1] == model.generate("Name three rivers.", max_tokens=16)
 
 
-def test_gpu_example(store, tmp_path, monkeypatch):
-    names = run_example("gpu.md", store, tmp_path, monkeypatch)
-    assert names["logits"].shape == (1, tiny.VOCABULARY) and np.isfinite(names["logits"]).all()
+def test_gpus(python):
+    logits = python("gpu.md")["logits"]
+    assert logits.shape == (1, tiny.VOCABULARY) and np.isfinite(logits).all()
 
 
-def test_placement_policy_example(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def test_balance(python, shell, capsys):
+    assert "waterfill" in shell("balance.md")[-1] and Path("balance.png").exists()
     for name, hot in [("prose.npz", 0), ("code.npz", 9)]:
         np.savez(name, topk_ids=np.array([*range(16), *[hot] * 16]).reshape(-1, 1, 1))
-    (source,) = re.findall(r"```python\n(.*?)```", (DOCS / "balance.md").read_text(), re.DOTALL)
-    exec(compile(source, "balance.md", "exec"), {"moejax": moejax})
+    python("balance.md")
     vanilla, own = map(float, capsys.readouterr().out.split())
     assert vanilla < 0.3 and own > 0.9
+
+
+def test_adding_a_family(python):
+    python("models.md")
+    config = tiny.CONFIG | {"num_experts": 7, "rms_norm_eps": 1e-5}
+    assert FAMILIES.pop("my_moe").architecture(config) == FAMILIES["olmoe"].architecture(config)
+
+
+def test_adding_a_format(python, model, original):
+    python("formats.md")
+    del codebooks()["2.5+2"]
+    ids = tiny.tokens(32)
+    mine, default = (
+        np.square(each.logits(ids, "none") - original.logits(ids)).mean()
+        for each in (moejax.load("granite-mine", threads=2), model)
+    )
+    assert mine < default
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_commands_parse(page, workspace):
+    """Also those that need a GPU, a cluster, the hub or a large model."""
+    program = typer.main.get_command(app)
+    for words in commands(page):
+        if words[0] == "moejax":
+            program.commands[words[1]].make_context(words[1], words[2:])
+        for place, word in enumerate(words):
+            assert not word.startswith("experiments/") or (ROOT / word).exists()
+            if word == "experiments/reproduce.py":
+                reproduce.parse(words[place + 1 :])
+
+
+@pytest.mark.parametrize("page", sorted(PAGES))
+def test_links_lead_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", PAGES[page].read_text()):
+        assert (target := PAGES[page].parent / (name or page)).exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_has_every_name_and_parameter():
+    text = PAGES["reference.md"].read_text()
+    for name in moejax.__all__:
+        assert f"`{name}" in text
+        if inspect.isfunction(function := getattr(moejax, name)):
+            [documented] = re.findall(rf"`{name}\((.*?)\)`", text)
+            parameters = inspect.signature(function).parameters.values()
+            named = [p.name for p in parameters if p.kind != p.VAR_KEYWORD and p.name != "progress"]
+            assert re.findall(r"(?:^|, )(\w+)", documented) == named

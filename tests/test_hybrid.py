@@ -230,4 +230,4 @@ def test_bad_settings(store, settings, message):
 
 def test_running_without_a_gpu_is_not_silent(store):
     with pytest.warns(UserWarning, match="JAX has no GPU"):
-        assert moejax.load(store, "hybrid").engine.describe()["kernels"] == "twin"
+        assert moejax.load(store, "hybrid").describe()["kernels"] == "twin"

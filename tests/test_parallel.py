@@ -89,7 +89,7 @@ def test_many_prompts_of_unequal_length_compile_nothing_new(store, model, compil
     assert_loads_as_replayed(divided, "waterfill")
     counts = np.stack([each for each, _ in divided.engine.placements.history])
     unbalanced = moejax.replay(counts, "vanilla", devices=2).balance
-    assert divided.engine.describe()["balance"] > unbalanced + 0.02
+    assert divided.describe()["balance"] > unbalanced + 0.02
 
 
 def test_a_users_loop(store, model):

@@ -50,7 +50,7 @@ def main() -> None:
         for _ in range(options.rounds)
     ]
     for name, model in models.items() if jax.process_index() == 0 else ():
-        ratios, load = [each[name] / each["no slots"] for each in rounds], model.engine.describe()
+        ratios, load = [each[name] / each["no slots"] for each in rounds], model.describe()
         print(
             f"{name:10} {statistics.median(each[name] for each in rounds) * 1e3:6.1f} ms a step,"
             f" {statistics.median(ratios):.2f} times ({min(ratios):.2f} to {max(ratios):.2f});"

@@ -141,7 +141,7 @@ def measure(run: Run) -> Results:
     if not tasks:
         raise MissingInputError("it needs --mmlu or --gsm8k")
     only_original = settings.systems == ["original"]
-    return {"tasks": tasks, "backend": only_original and run.inputs.original.engine.describe()}
+    return {"tasks": tasks, "backend": only_original and run.inputs.original.describe()}
 
 
 def draw(figure: Any, results: Results) -> None:

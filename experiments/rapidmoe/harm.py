@@ -37,7 +37,7 @@ def measure(run: Run) -> Results:
 
     groups = np.array_split(np.arange(layers), min(settings.layer_groups, layers))
     kept, pair = counts(run, settings.kept_shares), max(1, ranks // 4)
-    _, routing = model.engine.run(score.windows[0], model.gate("all"))
+    routing = model.routing(score.windows[0], "all")
     return {
         "weights": routing.weights.mean(axis=(0, 1)),
         "by_rank": {n: [harm(a, rank=r) for r in range(ranks)] for n, a in ACTIONS.items()},

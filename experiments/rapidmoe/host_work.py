@@ -78,7 +78,7 @@ class HostWork:
 
 def _route(model: Model, gate: Gate, ids: Int[np.ndarray, " T"]) -> Results:
     """Of a window's second half, as decode steps."""
-    _, routing = model.engine.run(ids, gate, half := len(ids) // 2)
+    routing = model.routing(ids, gate, decode_from=(half := len(ids) // 2))
     return {"experts": routing.experts[:, half:], "refined": routing.refined[:, half:]}
 
 

@@ -12,7 +12,7 @@ from rapidmoe.measures import budget
 
 def refinement(model: Model, gate: Gate, ids: np.ndarray, tokens: int) -> Results:
     """Experts refined in each layer: on average for the prompt, and for each step of the reply."""
-    _, routing = model.engine.run(ids, gate)
+    routing = model.routing(ids, gate)
     reply = model.stream(ids, gate=gate, max_tokens=tokens, ignore_stop=True).finish()
     return {"prefill": routing.refined.sum(axis=-1).mean(axis=1), "decode": reply.refined}
 

@@ -70,7 +70,7 @@ def evaluate(
                 first.setdefault(phase, quality)
             rows.append({"gate": name, **phases["prefill"], "decode": phases["decode"]})
     if as_json:
-        report(rows[0] | loaded.engine.describe() | {"gates": rows}, as_json)
+        report(rows[0] | loaded.describe() | {"gates": rows}, as_json)
     else:
         _print_quality(rows)
 
@@ -130,7 +130,7 @@ def bench(
             repeats=repeats,
             progress=progress,
         )
-    result = vars(rates) | {"gate": gate or loaded.default_gate} | loaded.engine.describe()
+    result = vars(rates) | {"gate": gate or loaded.default_gate} | loaded.describe()
     if host := getattr(loaded.engine.backend, "host", None):
         result |= vars(host)
     stages = {}

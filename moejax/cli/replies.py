@@ -57,7 +57,7 @@ def answer_all(
             if reports and not (output or as_json):
                 print(line, flush=True)
     if reports and as_json:
-        report({"replies": sorted(rows, key=lambda r: r["index"])} | model.engine.describe(), True)
+        report({"replies": sorted(rows, key=lambda r: r["index"])} | model.describe(), True)
 
 
 def from_processes(load: Loader, stdin: bytes, gathers: bool, output: Path | None) -> int:

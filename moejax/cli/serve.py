@@ -79,7 +79,7 @@ def serve(
     try:
         from moejax.serving.server import Server, bind
     except ModuleNotFoundError as error:
-        raise InputError(f"serving needs {error.name}: pip install 'moejax[serve]'") from None
+        raise InputError(f"serving needs {error.name}: install moejax's extra [serve]") from None
 
     with bind(settings) as listener:
         if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):

@@ -89,7 +89,7 @@ def generate(
         if not is_first_process():
             completion.finish()
         elif as_json:
-            report(replies.fields(completion.finish()) | loaded.engine.describe(), as_json)
+            report(replies.fields(completion.finish()) | loaded.describe(), as_json)
         elif loaded.has_tokenizer:
             _show(completion)
         else:

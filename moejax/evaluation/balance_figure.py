@@ -22,7 +22,7 @@ def new_figure(path: Path, width: float = 8) -> "Figure":
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise InputError("drawing needs matplotlib: pip install 'moejax[plot]'") from None
+        raise InputError("drawing needs matplotlib: install moejax's extra [plot]") from None
     return Figure(figsize=(width, 3.8), layout="constrained")
 
 

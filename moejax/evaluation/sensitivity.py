@@ -78,7 +78,7 @@ class Sensitivity:
         """Each expert's ‖refined − base‖ / ‖a‖, and its mean (g ‖a‖ / ‖h‖)² for each token."""
         model, backend = self._model, self._model.engine.backend
         shape = len(model.architecture.sparse_layers), model.architecture.experts.count
-        if model.engine.describe().get("devices", 1) > 1 or "slots" in model.engine.describe():
+        if model.describe().get("devices", 1) > 1 or "slots" in model.describe():
             raise InputError("measuring each expert needs the model on one device")
 
         @jax.jit

@@ -5,6 +5,7 @@ from typing import Literal, Self
 
 import pydantic
 
+from moejax.errors import InputError
 from moejax.files import read_settings
 from moejax.resplit.codebooks import Codebook, codebooks
 from moejax.resplit.formats import Layout
@@ -30,8 +31,6 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
             raise ValueError(
                 "give both residual and down_high, or neither; high may replace residual"
             )
-        for stack in ("gate_up", "down", "qkv", "head"):
-            self.codebooks(stack)
         return self
 
     def codebooks(self, stack: str) -> dict[tuple[str, ...], Codebook]:
@@ -63,10 +62,14 @@ def _codebook(*bits: float) -> Codebook:
     name = "+".join(f"{part:g}" for part in bits)
     if name not in codebooks():
         alike = [other for other in codebooks() if other.count("+") == name.count("+")]
-        raise ValueError(f"there is no format of {name} bits; choose from {', '.join(alike)}")
+        raise InputError(f"there is no format of {name} bits; choose from {', '.join(alike)}")
     return codebooks()[name]
 
 
 def load_recipe(name: str | Path) -> Recipe:
     """A shipped recipe by its name, or a user's by the path of its TOML file."""
-    return read_settings(Recipe, "recipes", name)
+    recipe = read_settings(Recipe, "recipes", name)
+    # Not in the class: a store has its own tables, and opens without its recipe's codebooks.
+    for stack in ("gate_up", "down", "qkv", "head"):
+        recipe.codebooks(stack)
+    return recipe

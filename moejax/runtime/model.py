@@ -148,6 +148,17 @@ class Model:
         )
         return self.engine.logits(hidden)
 
+    def routing(
+        self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
+    ) -> Routing:
+        """What the router and the gate choose for each token, as NumPy arrays."""
+        ids = checked_ids(self.architecture, token_ids)
+        return self.engine.run(ids, self.gate(gate), decode_from)[1]
+
+    def describe(self) -> dict[str, Any]:
+        """The backend and, with a device or a mesh, what it holds and the balance so far."""
+        return self.engine.describe()
+
     def tokenize(self, text: str, *, chat: bool = False) -> list[int]:
         """With `chat`, the text is a user's message in the model's template, if it has one.
 
