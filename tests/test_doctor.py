@@ -71,7 +71,7 @@ def test_the_measurements_of_a_gpu_run_on_a_cpu():
         figures = (
             hardware.device_bandwidths(experts, engine) | hardware.measure_layer(experts, engine)[1]
         )
-    assert len(figures) == 6 and all(0 < each < math.inf for each in jax.tree.leaves(figures))
+    assert len(figures) == 7 and all(0 < each < math.inf for each in jax.tree.leaves(figures))
 
 
 @given(st.floats(0, 0.9), st.floats(0, 0.9), st.sampled_from([1.5, 2, 3.25, 6]))

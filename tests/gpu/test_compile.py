@@ -115,11 +115,21 @@ def check_program(programs, compiled, capability):
     return [name.partition("_")[0] for name in after_router if not name.startswith("quantize")]
 
 
-@every_gpu
-@pytest.mark.parametrize("phase", ["prefill", "decode"])
-@pytest.mark.parametrize("architecture", [GRANITE, DEEPSEEK], ids=["granite", "deepseek"])
+# Between them these have each shape, phase, GPU, kind of gate and kind of budget.
+_IN_CI = {"granite-decode-80", "granite-prefill-89", "deepseek-decode-89", "deepseek-prefill-90"}
+_PROGRAMS = [
+    pytest.param(
+        architecture, phase, gpu, id=name, marks=[pytest.mark.exhaustive] * (name not in _IN_CI)
+    )
+    for shape, architecture in {"granite": GRANITE, "deepseek": DEEPSEEK}.items()
+    for phase in ("prefill", "decode")
+    for gpu in GPUS
+    for name in [f"{shape}-{phase}-{gpu}"]
+]
+
+
+@pytest.mark.parametrize(("architecture", "phase", "capability"), _PROGRAMS)
 def test_whole_programs(architecture, phase, capability):
-    # Each kind of gate and of budget meets each shape and phase, on one GPU or another.
     with_norms, share = {80: (False, "100%"), 89: (True, "25%"), 90: (True, "100%")}[capability]
     gains = np.ones((len(architecture.sparse_layers), architecture.experts.count), np.float32)
     gate = moejax.Impact(gains=gains) if with_norms else moejax.Top(2)
