@@ -108,7 +108,7 @@ def test_modulators(scored):
 
 def test_maps(scored):
     for each in scored("maps")["gates"].values():
-        assert np.shape(each["first_reply"]) == (4, 3) and 1 < each["prefill"][0] < 3.5
+        assert np.shape(each["longest_reply"]) == (4, 3) and 1 < each["prefill"][0] < 3.5
 
 
 def test_calibration(scored):

@@ -67,6 +67,20 @@ def test_a_hung_process_ends_the_job_and_is_named(tmp_path, how, message):
     assert len(pids) == 2 and not any(map(is_running, pids))
 
 
+def test_no_pulse_is_under_way_when_python_shuts_down():
+    script = """
+import atexit, threading, time, types
+from moejax.distributed.watchdog import Watchdog
+calling = threading.Event()
+def pulse(*_, **__):
+    calling.set(); time.sleep(0.3); calling.clear()
+atexit.register(lambda: print(calling.is_set()))
+Watchdog().start(types.SimpleNamespace(key_value_set=pulse), 0, 2, 60)
+calling.wait()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
 def test_processes_with_different_settings_refuse_to_start(store):
     job = launch("-n 2", "differ", store)
     assert job.stdout.count("differ in their tokens") == 2
@@ -76,7 +90,6 @@ def test_processes_with_different_settings_refuse_to_start(store):
 
 
 def test_a_killed_process_is_named_and_finished_replies_are_kept(store, tmp_path):
-
     output = tmp_path / "replies.jsonl"
     (tmp_path / "prompts.txt").write_text("Why?\n" * 2000)
     options = ["--prompts", tmp_path / "prompts.txt", "-o", output, "--max-tokens", "9", "--json"]

@@ -48,7 +48,8 @@ def draw(figure: Any, results: Results) -> None:
     for name, row in rows.items():
         left.plot(row["beta"], ".-", label=name)
     log_axis(left, "y")
-    label(left, "", "layer", "β (larger refines fewer)")
+    lowest = min(min(row["beta"]) for row in rows.values())
+    label(left, "", "layer", "β (larger refines fewer)", ylim=(lowest / 4, None))  # For the legend.
     divergences = {
         f"{kind}: {name} ({row[kind]['mean_refined']:.2f})": row[kind]["kl"]
         for kind in ("umia", "impact")

@@ -13,7 +13,7 @@ from rapidmoe.measures import budget
 def refinement(model: Model, gate: Gate, ids: np.ndarray, tokens: int) -> Results:
     """Experts refined in each layer: on average for the prompt, and for each step of the reply."""
     routing = model.routing(ids, gate)
-    reply = model.stream(ids, gate=gate, max_tokens=tokens, ignore_stop=True).finish()
+    reply = model.stream(ids, gate=gate, max_tokens=tokens).finish()
     return {"prefill": routing.refined.sum(axis=-1).mean(axis=1), "decode": reply.refined}
 
 
@@ -25,17 +25,17 @@ def measure(run: Run) -> Results:
             run.saved.once(refinement, model, model.gate(name), ids, settings.tokens)
             for ids in prompts
         ]
-        steps = min(len(each["decode"]) for each in found)
         prefill = np.array([each["prefill"] for each in found])
-        decode = np.array([each["decode"][:steps] for each in found])
+        replies = [np.array(each["decode"]) for each in found]
+        decode = np.array([reply.mean(axis=0) for reply in replies])
         gates[name] = {
             "prefill": estimate(prefill.mean(axis=1)),
-            "decode": estimate(decode.mean(axis=(1, 2))),
-            "prefill_minus_decode": estimate(prefill.mean(axis=1) - decode.mean(axis=(1, 2))),
+            "decode": estimate(decode.mean(axis=1)),
+            "prefill_minus_decode": estimate(prefill.mean(axis=1) - decode.mean(axis=1)),
             "prefill_by_layer": prefill.mean(axis=0),
-            "decode_by_layer": decode.mean(axis=(0, 1)),
-            "deviation_between_steps": decode.mean(axis=2).std(axis=1).mean(),
-            "first_reply": decode[0],
+            "decode_by_layer": decode.mean(axis=0),
+            "deviation_between_steps": np.mean([reply.mean(axis=1).std() for reply in replies]),
+            "longest_reply": max(replies, key=len),
         }
     return {"gates": gates, "per_token": model.architecture.experts.per_token}
 
@@ -48,7 +48,7 @@ def draw(figure: Any, results: Results) -> None:
             left.plot(each[f"{phase}_by_layer"], ".-", label=f"{phase} ({each[phase][0]:.2f})")
         label(left, name, "layer", "experts refined", ylim=(0, most * 1.03))
         image = right.imshow(
-            np.transpose(each["first_reply"]), aspect="auto", origin="lower", vmin=0, vmax=most
+            np.transpose(each["longest_reply"]), aspect="auto", origin="lower", vmin=0, vmax=most
         )
         right.grid(False)
         label(right, f"{name}, in one reply", "step", "layer")

@@ -1,5 +1,6 @@
 """Ends a job that waits too long for one of its processes, and says which."""
 
+import atexit
 import contextlib
 import os
 import sys
@@ -28,13 +29,17 @@ class Watchdog:
     def __init__(self) -> None:
         self.is_running = False
         self._arrivals, self._deadline = 0, float("inf")
+        self._exiting = threading.Event()
 
     def start(self, client: Any, process: int, processes: int, timeout: float) -> None:
         self._client, self._process, self._processes = client, process, processes
         self._timeout, self.is_running = timeout, True
         # Apart, because a pulse hangs if the coordinator does.
-        for work in (self._beat, self._watch):
-            threading.Thread(target=work, daemon=True).start()
+        threading.Thread(target=self._watch, daemon=True).start()
+        (beating := threading.Thread(target=self._beat, daemon=True)).start()
+        # A thread that returns from JAX's C++ while Python shuts down aborts the process.
+        atexit.register(beating.join, 8 * _BEAT)
+        atexit.register(self._exiting.set)
 
     @contextlib.contextmanager
     def waiting(self) -> Iterator[None]:
@@ -56,10 +61,10 @@ class Watchdog:
 
     def _beat(self) -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # The job has ended.
-            while True:
+            while not self._exiting.is_set():
                 pulse = f"{self._arrivals} {time.monotonic()}"
                 self._client.key_value_set(f"{_PREFIX}{self._process}", pulse, allow_overwrite=True)
-                time.sleep(_BEAT)
+                self._exiting.wait(_BEAT)
 
     def _watch(self) -> None:
         while time.monotonic() < self._deadline:
