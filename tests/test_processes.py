@@ -33,12 +33,14 @@ def is_running(pid):
     return status.exists() and status.read_text().rpartition(")")[2].split()[0] != "Z"
 
 
-@pytest.mark.parametrize(("processes", "nodes"), [(2, 1), (4, 2)])
+@pytest.mark.parametrize(
+    ("processes", "nodes"), [pytest.param(2, 1, marks=pytest.mark.exhaustive), (4, 2)]
+)
 def test_processes_agree_with_one_while_the_slots_change(
     store, checkpoint, model, tmp_path, monkeypatch, processes, nodes
 ):
     monkeypatch.setenv("MOEJAX_CACHE", str(tmp_path / "cache"))
-    source = checkpoint if processes == 2 else store
+    source = store if processes == 2 else checkpoint
     job = launch(f"-n {processes} --nodes {nodes}", "agree", source, tmp_path)
     assert job.returncode == 0 and "warning" not in job.stderr.lower(), job.stderr
     prompts = parallel_case.PROMPTS

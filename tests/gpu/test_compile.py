@@ -38,11 +38,20 @@ def test_the_exchange_kernels_assemble(capability):
     assert spills == dict.fromkeys(["claim", "carry", "post", "await", "release"], 0)
 
 
-@every_gpu
-def test_every_format(capability):
+# In CI each GPU takes its own share of the formats.
+_SHARES = [
+    pytest.param(gpu, share, marks=[pytest.mark.exhaustive] * (share != own))
+    for own, gpu in enumerate(GPUS)
+    for share in range(len(GPUS))
+]
+
+
+@pytest.mark.parametrize(("capability", "share"), _SHARES)
+def test_every_format(capability, share):
     mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
+    formats = [*distinct_formats().values()][share :: len(GPUS)]
     # Rows and columns end inside a block, and the stack needs 64-bit offsets.
-    layouts = [Layout(4100, 7000, format) for format in distinct_formats().values()]
+    layouts = [Layout(4100, 7000, format) for format in formats]
 
     def multiply(stacks, matrices, x):
         return [
