@@ -1,8 +1,8 @@
 """Tables 5 and 6: task accuracy of the original model, and of the store under some gates.
 
 Items are taken in a seeded, shuffled order and saved one by one, so whatever has run is a fair
-sample. MMLU is zero-shot, by the likeliest of the letters. GSM8K is zero-shot and greedy, through
-the chat template, by the last number of the reply.
+sample. Both tasks are zero-shot, through the chat template: without it, Granite answers MMLU at
+chance. MMLU goes by the likeliest letter after "Answer:", GSM8K by a greedy reply's last number.
 """
 
 import json
@@ -29,11 +29,13 @@ ROUND = 32  # Items that each system answers in its turn.
 
 
 def choose(model: Model, gate: Any, items: list[Item], _: int) -> Answers:
+    lead = "Answer:" if model.tokenizer.template else "\nAnswer:"
+    cue = model.tokenizer.encode(lead, add_special_tokens=False)
     for index, item in enumerate(items):
         letters = ascii_uppercase[: len(item["choices"])]
         options = [f"{a}. {choice}" for a, choice in zip(letters, item["choices"], strict=True)]
-        prompt = "\n".join([item["question"].strip(), *options, "Answer:"])
-        ids = model.encode(prompt, chat=False)
+        request = "Answer with the letter of the correct choice."
+        ids = [*model.encode("\n".join([item["question"].strip(), *options, request])), *cue]
         cache = model.new_cache(1, max(512, 1 << len(ids).bit_length()))
         logits = model.prefill(cache, [ids], gate)[0][0]
         scores = logits[[model.tokenize(f"Answer: {letter}")[-1] for letter in letters]]
