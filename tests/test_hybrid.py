@@ -49,7 +49,9 @@ def assert_agree(model, twin, gate, ids=IDS, bound=2.5e-4):
     expected, chosen = twin.engine.run(ids, twin.gate(gate))
     hidden, routing = model.engine.run(ids, model.gate(gate))
     assert mean_kl(twin.engine.logits(expected), model.engine.logits(hidden)) < bound
-    assert np.mean(np.sort(routing.experts) == np.sort(chosen.experts)) > 0.97  # Ranks tie often.
+    # Near-ties reorder experts or swap the last one, differently on each CPU. A swap counts once.
+    in_both = (routing.experts[..., None] == chosen.experts[..., None, :]).any(axis=-1)
+    assert np.mean(in_both) > 0.98
     assert np.mean(routing.actions == chosen.actions) > 0.97
 
 
