@@ -50,7 +50,7 @@ def assert_agree(model, twin, gate, ids=IDS, bound=2.5e-4):
     hidden, routing = model.engine.run(ids, model.gate(gate))
     assert mean_kl(twin.engine.logits(expected), model.engine.logits(hidden)) < bound
     # Near-ties reorder experts or swap the last one, differently on each CPU. A swap counts once.
-    in_both = (routing.experts[..., None] == chosen.experts[..., None, :]).any(axis=-1)
+    in_both = (chosen.experts[..., None] == routing.experts[..., None, :]).any(axis=-1)
     assert np.mean(in_both) > 0.98
     assert np.mean(routing.actions == chosen.actions) > 0.97
 
