@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import moejax
+from moejax.backends.reference import ReferenceBackend
 from moejax.evaluation.quality import compare
-from moejax.runtime.reference import ReferenceBackend
 
 
 def mean_kl(expected, actual):

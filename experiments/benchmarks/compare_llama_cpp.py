@@ -19,11 +19,11 @@ from matplotlib.figure import Figure
 
 import moejax
 from host_ffi import Host, available_cores, instruction_sets
-from moejax.corpus import read_corpus
+from moejax.backends.cpu import CpuBackend
 from moejax.evaluation.speed import Workload, breakdown, memory_bandwidth, seconds
 from moejax.files import digest
-from moejax.runtime.cpu import CpuBackend
 from moejax.store.hub import locate
+from moejax.text.corpus import read_corpus
 
 # Prompt tokens, decoded tokens and depth.
 MEASURES = {"prefill": (512, 0, 0), "decode": (0, 128, 0), "decode at 4096": (0, 64, 4096)}

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 
 from host_ffi import Host
+from moejax.backends.cpu import CpuBackend
+from moejax.backends.reference import ReferenceBackend
 from moejax.evaluation.speed import seconds
 from moejax.models.backend import Backend
 from moejax.models.batch import PAGE, Batch, Cache
 from moejax.models.families import family_of
-from moejax.runtime.cpu import CpuBackend
-from moejax.runtime.reference import ReferenceBackend
 from moejax.store.shapes import find_config
 
 CASES = [(1, 512), (1, 4096), (1, 32768), (128, 4096)]  # New tokens, and the context with them.

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import moejax
-from moejax.runtime.engine import CHUNKS
+from moejax.engine.executor import CHUNKS
 
 
 def resident_megabytes() -> float:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 import moejax
-from moejax.runtime.scheduler.offline import ListRun
-from moejax.runtime.scheduler.requests import Request
+from moejax.engine.offline import ListRun
+from moejax.engine.requests import Request
 
 
 def step_seconds(model: Any, prompts: list[np.ndarray], tokens: int, gate: str) -> float:

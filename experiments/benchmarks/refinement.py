@@ -18,12 +18,12 @@ import numpy as np
 from host_ffi import Host
 from host_ffi.timing import read_bandwidth
 from moejax import REFINE
+from moejax.backends.cpu import CpuBackend, Mapped
 from moejax.evaluation.speed import seconds
 from moejax.models.backend import Choices, ExpertPool
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import load_recipe
 from moejax.resplit.synthetic import random_matrices
-from moejax.runtime.cpu import CpuBackend, Mapped
 
 SHAPES = {"DeepSeek-V3": (7168, 2048), "Qwen3-235B": (4096, 1536)}
 # Tokens, and experts refined for each.

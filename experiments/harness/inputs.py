@@ -9,10 +9,10 @@ import numpy as np
 
 import moejax
 from moejax import InputError
-from moejax.corpus import read_corpus, read_prompts
+from moejax.engine.loading import default_backend
 from moejax.files import digest, replacing
-from moejax.runtime.loading import default_backend
 from moejax.store.manifest import read_manifest
+from moejax.text.corpus import read_corpus, read_prompts
 
 HUB = "hub:"
 

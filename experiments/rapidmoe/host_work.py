@@ -17,12 +17,12 @@ from jaxtyping import Array, Bool, Int
 
 from host_ffi import Host
 from moejax import BASE, REFINE, Gate, Model
-from moejax.evaluation.bench_layer import RandomExperts
+from moejax.backends.cpu import CpuBackend, host_devices
 from moejax.evaluation.speed import seconds
+from moejax.hardware.random_experts import RandomExperts
 from moejax.models.architecture import RoutedExperts
 from moejax.models.backend import Choices
 from moejax.resplit.recipe import load_recipe
-from moejax.runtime.cpu import CpuBackend, host_devices
 from rapidmoe.measures import in_turns
 
 Mask = Bool[np.ndarray, "L T K"]

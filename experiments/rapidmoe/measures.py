@@ -11,9 +11,9 @@ from harness.run import Run
 
 import moejax
 from moejax import Gate, Model
-from moejax.corpus import WINDOW
 from moejax.evaluation.quality import standard_error
 from moejax.evaluation.speed import Workload, seconds
+from moejax.text.corpus import WINDOW
 
 KL = "KL from the original (nats)"
 

@@ -13,9 +13,9 @@ from jaxtyping import Int
 
 import moejax
 from moejax import CostModel
-from moejax.corpus import WINDOW
 from moejax.evaluation.balance import load_traces, record
 from moejax.evaluation.traces import Order, make_steps
+from moejax.text.corpus import WINDOW
 from moejax.vexpert.cost import Gain
 from moejax.vexpert.mapper import fit_gain
 from moejax.vexpert.placement import Placement, Topology, balance_of

@@ -39,8 +39,8 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     """Record the experts that each token of a text is routed to."""
-    from moejax.corpus import read_corpus
     from moejax.evaluation.balance import record
+    from moejax.text.corpus import read_corpus
 
     corpus = read_corpus(text)
     with progress_bar() as progress:

@@ -32,8 +32,8 @@ def doctor(
 
     It uses random weights and no network. The exit status is 1 if a check fails.
     """
-    from moejax.evaluation.doctor import examine
-    from moejax.evaluation.hardware import own_profile_path
+    from moejax.hardware.doctor import examine
+    from moejax.hardware.measure import own_profile_path
     from moejax.umia.latency import check_destination, save_hardware
 
     if output is None:
@@ -65,9 +65,9 @@ def tune(width: Width = 7168, expert_width: ExpertWidth = 2048, as_json: AsJson 
     import dataclasses
 
     from kernels_pallas.kernels import Kernels
-    from moejax.evaluation.tuning import tune_blocks
-    from moejax.runtime.hybrid.block_table import blocks_for, save_blocks, tuned_path
-    from moejax.runtime.hybrid.settings import capability
+    from moejax.backends.hybrid.block_table import blocks_for, save_blocks, tuned_path
+    from moejax.backends.hybrid.settings import capability
+    from moejax.hardware.tuning import tune_blocks
 
     architecture = capability(moejax.Hybrid(device="gpu").find_devices()[0])
     with progress_bar() as progress:

@@ -41,7 +41,7 @@ def evaluate(
     Each gate is scored in prefill and in teacher-forced decode. Further gates also get their
     difference in KL from the first, with its paired standard error.
     """
-    from moejax.corpus import read_corpus
+    from moejax.text.corpus import read_corpus
 
     corpus = read_corpus(text)
     with progress_bar() as progress:

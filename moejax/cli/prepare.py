@@ -60,8 +60,8 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a store, so that impact:R and umia:R work. Run it again to resume."""
-    from moejax.corpus import read_corpus
     from moejax.store.manifest import require_store
+    from moejax.text.corpus import read_corpus
 
     stay_on_host()
     require_store(store)

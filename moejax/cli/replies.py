@@ -15,8 +15,8 @@ from moejax.cli.loading import Loader
 from moejax.errors import InputError
 from moejax.evaluation.trace_files import write_trace
 from moejax.evaluation.traces import Trace
-from moejax.runtime.completion import Completion
-from moejax.runtime.model import Model
+from moejax.model import Model
+from moejax.text.completion import Completion
 
 
 def check_options(

@@ -66,8 +66,8 @@ def generate(
 ) -> None:
     """Answer a prompt. A checkpoint is converted on first use, and kept in the cache."""
     from moejax.cli import replies
-    from moejax.corpus import parse_token_ids, read_prompts
-    from moejax.runtime.sampling import Sampling
+    from moejax.engine.sampling import Sampling
+    from moejax.text.corpus import parse_token_ids, read_prompts
 
     options = vars(Sampling(temperature, top_k, top_p, min_p, seed))
     options |= {"gate": gate, "chat": not raw, "max_tokens": max_tokens}
@@ -110,7 +110,7 @@ def chat(
     seed: Seed = 0,
 ) -> None:
     """Hold a conversation, one message to a line. /clear starts anew; /exit or Ctrl-D ends it."""
-    from moejax.runtime.sampling import Sampling
+    from moejax.engine.sampling import Sampling
 
     sampling = vars(Sampling(temperature, top_k, top_p, min_p, seed))
     with progress_bar() as progress:

@@ -1,1 +1,1 @@
-"""Measures quality and speed."""
+"""Measuring a model: its quality, its speed and its routing."""

@@ -18,7 +18,7 @@ from moejax.vexpert.policies import PolicyFunction
 from moejax.vexpert.replay import Replay, play
 
 if TYPE_CHECKING:
-    from moejax.runtime.model import GateLike, Model
+    from moejax.model import GateLike, Model
 
 Source = str | os.PathLike[str] | Trace
 

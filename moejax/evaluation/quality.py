@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from moejax.corpus import WINDOW
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest, replacing
+from moejax.model import GateLike, Model, TokenIds
 from moejax.progress import Progress, quietly
-from moejax.runtime.model import GateLike, Model, TokenIds
+from moejax.text.corpus import WINDOW
 
 _BLOCK = 32  # Neighbouring tokens' errors are correlated, so standard errors come from blocks.
 

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from host_ffi.timing import Stage, read_bandwidth, timed_stages
+from moejax.backends.cpu import CpuBackend
+from moejax.engine.sampling import Sampling
 from moejax.errors import InputError
+from moejax.model import GateLike, Model
 from moejax.progress import Progress, quietly
-from moejax.runtime.cpu import CpuBackend
-from moejax.runtime.model import GateLike, Model
-from moejax.runtime.sampling import Sampling
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.exceptions import HTTPException
 
 from moejax.errors import InputError
-from moejax.runtime.model import Model
+from moejax.model import Model
 from moejax.serving.choices import ChatChoice, Choice, TextChoice
 from moejax.serving.errors import ApiError
 from moejax.serving.exchange import Exchange

@@ -3,8 +3,8 @@
 import abc
 from typing import Any, ClassVar, NamedTuple
 
-from moejax.runtime.model import Model
-from moejax.runtime.scheduler.requests import Score, Update
+from moejax.engine.requests import Score, Update
+from moejax.model import Model
 from moejax.serving.orders import Order
 
 

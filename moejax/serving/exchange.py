@@ -8,8 +8,8 @@ import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
-from moejax.runtime.model import Model
-from moejax.runtime.scheduler.requests import Request, Update
+from moejax.engine.requests import Request, Update
+from moejax.model import Model
 from moejax.serving.choices import Choice
 from moejax.serving.errors import ApiError
 from moejax.serving.metrics import Metrics

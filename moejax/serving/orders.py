@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from moejax.engine.executor import checked_ids
+from moejax.engine.requests import Request
+from moejax.engine.sampling import Sampling
 from moejax.errors import InputError
-from moejax.runtime.engine import checked_ids
-from moejax.runtime.model import Model
-from moejax.runtime.sampling import Sampling
-from moejax.runtime.scheduler.requests import Request
+from moejax.model import Model
 from moejax.serving.errors import ApiError
 from moejax.serving.schema import ChatBody, Generation, TextBody
 from moejax.serving.settings import MAX_LOGPROBS, Settings

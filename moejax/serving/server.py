@@ -10,10 +10,10 @@ from typing import Any
 import jax
 import uvicorn
 
+from moejax.engine.scheduler import Scheduler
 from moejax.errors import InputError
+from moejax.model import Model
 from moejax.progress import Progress, quietly
-from moejax.runtime.model import Model
-from moejax.runtime.scheduler.scheduler import Scheduler
 from moejax.serving.app import create_app
 from moejax.serving.orders import Desk
 from moejax.serving.settings import Settings

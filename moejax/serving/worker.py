@@ -8,8 +8,8 @@ import queue
 import threading
 from collections.abc import Callable, Iterator
 
-from moejax.runtime.scheduler.requests import Request, Update
-from moejax.runtime.scheduler.scheduler import Scheduler
+from moejax.engine.requests import Request, Update
+from moejax.engine.scheduler import Scheduler
 from moejax.serving.errors import ApiError
 
 _log = logging.getLogger("uvicorn.error")

@@ -10,26 +10,26 @@ import numpy as np
 from host_ffi import Host
 from host_ffi.exchange import Link
 from kernels_pallas.kernels import Kernels
+from moejax.backends.cpu import Mapped
+from moejax.backends.hybrid.backend import HybridBackend
+from moejax.backends.hybrid.block_table import blocks_for
+from moejax.backends.hybrid.memory import page_shape, plan_memory
+from moejax.backends.hybrid.weights import AXIS, DIVIDED, WHOLE, arrange, partitioning, words_shape
+from moejax.backends.parallel import weights as parallel
+from moejax.backends.parallel.program import CACHE
 from moejax.distributed import job
+from moejax.engine.decode_loop import stop_table
+from moejax.engine.hybrid import HybridEngine
+from moejax.engine.mesh import ParallelEngine
+from moejax.engine.mesh_loading import parallel_backend, parallel_params
+from moejax.engine.placements import Placements
+from moejax.engine.sampling import Sampling, stacked
 from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts, Router
 from moejax.models.backend import ExpertPool
 from moejax.models.batch import Batch, Cache
 from moejax.models.rotary import Rotary
 from moejax.resplit.formats import Packed
 from moejax.resplit.recipe import load_recipe
-from moejax.runtime.cpu import Mapped
-from moejax.runtime.decode_loop import stop_table
-from moejax.runtime.hybrid.backend import HybridBackend
-from moejax.runtime.hybrid.block_table import blocks_for
-from moejax.runtime.hybrid.engine import HybridEngine
-from moejax.runtime.hybrid.memory import page_shape, plan_memory
-from moejax.runtime.hybrid.weights import AXIS, DIVIDED, WHOLE, arrange, partitioning, words_shape
-from moejax.runtime.parallel import weights as parallel
-from moejax.runtime.parallel.engine import ParallelEngine
-from moejax.runtime.parallel.loading import parallel_backend, parallel_params
-from moejax.runtime.parallel.placements import Placements
-from moejax.runtime.parallel.program import CACHE
-from moejax.runtime.sampling import Sampling, stacked
 from moejax.store.manifest import stored_layouts
 
 GRANITE = Architecture(

@@ -12,11 +12,11 @@ import moejax
 from host_ffi.library import library
 from kernels_pallas.attention import Attending
 from kernels_pallas.kernels import Kernels
+from moejax.backends.hybrid.block_table import blocks_for
+from moejax.backends.hybrid.weights import words_shape
+from moejax.engine.mesh_loading import Parallel
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Layout
-from moejax.runtime.hybrid.block_table import blocks_for
-from moejax.runtime.hybrid.weights import words_shape
-from moejax.runtime.parallel.loading import Parallel
 
 every_gpu = pytest.mark.parametrize("capability", GPUS)
 

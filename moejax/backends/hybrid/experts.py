@@ -1,0 +1,205 @@
+"""One layer's experts, divided between the device and the host (RapidMoE, Figure 8).
+
+    base gate/up of the critical ─ submit ─┬─ device: the other experts, shared experts ─┬─ wait
+                                           └─ host: the critical ones, and the misses ───┘
+
+The device finishes a choice if it has every matrix that the choice needs: in its slots, streamed a
+layer ahead, or fetched on demand. The host finishes the rest.
+"""
+
+from typing import Protocol
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from host_ffi.exchange import Buffer, Job, Link, Pending
+from kernels_pallas.layout import Tiling
+from moejax.backends.hybrid.weights import HybridPool, words_shape
+from moejax.models.backend import Choices, ExpertResult, ExpertTask, Index
+from moejax.models.layers import swiglu
+from moejax.umia.base import BASE, REFINE, SKIP
+
+Mask = Bool[Array, "T K"]
+Staging = dict[str, Buffer]  # For each stack, two layers' experts: even layers, then odd ones.
+
+
+class Multiplier(Protocol):
+    def multiply(
+        self, tiling: Tiling, stack: Buffer, matrices: Array, x: Array, *, distinct: int
+    ) -> Array:
+        """See `Kernels.multiply`."""
+
+
+class ExpertLayer:
+    """Traces one layer. `status` collects how its exchanges and fetches ended."""
+
+    def __init__(
+        self,
+        kernels: Multiplier,
+        link: Link,
+        pool: HybridPool,
+        choices: Choices,
+        fetch_misses: bool,
+    ) -> None:
+        self._kernels, self._link, self._pool, self._choices = kernels, link, pool, choices
+        self._locations, self._fetch_misses = choices.location[choices.layer], fetch_misses
+        slots = pool.slot[choices.layer][choices.experts]
+        self._is_held = slots >= 0
+        # For each stack, buffers on the device and each choice's place in them, or -1.
+        self._sources: dict[str, list[tuple[Buffer, Int[Array, "T K"]]]] = {
+            name: [(pool.held[name], slots)] if name in pool.held else [] for name in pool.stacks
+        }
+        self._uses_host = bool(_lacking(pool)) and not fetch_misses
+        self.status = jnp.int32(0)
+
+    def add_source(self, name: str, buffer: Buffer, places: Int[Array, "T K"]) -> None:
+        """Matrices of one stack, for the choices that have none on the device yet."""
+        self._sources[name].append((buffer, jnp.where(self._has(name), -1, places)))
+
+    def stream(self, staging: Staging, x: Array) -> tuple[Staging, Array]:
+        """Waits for this layer's weights, and starts to fetch the next one's before `x` is used."""
+        self._uses_host = self._fetch_misses = False
+        layer, staging = self._choices.layer, dict(staging)
+        for name in staging:
+            staging[name] = self._finish_fetch(staging[name], x)
+        location = self._choices.location
+        staging, x = _fetch_layer(self._link, self._pool, location, staging, layer + 1, x)
+        places = layer % 2 * len(self._locations) + self._choices.experts
+        for name, buffer in staging.items():
+            self.add_source(name, buffer, places)
+        return staging, x
+
+    def run(self, task: ExpertTask) -> ExpertResult:
+        pool, x, actions = self._pool, task.x, task.choices.actions
+        gate_up = norms = None
+        if task.regate:
+            gate_up = self._whole_base(x, actions != SKIP)
+            norms = jnp.linalg.norm(swiglu(gate_up), axis=-1)
+            actions = task.regate(norms)
+        replaces = pool.gate_up_high is not None
+        if replaces:  # What a device holds is then the higher precision, which costs no more.
+            actions = jnp.where(self._is_held & (actions == BASE), jnp.int8(REFINE), actions)
+        refined = (actions == REFINE) & (pool.refinement is not None)
+        plain = (actions != SKIP) & ~refined
+        based = plain if replaces else plain | refined
+        refinement = "gate_up_high" if replaces else "gate_up_residual"
+        needs = {"down": plain, refinement: refined, "down_high": refined}
+        self._fetch(needs if task.regate else needs | {"gate_up": based})
+
+        own = plain & self._has("down") | refined & self._has("down_high")
+        if self._uses_host:
+            hosts = (plain | refined) & ~own
+            given = hosts & based & (self._has("gate_up") | bool(task.regate))
+            sent = gate_up
+            if sent is None and self._sources["gate_up"] and pool.refinement:
+                sent = self._multiply("gate_up", given, x)
+            job = self._job(actions * hosts, hosts & based & ~given, task.mixing)
+            pending, x, sent = self._link.submit(job, x, sent, None if sent is None else given)
+            gate_up = sent if task.regate else None
+
+        if gate_up is None:
+            gate_up = self._multiply("gate_up", own & based, x)
+        if pool.refinement:
+            gate_up = jnp.where(based[..., None], gate_up, 0)
+            gate_up += self._multiply(refinement, own & refined, x)
+        hidden = swiglu(gate_up)
+        outputs = self._multiply("down", own & plain, hidden)
+        if pool.refinement:
+            outputs += self._multiply("down_high", own & refined, hidden)
+        mixed = jnp.sum(outputs * task.mixing[..., None], axis=1)
+        if task.shared:
+            mixed += task.shared(x)
+        if self._uses_host:
+            mixed += self._wait(pending, mixed)
+        return ExpertResult(mixed, actions, norms)
+
+    def _whole_base(self, x: Array, wanted: Mask) -> Float[Array, "T K gate_up"]:
+        """For a gate that needs norms. Those of experts that the device lacks cost an exchange."""
+        self._fetch({"gate_up": wanted})
+        if not (self._uses_host and "gate_up" in _lacking(self._pool)):
+            return self._multiply("gate_up", wanted, x)
+        lacking = wanted & ~self._has("gate_up")
+        pending, x, _ = self._link.submit(self._job(lacking * BASE, lacking, None), x)
+        gate_up = self._multiply("gate_up", wanted, x)
+        return gate_up + self._wait(pending, gate_up).reshape(gate_up.shape)
+
+    def _has(self, name: str) -> Mask:
+        found = jnp.zeros(self._choices.experts.shape, bool)
+        for _, places in self._sources.get(name, []):
+            found |= places >= 0
+        return found
+
+    def _multiply(self, name: str, wanted: Mask, x: Array) -> Float[Array, "T K M"]:
+        """Zeros for the choices that are not wanted, or not on the device."""
+        layout = self._pool.stacks[name].layout
+        products = jnp.zeros((*wanted.shape, layout.rows))
+        for buffer, places in self._sources[name]:
+            matrices, distinct = (
+                jnp.where(wanted, places, -1),
+                min(len(self._locations), len(buffer)),
+            )
+            products += self._kernels.multiply(
+                layout.tiling, buffer, matrices, x, distinct=distinct
+            )
+        return products
+
+    def _job(self, actions: Array, lacks_base: Mask, mixing: Array | None) -> Job:
+        pool = self._pool
+        stacks = [
+            (stack.handle, stack.layout.describe()) if stack else None
+            for stack in (pool.gate_up, pool.down, pool.refinement, pool.down_high)
+        ]
+        replaces, experts = pool.gate_up_high is not None, self._choices.experts
+        return Job(stacks, replaces, self._locations, experts, actions, lacks_base, mixing)
+
+    def _fetch(self, needs: dict[str, Mask]) -> None:
+        """Copies what some choices need to the device, if that is how misses are served."""
+        experts, count = self._choices.experts, len(self._locations)
+        for name in sorted(needs.keys() & _lacking(self._pool)) if self._fetch_misses else ():
+            stack, missing = self._pool.stacks[name], needs[name] & ~self._has(name)
+            asked = jnp.zeros(count, bool).at[experts].max(missing)
+            [chosen] = jnp.nonzero(asked, size=min(count, experts.size), fill_value=-1)
+            matrices = jnp.where(chosen < 0, -1, self._locations[chosen])
+            buffer = jnp.zeros(words_shape(stack.layout, len(chosen)), jnp.uint32)
+            buffer = self._finish_fetch(
+                *self._link.start_fetch(buffer, stack.handle, 0, matrices, asked)
+            )
+            places = jnp.where(missing, jnp.cumsum(asked)[experts] - 1, -1)
+            self._sources[name].append((buffer, places))
+
+    def _wait(self, pending: Pending, after: Array) -> Array:
+        reply, status = self._link.wait(pending, after)
+        self.status = jnp.maximum(self.status, status)
+        return reply
+
+    def _finish_fetch(self, buffer: Buffer, after: Array) -> Buffer:
+        buffer, status = self._link.finish_fetch(buffer, after)
+        self.status = jnp.maximum(self.status, status)
+        return buffer
+
+
+def _lacking(pool: HybridPool) -> list[str]:
+    """The stacks of which a device does not hold every expert."""
+    return [name for name in pool.stacks if not (pool.complete and name in pool.held)]
+
+
+def start_streaming(link: Link, pool: HybridPool, location: Int[Array, "L E"]) -> Staging:
+    """Starts to fetch this device's first layer."""
+    staging = {
+        name: jnp.zeros(words_shape(pool.stacks[name].layout, 2 * location.shape[1]), jnp.uint32)
+        for name in _lacking(pool)
+    }
+    return _fetch_layer(link, pool, location, staging, pool.span[0, 0], jnp.int32(0))[0]
+
+
+def _fetch_layer(
+    link: Link, pool: HybridPool, location: Array, staging: Staging, layer: Index, x: Array
+) -> tuple[Staging, Array]:
+    """Past the device's last layer nothing is started."""
+    started = {}
+    for name, buffer in staging.items():
+        held = (pool.slot[layer] >= 0) & (name in pool.held)
+        handle = pool.stacks[name].handle * (layer < pool.span[0, 1])
+        matrices = jnp.where(held, -1, location[layer])
+        started[name], x = link.start_fetch(buffer, handle, layer % 2 * len(matrices), matrices, x)
+    return started, x

@@ -1,0 +1,229 @@
+"""One device's view of a step: its own sequences' attention, and any device's tokens' experts.
+
+    route ─ count ─ divide ─ all-to-all ─ a hybrid layer over what arrived ─ all-to-all ─ add
+
+A token is sent once to each device, with the choices that are that device's marked. So a buffer of
+one row for each token and device is enough for any routing, and kernels skip what is not marked.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from host_ffi.exchange import Link
+from moejax.backends.hybrid.experts import ExpertLayer, Multiplier, Staging
+from moejax.backends.parallel.weights import BASE_STACKS, ParallelPool, empty_buffer
+from moejax.distributed.job import AXIS
+from moejax.models.architecture import Run
+from moejax.models.backend import Backend, ExpertResult, ExpertTask
+from moejax.models.batch import Cache, Routing
+from moejax.models.decoder import RunLayer, State
+from moejax.umia.base import BASE, REFINE, SKIP
+from moejax.vexpert.copies import assign
+from moejax.vexpert.dispatch import count_choices, destinations, pack_slots, places_of
+
+
+class Slots(NamedTuple):
+    """What a device carries from layer to layer."""
+
+    buffers: Staging  # Two groups' slots.
+    places: Int[Array, "L S"]
+    matrices: Int[Array, "groups S"]
+    copy_status: Int[Array, ""]  # Once a copy has failed, the step's slots count as empty.
+    loads: Int[Array, " L"]  # Choices that this device was sent.
+
+
+@dataclasses.dataclass(frozen=True)
+class ParallelBackend:
+    """Implements `Backend` inside `shard_map`. All but the experts is the `local` backend's."""
+
+    local: Backend
+    kernels: Multiplier
+    link: Link
+    group: int
+    late_slots: int  # Slots that are filled from each layer's own routing, and not ahead of it.
+    overlap: bool
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.local, name)
+
+    def begin_step(self, pool: ParallelPool, location: Array, cache: Cache, tokens: int) -> Cache:
+        own = pool.plan.slots[:, jax.lax.axis_index(AXIS)]
+        names, size = BASE_STACKS if own.size else (), own.shape[1]
+        buffers = {name: empty_buffer(pool.stacks[name].layout, 2 * size) for name in names}
+        places, matrices = pack_slots(own, location, self.group) if own.size else (own, own)
+        slots = Slots(buffers, places, matrices, jnp.int32(0), jnp.zeros(len(own), jnp.int32))
+        if not self.late_slots:
+            slots, _ = self._start_copy(pool, slots, jnp.int32(0), jnp.int32(0))
+        return dataclasses.replace(cache, staging=slots)
+
+    def by_groups(
+        self, pool: Any, layer: RunLayer, runs: list[Run], state: State
+    ) -> tuple[State, Routing]:
+        """A `Schedule` in which each group waits for its slots, and starts to copy the next's."""
+        size, routings = self.group, []
+
+        def group(run: Run, length: int, state: State, offset: Array) -> tuple[State, Any]:
+            offsets = offset + jnp.arange(length, dtype=jnp.int32)
+            return jax.lax.scan(functools.partial(layer, run), state, offsets)
+
+        def turn(run: Run, length: int, state: State, offset: Array) -> tuple[State, Any]:
+            (stream, cache), number = state, (run.first_of_kind + offset) // size
+            slots = self._finish_copy(cache.staging, stream)
+            slots, stream = self._start_copy(pool, slots, number + 1, stream)
+            return group(run, length, (stream, dataclasses.replace(cache, staging=slots)), offset)
+
+        for run in runs:
+            for opens, length, offsets in _pieces(
+                run, size if run.sparse and not self.late_slots else 0
+            ):
+                body = functools.partial(turn if opens else group, run, length)
+                state, routing = jax.lax.scan(body, state, jnp.array(offsets, jnp.int32))
+                if routing is not None:
+                    routings.append(
+                        jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), routing)
+                    )
+        return state, jax.tree.map(lambda *each: jnp.concatenate(each), *routings)
+
+    def run_experts(
+        self, pool: ParallelPool, task: ExpertTask, cache: Cache
+    ) -> tuple[ExpertResult, Cache]:
+        (location, layer, experts, actions), slots = task.choices, cache.staging
+        me, live = jax.lax.axis_index(AXIS), actions != SKIP
+        counts = jax.lax.all_gather(count_choices(experts, live, location.shape[1]), AXIS)
+        plan = jax.tree.map(lambda table: table[layer], pool.plan)
+        held, taken = assign(counts.sum(0), plan, pool.pooled[layer], late_slots=self.late_slots)
+        earlier = (jnp.cumsum(counts, axis=0) - counts)[me]
+        target = destinations(experts, live, earlier, held, taken)
+
+        own, places = held[me, plan.resident.shape[1] :], slots.places[layer]
+        if self.late_slots:
+            wanted = jnp.where(own < 0, -1, location[layer][own])[None]
+            slots, _ = self._start_copy(pool, slots._replace(matrices=wanted), jnp.int32(0), own)
+            slots = self._finish_copy(slots, own)._replace(matrices=cache.staging.matrices)
+            places = jnp.arange(len(own))
+        places = jnp.where(slots.copy_status == 0, places, -1)
+
+        needs_every_norm = task.regate and task.least_norms is None
+        middle = len(experts) // 2 if self.overlap and not needs_every_norm else 0
+        halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
+        swap = _Swaps()
+        trips = [_Trip(task, target, len(counts), rows, swap) for rows in halves]
+        status, load, results = cache.status, jnp.int32(0), []
+        for trip in trips:
+            arrived = trip.arrived
+            work = ExpertLayer(self.kernels, self.link, pool, arrived.choices, fetch_misses=False)
+            for name, buffer in slots.buffers.items():
+                work.add_source(name, buffer, places_of(arrived.choices.experts, own, places))
+            result = work.run(arrived)
+            status = jnp.where(status == 0, work.status, status)
+            load += jnp.sum(arrived.choices.actions != SKIP)
+            results.append(trip.bring_back(result, failed=status != 0))
+        result = jax.tree.map(lambda *each: jnp.concatenate(each), *results)
+        if task.shared:
+            result = result._replace(mixed=result.mixed + task.shared(task.x))
+        slots = slots._replace(loads=slots.loads.at[layer].set(load))
+        return result, dataclasses.replace(cache, status=status, staging=slots)
+
+    def _start_copy(
+        self, pool: ParallelPool, slots: Slots, group: Array, x: Array
+    ) -> tuple[Slots, Array]:
+        """Past the last group nothing is started."""
+        buffers = {}
+        for name, buffer in slots.buffers.items():
+            handle, matrices = (
+                pool.stacks[name].handle * (group < len(slots.matrices)),
+                slots.matrices[group],
+            )
+            buffers[name], x = self.link.start_fetch(
+                buffer, handle, group % 2 * len(matrices), matrices, x
+            )
+        return slots._replace(buffers=buffers), x
+
+    def _finish_copy(self, slots: Slots, after: Array) -> Slots:
+        buffers, worst = {}, slots.copy_status
+        for name, buffer in slots.buffers.items():
+            buffers[name], status = self.link.finish_fetch(buffer, after)
+            worst = jnp.maximum(worst, status)
+        return slots._replace(buffers=buffers, copy_status=worst)
+
+
+def _pieces(run: Run, group: int) -> Iterator[tuple[bool, int, list[int]]]:
+    """Cuts a run at the starts of groups, if there are any, and joins like pieces for one `scan`.
+
+    Yields whether they open a group, their length, and their offsets.
+    """
+    starts = [n for n in range(run.length) if group and (run.first_of_kind + n) % group == 0]
+    cuts = sorted({0, *starts, run.length})
+    pieces = [(start in starts, end - start, start) for start, end in itertools.pairwise(cuts)]
+    for (opens, length), alike in itertools.groupby(pieces, lambda piece: piece[:2]):
+        yield opens, length, [piece[2] for piece in alike]
+
+
+class _Trip:
+    """Some of a device's tokens, on their way to the devices of their experts and back."""
+
+    def __init__(
+        self, task: ExpertTask, target: Int[Array, "T K"], devices: int, rows: slice, swap: "_Swaps"
+    ) -> None:
+        self._task, self._rows, self._swap = task, rows, swap
+        self._marks = target[rows][None] == jnp.arange(devices)[:, None, None]
+        fields = [
+            task.x,
+            task.mixing,
+            task.choices.experts,
+            *([] if task.least_norms is None else [task.least_norms]),
+        ]
+        copies = [jnp.broadcast_to(f[rows][None], (devices, *f[rows].shape)) for f in fields]
+        actions, x, mixing, experts, *least = self._swap(
+            self._marks * task.choices.actions[rows][None], *copies
+        )
+        choices = task.choices._replace(experts=experts, actions=actions)
+
+        def by_bounds(norms: Array) -> Array:
+            return jnp.where(norms >= least[0], REFINE, BASE).astype(jnp.int8) * (actions != SKIP)
+
+        regate = by_bounds if least else self._ask_source if task.regate else None
+        self.arrived = ExpertTask(choices, x, mixing, regate)
+
+    def _ask_source(self, norms: Float[Array, "NT K"]) -> Int[Array, "NT K"]:
+        """For a gate that needs all of a token's norms."""
+        assert self._task.regate
+        return self._swap(self._marks * self._task.regate(self._returned(norms)[0])[None])[0]
+
+    def bring_back(self, result: ExpertResult, failed: Array) -> ExpertResult:
+        mixed = jnp.where(failed, jnp.nan, result.mixed)
+        if result.norms is None:
+            return ExpertResult(
+                self._returned(mixed)[0], self._task.choices.actions[self._rows], None
+            )
+        return ExpertResult(*self._returned(mixed, result.actions, result.norms))
+
+    def _returned(self, *fields: Array) -> list[Array]:
+        """Each field's sum over the devices, back where its tokens came from."""
+        shape = *self._marks.shape[:2], -1
+        swapped = self._swap(*(field.reshape(shape) for field in fields))
+        return [field.reshape(shape).sum(axis=0, dtype=field.dtype) for field in swapped]
+
+
+class _Swaps:
+    """A layer's all-to-alls. Each carries a number from the last, which fixes their order."""
+
+    def __init__(self) -> None:
+        self._last = jnp.float32(0)
+
+    def __call__(self, *fields: Array) -> list[Array]:
+        """From arrays [devices, T, n] to [devices · T, n] of each, by sender."""
+        link = jnp.full((*fields[0].shape[:2], 1), self._last)
+        packed = jnp.concatenate([*(field.astype(jnp.float32) for field in fields), link], axis=-1)
+        arrived = jax.lax.collapse(jax.lax.all_to_all(packed, AXIS, 0, 0), 0, 2)
+        self._last = arrived[0, 0]
+        ends = list(itertools.accumulate(field.shape[-1] for field in fields))
+        parts = jnp.split(arrived, ends, axis=-1)[:-1]
+        return [part.astype(field.dtype) for part, field in zip(parts, fields, strict=True)]

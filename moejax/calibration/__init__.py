@@ -1,0 +1,1 @@
+"""Measuring a store on some text, and fitting gates to a budget."""

@@ -1,0 +1,133 @@
+"""Brings any gate to a budget."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from moejax.calibration.sensitivity import Sensitivity
+from moejax.errors import InputError
+from moejax.evaluation.quality import decode_start
+from moejax.model import GateLike, Model, TokenIds
+from moejax.progress import Progress, quietly
+from moejax.text.corpus import WINDOW
+from moejax.umia.base import (
+    DECODE,
+    PREFILL,
+    REFINE,
+    Candidates,
+    Gate,
+    as_gate,
+    decide,
+    with_measurements,
+)
+
+_TOLERANCE = 0.25  # Experts. A gate that moves in whole steps cannot meet every budget.
+
+
+def record(
+    model: Model, gate: Gate, windows: Int[np.ndarray, "windows size"], progress: Progress
+) -> Candidates:
+    """What the gate saw, with two more axes in front of every field: the window and the layer."""
+    routings, size = [], windows.shape[1]
+    for done, ids in enumerate(windows):
+        progress("Recording the routing", done, len(windows))
+        routings.append(model.engine.run(ids, gate, decode_start(size))[1])
+    progress("Recording the routing", len(windows), len(windows))
+    routing = jax.tree.map(lambda *each: np.stack(each), *routings)
+    layers, position = routing.experts.shape[1], np.arange(size, dtype=np.int32)
+    per_token = functools.partial(np.broadcast_to, shape=routing.stream_norm.shape)
+    return Candidates(
+        weights=routing.weights,
+        experts=routing.experts,
+        layer=jnp.broadcast_to(jnp.arange(layers), (len(windows), layers)),
+        phase=jnp.asarray(per_token(np.where(position < decode_start(size), PREFILL, DECODE))),
+        position=jnp.asarray(per_token(position)),
+        sequence=jnp.zeros(routing.stream_norm.shape, jnp.int32),
+        stream_norm=routing.stream_norm,
+        activation_norms=routing.activation_norms,
+        layers=layers,
+    )
+
+
+def replay(rule: Callable[[Candidates], Array], recorded: Candidates) -> Array:
+    """Applies a function of one layer's candidates to all that were recorded."""
+    return jax.lax.map(lambda window: jax.lax.map(rule, window), recorded)
+
+
+@jax.jit
+def _mean_refined(gate: Gate, recorded: Candidates) -> Array:
+    return replay(lambda each: (decide(gate, each) == REFINE).sum(axis=1).mean(), recorded).mean()
+
+
+def fit(
+    model: Model,
+    gate: GateLike,
+    text: str | TokenIds,
+    budget: float,
+    *,
+    field: str = "level",
+    windows: int = 8,
+    progress: Progress = quietly,
+) -> Gate:
+    """Returns the gate with its `field` set so that it refines `budget` experts on average.
+
+    The count must rise or fall steadily with that field. Measurements that the gate lacks come from
+    the store's calibration or, without one, from the text. Nothing is written to the store.
+    """
+    per_token = model.architecture.experts.per_token
+    if not 0 <= budget <= per_token:
+        raise InputError(f"the budget must be from 0 to the model's {per_token} experts per token")
+    cut = model.windows(text, windows, WINDOW, spread=True)
+    unfitted = model.gate(gate) if isinstance(gate, str | None) else as_gate(gate)
+    if getattr(unfitted, field, None) is None:
+        raise InputError(
+            f"the gate has no {field!r} to fit; give it that field, name another with field=, or"
+            " write a function of (candidates, level)"
+        )
+    fitted = with_measurements(unfitted, lambda: _measurements(model, cut, progress))
+    # Routing depends a little on the gate, so the second round records it under the first's result.
+    for _ in range(2):
+        recorded = jax.device_put(record(model, fitted, cut, progress))
+        fitted, reached = _solve(fitted, field, recorded, budget)
+    if abs(reached - budget) > _TOLERANCE:
+        raise InputError(
+            f"no {field} makes this gate refine {budget:g} experts; the nearest is {reached:.2f}"
+        )
+    return fitted
+
+
+def _measurements(model: Model, windows: np.ndarray, progress: Progress) -> Any:
+    if model.is_calibrated:
+        return model.calibration
+    key = windows.tobytes()
+    if key not in model.measured:
+        model.measured[key] = Sensitivity(model, windows, model, progress)
+    return model.measured[key]
+
+
+def _solve(gate: Gate, field: str, recorded: Candidates, budget: float) -> tuple[Gate, float]:
+    """Brackets the budget among values of every size and sign, then bisects."""
+
+    @functools.cache
+    def miss(value: float) -> float:
+        return float(_mean_refined(gate.replace(**{field: value}), recorded)) - budget
+
+    sizes = (16.0 ** np.arange(-8, 9)).tolist()
+    values = [0.0, *sizes]
+    if all(miss(value) * miss(0.0) > 0 for value in values):
+        values = [*(-size for size in reversed(sizes)), *values]
+    tried = list(values)
+    for low, high in itertools.pairwise(values):
+        if miss(low) * miss(high) < 0:
+            for _ in range(24):
+                tried.append(middle := (low + high) / 2)
+                low, high = (middle, high) if miss(middle) * miss(low) > 0 else (low, middle)
+            break
+    best = min(tried, key=lambda value: abs(miss(value)))
+    return gate.replace(**{field: best}), miss(best) + budget

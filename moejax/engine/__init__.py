@@ -1,0 +1,1 @@
+"""Turns requests into tokens: the scheduler, its pools of state, sampling and the executors."""

@@ -1,0 +1,91 @@
+"""A bounded run of decode steps as one program, so that Python runs once for several tokens."""
+
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from moejax.engine.sampling import sample_rows
+from moejax.models.batch import Batch, Cache, Routing
+from moejax.models.decoder import Decoder
+from moejax.umia.base import DECODE, Gate
+
+MAX_RUN = 32
+RUN_SECONDS = 0.1  # How long a run may keep text, and Ctrl-C, waiting.
+_STOPS = 8
+
+
+class Decoded(NamedTuple):
+    """The state of the loop, after `length` steps."""
+
+    cache: Cache
+    logits: Float[Array, "S V"]  # Of the last step.
+    tokens: Int[Array, "MAX_RUN+1 S"]  # Step i runs row i, and draws the next.
+    refined: Int[Array, "MAX_RUN S L"]
+    experts: Int[Array, "MAX_RUN L S K"]
+    length: Int[Array, ""]
+    stopped: Bool[Array, ""]
+
+
+def decode_loop(
+    step: Callable[[Decoder, Cache, Batch, Gate], tuple[Array, Cache, Routing]],
+    params: Decoder,
+    cache: Cache,
+    first: Int[Array, " S"],
+    gate: Gate,
+    sampling: dict[str, Array],
+    stops: Int[Array, "S N"],
+    limit: Int[Array, ""],
+) -> Decoded:
+    """Runs up to `limit` steps, or until a sequence draws one of its `stops`.
+
+    A sequence whose `first` token is negative is padding.
+    """
+    architecture, count, live = params.architecture, len(first), first >= 0
+    sequences = jnp.where(live, jnp.arange(count, dtype=jnp.int32), -1)
+
+    def advance(state: Decoded) -> Decoded:
+        ids = jnp.where(live, state.tokens[state.length], 0)
+        batch = Batch(ids, sequences, state.cache.lengths, jnp.full_like(ids, DECODE))
+        logits, cache, routing = step(params, state.cache, batch, gate)
+        drawn = sample_rows(logits, cache.lengths, sampling)
+        return Decoded(
+            cache,
+            logits,
+            state.tokens.at[state.length + 1].set(drawn),
+            state.refined.at[state.length].set(routing.refined.sum(axis=-1, dtype=jnp.int32).T),
+            state.experts.at[state.length].set(routing.experts),
+            state.length + 1,
+            jnp.any(live[:, None] & (drawn[:, None] == stops)),
+        )
+
+    layers = len(architecture.sparse_layers)
+    state = Decoded(
+        cache,
+        jnp.zeros((count, architecture.vocabulary), jnp.float32),
+        jnp.zeros((MAX_RUN + 1, count), jnp.int32).at[0].set(first),
+        jnp.zeros((MAX_RUN, count, layers), jnp.int32),
+        jnp.zeros((MAX_RUN, layers, count, architecture.experts.per_token), jnp.int32),
+        jnp.int32(0),
+        jnp.bool(False),
+    )
+    return jax.lax.while_loop(lambda s: (s.length < limit) & ~s.stopped, advance, state)
+
+
+def stop_table(stops: Sequence[Collection[int]]) -> Int[np.ndarray, "S N"]:
+    """It has -1, which is what logits that are not finite draw, and only the first few stops.
+
+    So a run may go on past a stop, and its caller must look.
+    """
+    table = np.full((len(stops), 1 + _STOPS), -1, np.int32)
+    for row, own in zip(table, stops, strict=True):
+        row[: min(len(own), _STOPS)] = list(itertools.islice(own, _STOPS))
+    return table
+
+
+def run_length(seconds: float, step_seconds: float) -> int:
+    return min(max(int(seconds / step_seconds), 1), MAX_RUN)

@@ -1,0 +1,68 @@
+"""A request's progress."""
+
+import numpy as np
+from jaxtyping import Int
+
+from moejax.engine.gate_keys import gate_key, reads_phase
+from moejax.engine.pages import Keys, Lease
+from moejax.engine.requests import Request, Score, Update
+from moejax.models.architecture import Architecture
+from moejax.umia.base import DECODE, PREFILL
+
+
+class Sequence:
+    """It can lose its pages at any time: running its tokens again gives the same cache."""
+
+    def __init__(self, request: Request, architecture: Architecture) -> None:
+        self.request, self.ids = request, request.prompt.tolist()
+        self.gate_key, self.settings = gate_key(request.gate), request.sampling.arrays()
+        self._keyed_by_phase = reads_phase(request.gate, architecture)
+        self.lease = Lease((self.gate_key, b""))
+        self.partition = 0  # Of the cache, which a mesh divides among its devices.
+        self.turn = 0  # The last step that was its gate's.
+        self.cached: int | None = None  # When it first got pages.
+        self.prompt_scores: list[Score] = []
+        self.has_ended = False
+
+    @property
+    def pending(self) -> int:
+        """Tokens that are not yet in the cache."""
+        return len(self.ids) - self.lease.length
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.pending == 1 and len(self.ids) > len(self.request.prompt)
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are still wanted. It and all after it must run."""
+        if (start := self.request.score_from) is None:
+            return len(self.ids) - 1
+        position = start + len(self.prompt_scores)
+        return (position if position < len(self.request.prompt) else len(self.ids)) - 1
+
+    def accept(
+        self, position: int, token: int, refined: Int[np.ndarray, " L"], score: Score | None
+    ) -> Update | None:
+        """Takes what followed a position. A run of steps may have gone on past the end."""
+        request, cached = self.request, self.cached or 0
+        if self.has_ended:
+            return None
+        if position + 1 < len(self.ids):
+            assert score is not None
+            self.prompt_scores.append(score)
+            return None
+        scores = self.prompt_scores if len(self.ids) == len(request.prompt) else ()
+        if not request.max_tokens:
+            self.has_ended = True
+            return Update(request, last=True, prompt_scores=scores, cached=cached)
+        self.ids.append(token)
+        self.has_ended = token in request.stops or len(self.ids) == request.length
+        return Update(request, self.has_ended, token, refined, score, scores, cached)
+
+    def phases(self, start: int, end: int) -> Int[np.ndarray, " T"]:
+        return np.where(np.arange(start, end) < len(self.request.prompt), PREFILL, DECODE)
+
+    def keys(self, start: int, end: int) -> Keys:
+        keys = 2 * np.array(self.ids[start:end], np.int64)
+        return keys + self.phases(start, end) if self._keyed_by_phase else keys

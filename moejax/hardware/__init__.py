@@ -1,0 +1,1 @@
+"""Checking, measuring and tuning a machine, and estimating what it can run."""

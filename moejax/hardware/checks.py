@@ -1,0 +1,199 @@
+"""Checks each kernel, and the whole exchange, against the reference on this machine's devices."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from host_ffi import Host, instruction_sets
+from host_ffi.exchange import STALLED, host_held
+from kernels_pallas.attention import Attending
+from kernels_pallas.kernels import Kernels
+from moejax.backends.cpu import CpuBackend, host_devices
+from moejax.backends.hybrid.settings import Hybrid
+from moejax.backends.reference import ReferenceBackend
+from moejax.engine.executor import Engine
+from moejax.hardware.random_experts import RandomExperts, run_layer
+from moejax.models.architecture import RoutedExperts
+from moejax.models.batch import PAGE, Batch
+from moejax.resplit.codebooks import distinct_formats
+from moejax.resplit.formats import Format, Layout, Packed
+from moejax.resplit.synthetic import random_matrices
+from moejax.umia.base import BASE, REFINE, SKIP
+from moejax.umia.gates import Top
+
+TWIN = ReferenceBackend(emulate_rounding=True)
+# The twin rounds alike, but a near-tie may fall the other way. Rounding itself is a noise of 0.9%,
+# and through a whole model the two soon round independently.
+_KERNEL, _EXPERTS, _WHOLE_MODEL = 0.002, 0.005, 0.08
+# Settings, whether the gate needs norms, and the tokens of a step.
+_EXCHANGES: dict[str, tuple[dict[str, Any], bool, int]] = {
+    "all of the base held": ({"device_memory": "100%"}, False, 1),
+    "half held, a gate with norms": ({"device_memory": "50%"}, True, 21),
+    "misses fetched": ({"device_memory": "50%", "misses": "fetch"}, False, 1),
+}
+
+
+class Check(NamedTuple):
+    name: str
+    limit: float
+    error: float | None  # Of the worst row, relative to its norm. None if there is no number.
+    failure: str | None = None  # What it raised.
+
+    @property
+    def ok(self) -> bool:
+        return self.error is not None and self.error <= self.limit
+
+
+class Trial(NamedTuple):
+    name: str
+    limit: float
+    measure: Callable[[], float | None]
+
+    def run(self) -> Check:
+        try:
+            return Check(self.name, self.limit, self.measure())
+        except RuntimeError as error:  # From the compiler, the driver or the host.
+            return Check(self.name, self.limit, None, str(error)[:500])
+
+
+def relative_error(actual: Any, expected: Any) -> float | None:
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    sizes = np.maximum(np.linalg.norm(expected, axis=-1), 1e-30)
+    worst = float(np.max(np.linalg.norm(actual - expected, axis=-1) / sizes))
+    return worst if math.isfinite(worst) else None
+
+
+def trials(settings: Hybrid, kernels: Kernels, host: Host, devices: int) -> Iterator[Trial]:
+    """They run on JAX's default device, and the last on all `devices`."""
+    partial = functools.partial
+    for name, format in distinct_formats().items():
+        yield Trial(f"host products, {name} bits", _KERNEL, partial(_host_products, host, format))
+        yield Trial(f"device products, {name} bits", _KERNEL, partial(_products, kernels, format))
+    for tokens in (1, 37):
+        yield Trial(f"the router, {tokens} at once", _KERNEL, partial(_router, kernels, tokens))
+        for kind in ("grouped", "windowed", "latent"):
+            measure = partial(_attention, kernels, kind, tokens)
+            yield Trial(f"{kind} attention, {tokens} at once", _KERNEL, measure)
+    for name, (changes, norms, tokens) in _EXCHANGES.items():
+        changed = dataclasses.replace(settings, **changes)
+        yield Trial(f"exchange, {name}", _EXPERTS, partial(_exchange, changed, host, norms, tokens))
+    yield Trial("a stalled host ends at the deadline", 0, partial(_stall, settings, host))
+    yield Trial("a whole model, cpu", _WHOLE_MODEL, partial(_model, CpuBackend(host), host))
+    streaming = dataclasses.replace(settings, device_memory="50%", long_prompt=64, devices=devices)
+    name = f"a whole model, hybrid, its prompt streamed, on {devices} of the devices"
+    yield Trial(name, _WHOLE_MODEL, partial(_model, streaming, host))
+
+
+def _on_host() -> Any:
+    return jax.default_device(host_devices()[0])
+
+
+def _gaussian(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+@functools.cache
+def _product_case(format: Format) -> tuple[Packed, list[np.ndarray], np.ndarray]:
+    """Weights, inputs for decode and for prefill, and their products. No size is a whole block."""
+    layout, x = Layout(75, 1200, format), _gaussian(37, 1200)
+    stack = Packed(random_matrices(layout, 2), layout)
+    with _on_host():
+        expected = np.asarray(jax.jit(TWIN.linear)(stack, 1, x))
+    return stack, [x[:1], x], np.concatenate([expected[:1], expected])
+
+
+def _host_products(host: Host, format: Format) -> float | None:
+    stack, inputs, expected = _product_case(format)
+    backends = [CpuBackend(Host(isa, host.threads)) for isa in instruction_sets()]
+    with _on_host():
+        found = [backend.linear(stack, 1, jnp.array(x)) for backend in backends for x in inputs]
+    return relative_error(np.concatenate(found), np.tile(expected, (len(backends), 1)))
+
+
+def _products(kernels: Kernels, format: Format) -> float | None:
+    stack, inputs, expected = _product_case(format)
+    multiply = functools.partial(kernels.multiply, stack.layout.tiling, stack.data.view(np.uint32))
+    found = [multiply(np.ones((len(x), 1), np.int32), x, distinct=2)[:, 0] for x in inputs]
+    return relative_error(np.concatenate(found), expected)
+
+
+def _router(kernels: Kernels, tokens: int) -> float | None:
+    stack, x = _gaussian(2, 21, 1200), _gaussian(tokens, 1200)
+    return relative_error(kernels.multiply_floats(stack, np.int32(1), x), x @ stack[1].T)
+
+
+def _attention(kernels: Kernels, kind: str, tokens: int) -> float | None:
+    """Latent attention has DeepSeek-V3's widths."""
+    kv_heads, planes, width, rotary = (1, 1, 512, 64) if kind == "latent" else (2, 2, 128, 0)
+    pages = _gaussian(2, kv_heads, 4, planes, PAGE, width + rotary)
+    queries = _gaussian(tokens, kv_heads, 3, width + rotary) / width**0.5
+    position = 200 + jnp.arange(tokens)
+    job = Attending(
+        jnp.asarray(pages, jnp.float16),
+        jnp.int32(1),
+        jnp.array([[2, 0], [3, 1]]),
+        jnp.asarray(queries[..., :width], jnp.float16),
+        jnp.arange(tokens) // 20,
+        position,
+        earliest=position - 90 if kind == "windowed" else None,
+        rotary_queries=jnp.asarray(queries[..., width:], jnp.float16) if rotary else None,
+    )
+    return relative_error(
+        kernels.attend(job), dataclasses.replace(kernels, mode="twin").attend(job)
+    )
+
+
+def _small_experts() -> RandomExperts:
+    return RandomExperts(200, RoutedExperts(count=6, per_token=3, width=72))
+
+
+def _layers(experts: RandomExperts, engine: Engine, norms: bool, tokens: int) -> list[Any]:
+    """One program on three different inputs, since a GPU records it and then replays it."""
+    run, results = jax.jit(functools.partial(run_layer, engine.backend, norms=norms)), []
+    for seed in range(3):
+        actions = np.resize(np.roll([REFINE, BASE, BASE, SKIP, REFINE], seed), (tokens, 3))
+        operands = experts.choose(tokens, seed=seed), actions, np.roll(experts.inputs(tokens), seed)
+        results.append(jax.device_get(run(engine.params, *operands)))
+    return results
+
+
+def _exchange(settings: Hybrid, host: Host, norms: bool, tokens: int) -> float | None:
+    with _small_experts() as experts:
+        with _on_host():
+            expected = _layers(experts, experts.engine(TWIN, host), norms, tokens)
+        found = _layers(experts, experts.engine(settings, host), norms, tokens)
+    return relative_error(*([result.mixed for result, _ in each] for each in (found, expected)))
+
+
+def _stall(settings: Hybrid, host: Host) -> float:
+    with _small_experts() as experts:
+        hasty = dataclasses.replace(settings, device_memory="0%", deadline=0.05)
+        engine = experts.engine(hasty, host)
+        with host_held():
+            return float(any(status != STALLED for _, status in _layers(experts, engine, False, 1)))
+
+
+def _model(backend: CpuBackend | Hybrid, host: Host) -> float | None:
+    """With every expert chosen and refined, no near-tie of the router's can part the backends."""
+
+    def logits(engine: Engine) -> np.ndarray:
+        ids, step = jnp.arange(PAGE + 3), jax.jit(engine.step)
+        rows, cache, _ = step(engine.params, engine.new_cache(1, 256), Batch.prompt(ids), Top(3))
+        for token in ids[:3, None]:
+            row, cache, _ = step(engine.params, cache, Batch.continuing(cache, token), Top(3))
+            rows = np.concatenate([rows, row])
+        return rows
+
+    depth = max(3, backend.devices if isinstance(backend, Hybrid) else 1)
+    with RandomExperts(200, RoutedExperts(count=3, per_token=3, width=72), depth=depth) as experts:
+        with _on_host():
+            expected = logits(experts.engine(TWIN, host))
+        with _on_host() if isinstance(backend, CpuBackend) else contextlib.nullcontext():
+            return relative_error(logits(experts.engine(backend, host)), expected)

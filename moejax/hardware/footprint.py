@@ -1,0 +1,99 @@
+"""Where a model's bytes would be on some machine, counted as the writer and the loader count."""
+
+import dataclasses
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+
+from moejax.backends.cpu import CpuBackend
+from moejax.backends.hybrid.memory import MemoryPlan, held_stacks, plan_memory
+from moejax.backends.hybrid.settings import Hybrid
+from moejax.engine.executor import capacity_for
+from moejax.engine.loading import choose_host
+from moejax.errors import InputError
+from moejax.models.architecture import Architecture
+from moejax.models.batch import PAGE
+from moejax.resplit.recipe import Recipe
+from moejax.store.contents import contents
+from moejax.store.manifest import stored_layouts
+from moejax.store.pool import bytes_in_use
+from moejax.umia.latency import Capacity
+
+
+class Footprint(NamedTuple):
+    """Bytes are for all devices together. Without a GPU, the device is the CPU."""
+
+    gpus: int
+    base_share: float
+    device_bytes: int
+    host_bytes: int
+    memory_bytes: int
+    disk_bytes: int
+    dense_bytes: int
+    base_bytes: int
+    refinement_bytes: int
+    cache_bytes: int
+    working_bytes: int
+
+    @property
+    def paged_bytes(self) -> int:
+        """Of `memory_bytes`, those that the page cache can drop and read again."""
+        return self.host_bytes + self.base_bytes * (not self.gpus)
+
+
+def footprint(
+    architecture: Architecture,
+    recipe: Recipe,
+    settings: Hybrid,
+    capacity: Capacity,
+    gpus: int | None,
+) -> tuple[Footprint, str | None]:
+    """Also says why the GPUs would refuse the model, if they would; it is then the least it needs.
+
+    `gpus` is by default the fewest that hold the whole base, or else all.
+    """
+    if gpus is not None and not 0 <= gpus <= capacity.gpus:
+        raise InputError(f"{gpus} GPUs were asked for, but the machine has {capacity.gpus}")
+    stored = contents(architecture, recipe)
+    pool = {name: each.nbytes for name, each in stored.items() if each.is_expert}
+    dense = sum(each.nbytes for each in stored.values() if not each.is_expert)
+    base, experts = sum(pool[name] for name in held_stacks(pool)), sum(pool.values())
+    if capacity.gpus and gpus != 0:
+        counts = [gpus] if gpus else list(range(1, min(capacity.gpus, architecture.depth) + 1))
+        plan, problem = _on_gpus(architecture, recipe, settings, counts, capacity.gpu_bytes)
+        gpus, share = plan.division.devices, plan.share
+        device, cache = gpus * plan.device_bytes, gpus * plan.cache_bytes
+        working = gpus * plan.working_bytes
+    elif settings.device_memory is not None:
+        raise InputError("device memory is a budget for GPUs, and this plan has none")
+    else:
+        gpus, share, working, problem = 0, 1.0, 0, None
+        cache = _host_cache_bytes(architecture, settings.cache_tokens)
+        device = dense + base + cache
+    host = bytes_in_use(pool, dict.fromkeys(held_stacks(pool), share))
+    totals = device, host, host + device * (not gpus), dense + experts
+    return Footprint(gpus, share, *totals, dense, base, experts - base, cache, working), problem
+
+
+def _on_gpus(
+    architecture: Architecture, recipe: Recipe, settings: Hybrid, counts: list[int], free: float
+) -> tuple[MemoryPlan, str | None]:
+    attempt = functools.partial(plan_memory, architecture, stored_layouts(architecture, recipe))
+    for count in counts:
+        asked, problem = dataclasses.replace(settings, devices=count), None
+        try:
+            plan = attempt(asked, free)
+        except InputError as error:
+            least = dataclasses.replace(asked, device_memory="0%", long_prompt=0)
+            plan, problem = attempt(least, math.inf), str(error)
+        if plan.share == 1:
+            break
+    return plan, problem
+
+
+def _host_cache_bytes(architecture: Architecture, tokens: int) -> int:
+    count = capacity_for(min(tokens, architecture.context), 1024) // PAGE
+    pages = jax.eval_shape(lambda: CpuBackend(choose_host(1)).new_pages(architecture, count))
+    return pages.size * pages.dtype.itemsize

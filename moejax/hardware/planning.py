@@ -1,0 +1,130 @@
+"""Whether a model fits a machine, and about how fast it would run, from its config.json alone."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from host_ffi import available_cores
+from moejax.backends.hybrid.settings import Hybrid
+from moejax.errors import InputError
+from moejax.files import cache_folder
+from moejax.hardware.estimates import Estimate, Estimator
+from moejax.hardware.footprint import Footprint, footprint
+from moejax.hardware.measure import own_capacity, own_profile_path
+from moejax.models.families import family_of
+from moejax.resplit.recipe import load_recipe
+from moejax.sizes import free_disk, size
+from moejax.store.contents import contents, writing_bytes
+from moejax.store.manifest import is_store, read_manifest
+from moejax.store.pool import usable_bytes
+from moejax.store.shapes import find_config
+from moejax.umia.latency import Capacity, Rates, load_hardware
+
+_CORE_BYTES_PER_S, _CORE_PRODUCTS_PER_S = 17e9, 60e9  # As measured with AVX2.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """docs/large-models.md explains each figure."""
+
+    hardware: str
+    fits: bool
+    parameters: int
+    footprint: Footprint
+    download_bytes: int
+    conversion_disk_bytes: int
+    estimates: dict[str, Estimate]  # By gate. Empty if the model cannot run.
+    notes: list[str]
+
+    def summary(self) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            fields |= value._asdict() if name == "footprint" else {name: value}
+        return fields | {"estimates": {g: each._asdict() for g, each in self.estimates.items()}}
+
+
+def plan(
+    model: str | Path,
+    hardware: str | Path | None = None,
+    *,
+    recipe: str | Path | None = None,
+    gates: Sequence[str] = (),
+    devices: int | None = None,
+    device_memory: int | str | None = None,
+    cache_tokens: int = Hybrid.cache_tokens,
+) -> Plan:
+    """`model` is a folder, a store, a config file, a shipped shape's name or a hub id.
+
+    `hardware` is a profile's name or file; the default is this machine. `devices` is by default
+    the fewest GPUs that hold the whole base, or else all. With 0, the model runs on `cpu`.
+    """
+    settings = Hybrid(device_memory=device_memory, cache_tokens=cache_tokens)
+    capacity, rates, about_rates = _machine(hardware)
+    config, folder = find_config(model), Path(model).expanduser()
+    architecture = family_of(config).architecture(config)
+    converted = recipe is None and folder.is_dir() and is_store(folder)
+    chosen = read_manifest(folder).origin.recipe if converted else load_recipe(recipe or "default")
+    stored = contents(architecture, chosen)
+    taken, problem = footprint(architecture, chosen, settings, capacity, devices)
+
+    obstacles, usable = [], usable_bytes(capacity.memory_bytes)
+    if not problem and (fixed := taken.memory_bytes - taken.paged_bytes) > usable:
+        problem = f"dense weights and the cache take {size(fixed)}, of {size(usable)} of memory"
+    if problem:
+        obstacles.append(f"It cannot run: {problem}.")
+    elif taken.memory_bytes > usable:
+        obstacles.append(
+            f"It needs {size(taken.memory_bytes)} of memory and can use {size(usable)}. It will"
+            " run, but slowly: the other experts are read from disk as they are needed."
+        )
+    at_hand = converted or any(folder.glob("*.safetensors"))
+    value_bytes = 1 if config.get("quantization_config") else 2
+    download = 0 if at_hand else architecture.parameters * value_bytes
+    writing = 0 if converted else writing_bytes(stored)
+    if hardware is None and download + writing > (free := free_disk(cache_folder())):
+        obstacles.append(
+            f"Making the store takes {size(download + writing)} of disk, and {size(free)} are free"
+            f" in {cache_folder()}."
+            + f" With `convert --stream` it takes little more than {size(writing)}."
+            * (not at_hand)
+        )
+
+    on_disk = max(taken.memory_bytes - usable, 0) / max(taken.paged_bytes, 1)
+    share = taken.base_share if taken.gpus else None
+    estimator = Estimator(architecture, stored, rates, share, on_disk)
+    estimates = {gate: estimator.estimate(gate) for gate in gates or estimator.usual_gates}
+    return Plan(
+        "this machine" if hardware is None else str(hardware),
+        not obstacles,
+        architecture.parameters,
+        taken,
+        download,
+        writing,
+        {} if problem else estimates,
+        obstacles + [f"Rates are estimates, {about_rates}."] * (not problem),
+    )
+
+
+def _machine(hardware: str | Path | None) -> tuple[Capacity, Rates, str]:
+    """Also says where the rates are from. Those that a profile lacks are the desktop's."""
+    typical = load_hardware("desktop").rates
+    assert typical is not None
+    if hardware is not None:
+        profile = load_hardware(hardware)
+        if profile.capacity is None or profile.rates is None:
+            raise InputError(
+                f"{hardware} needs [capacity] and [rates]; `moejax doctor` writes both"
+            )
+        capacity, known, source = profile.capacity, profile.rates, "from the profile's figures"
+    elif own_profile_path().exists() and (measured := load_hardware(own_profile_path()).rates):
+        capacity, known, source = own_capacity(), measured, "from what `moejax doctor` measured"
+    else:
+        cores = available_cores()
+        guesses = {
+            "host_bytes_per_s": min(cores * _CORE_BYTES_PER_S, typical.host_bytes_per_s),
+            "host_products_per_s": cores * _CORE_PRODUCTS_PER_S,
+        }
+        capacity, known = own_capacity(), typical.model_copy(update=guesses)
+        source = "for typical hardware; `moejax doctor` measures this machine's"
+    return capacity, typical.model_copy(update=known.model_dump(exclude_none=True)), source

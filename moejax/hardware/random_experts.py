@@ -1,0 +1,100 @@
+"""Random experts on any backend, and one layer of them with the routing forced."""
+
+import functools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from host_ffi import Host
+from moejax.backends.hybrid.settings import Hybrid
+from moejax.engine.executor import Engine
+from moejax.engine.hybrid_loading import prepare, start_engine
+from moejax.models.architecture import RoutedExperts
+from moejax.models.backend import Backend, Choices, ExpertResult, ExpertTask
+from moejax.models.batch import Cache
+from moejax.models.decoder import Decoder
+from moejax.resplit.recipe import load_recipe
+from moejax.store.manifest import stored_layouts
+from moejax.store.synthetic import map_experts, plain_architecture, random_dense, write_experts
+
+
+class RandomExperts:
+    """Their files last until the end of a `with` block."""
+
+    def __init__(
+        self, width: int, experts: RoutedExperts, recipe: str = "default", depth: int = 1
+    ) -> None:
+        self.architecture = plain_architecture(width, experts, depth)
+        self.layouts = stored_layouts(self.architecture, load_recipe(recipe))
+        self._folder = tempfile.TemporaryDirectory()
+        write_experts(Path(self._folder.name), self.layouts, depth * experts.count)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._folder.cleanup()
+
+    def engine(self, backend: Backend | Hybrid, host: Host) -> Engine:
+        architecture, folder = self.architecture, Path(self._folder.name)
+        dense = random_dense(architecture, self.layouts)
+        if not isinstance(backend, Hybrid):
+            pool = map_experts(folder, self.layouts, backend)
+            return Engine(backend, Decoder(architecture, jax.device_put(dense), pool))
+        hybrid, plan = prepare(backend, host, architecture, self.layouts)
+        pool = map_experts(folder, self.layouts, hybrid)
+        return start_engine(hybrid, plan, architecture, dense, pool)
+
+    def choose(self, *leading: int, seed: int = 0) -> Int[np.ndarray, "... K"]:
+        """Distinct experts for each token."""
+        experts = self.architecture.experts
+        noise = np.random.default_rng(seed).random((*leading, experts.count))
+        return noise.argsort()[..., : experts.per_token].astype(np.int32)
+
+    def inputs(self, tokens: int) -> Float[np.ndarray, "T D"]:
+        return np.random.default_rng(1).standard_normal(
+            (tokens, self.architecture.width), np.float32
+        )
+
+
+def run_layer(
+    backend: Backend,
+    params: Decoder,
+    experts: Int[Array, "T K"],
+    actions: Int[Array, "T K"],
+    x: Float[Array, "T D"],
+    *,
+    norms: bool = False,
+    shared: Callable[[Array], Array] | None = None,
+) -> tuple[ExpertResult, Int[Array, ""]]:
+    """The first layer's result and status. With `norms` the actions come after those."""
+    mixture, actions = params.layers.mixture, actions.astype(jnp.int8)
+    early = jnp.ones_like(actions) if norms else actions
+    mixing = jnp.broadcast_to(1 / (2.0 + jnp.arange(experts.shape[1]))[None], experts.shape)
+    choices = Choices(mixture.location, jnp.int32(0), experts, early)
+    task = ExpertTask(choices, x, mixing, (lambda _: actions) if norms else None, shared)
+    empty: Any = None
+    cache = Cache(empty, empty, empty, jnp.int32(0))
+    cache = backend.begin_step(mixture.pool, mixture.location, cache, len(x))
+    result, cache = backend.run_experts(mixture.pool, task, cache)
+    return result, cache.status
+
+
+def repeated(engine: Engine) -> Callable[..., Array]:
+    """A program that runs the layer once for each entry of `experts`, each after the one before."""
+
+    @jax.jit
+    def run(params: Decoder, experts: Array, actions: Array, x: Array) -> Array:
+        def layer(x: Array, chosen: Array) -> tuple[Array, None]:
+            result, _ = run_layer(engine.backend, params, chosen, actions, x)
+            return x + 1e-3 * jnp.tanh(result.mixed), None
+
+        return jax.lax.scan(layer, x, experts)[0]
+
+    return functools.partial(run, engine.params)

@@ -1,0 +1,342 @@
+"""A loaded model: what `moejax.load` returns."""
+
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast, overload
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from moejax.engine.executor import Engine, checked_ids
+from moejax.engine.generation import Context, Step
+from moejax.engine.offline import ListRun
+from moejax.engine.requests import Request, Score
+from moejax.engine.sampling import Sampling
+from moejax.errors import InputError
+from moejax.models.architecture import Architecture
+from moejax.models.batch import Batch, Cache, Routing
+from moejax.models.decoder import Decoder
+from moejax.store.calibration import RECORD, read_calibration
+from moejax.text.completion import Completion, stop_strings
+from moejax.text.corpus import NO_TOKENIZER, cut_windows, parse_token_ids
+from moejax.text.tokenizer import Messages, Tokenizer, has_tokenizer, stop_tokens
+from moejax.umia.base import Gate, as_gate, with_measurements, with_plain_numbers
+from moejax.umia.calibration import Calibration
+from moejax.umia.names import parse_gate, split_gate_name
+
+GateLike = str | Gate | Callable[..., Array] | None
+TokenIds = Sequence[int] | np.ndarray | Array
+Prompt = str | Messages | TokenIds
+
+DEFAULT_MAX_TOKENS = 512
+# No tokenizer packs more characters than this into a token, on average.
+_MAX_CHARACTERS_PER_TOKEN = 256
+
+
+class Model:
+    """Wherever a gate is taken, it may be a name, a `Gate`, a function, or None for the default."""
+
+    def __init__(self, folder: Path, identity: str, engine: Engine) -> None:
+        self.folder = folder
+        self.identity = identity  # Differs between models whose weights do.
+        self.engine = engine
+        self.architecture = engine.architecture
+        self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by the text.
+
+    @property
+    def params(self) -> Decoder:
+        """All weights, as a pytree. Pass it to jitted functions rather than closing over it."""
+        return self.engine.params
+
+    @property
+    def backend(self) -> str:
+        return self.engine.backend.name
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return has_tokenizer(self.folder)
+
+    @functools.cached_property
+    def tokenizer(self) -> Tokenizer:
+        if not self.has_tokenizer:
+            raise InputError(f"{self.folder} has no tokenizer.json, so it runs only on token ids")
+        return Tokenizer(self.folder)
+
+    @functools.cached_property
+    def stop_tokens(self) -> frozenset[int]:
+        return stop_tokens(self.folder, self.tokenizer if self.has_tokenizer else None)
+
+    @property
+    def is_split(self) -> bool:
+        return self.params.layers.mixture.pool.refinement is not None
+
+    @property
+    def is_calibrated(self) -> bool:
+        return (self.folder / RECORD).exists()
+
+    @functools.cached_property
+    def calibration(self) -> Calibration:
+        return read_calibration(self.folder)
+
+    @property
+    def default_gate(self) -> str:
+        """Once calibrated, `impact` with three in eight experts refined; until then, `all`."""
+        budget = self.architecture.experts.per_token * 3 / 8
+        return f"impact:{budget:g}" if self.is_calibrated else "all"
+
+    def gate(self, gate: GateLike = None) -> Gate:
+        """A gate as a pytree, which can be an argument of a jitted function."""
+        if gate is None or isinstance(gate, str):
+            name = self.default_gate if gate is None else gate
+            if not self.is_split and split_gate_name(name)[0] not in ("all", "skip"):
+                warnings.warn(
+                    f"gate {name!r} changes nothing, because these experts are not split; convert"
+                    " the model, or load it with the cpu backend",
+                    stacklevel=2,
+                )
+            gate = parse_gate(name, self.architecture.experts.per_token, lambda: self.calibration)
+        return with_plain_numbers(with_measurements(as_gate(gate), lambda: self.calibration))
+
+    def new_cache(self, sequences: int = 1, capacity: int = 1024) -> Cache:
+        """An empty cache in which each sequence can hold at least `capacity` tokens."""
+        return self.engine.new_cache(sequences, capacity)
+
+    def step(
+        self, params: Decoder, cache: Cache, tokens: Batch | Int[Array, " S"], gate: GateLike = None
+    ) -> tuple[Float[Array, "N V"], Cache, Routing]:
+        """One pure step, for use under `jit` and `scan`. Donate the cache, or it is copied.
+
+        `tokens` is the next token of every sequence in the cache, or any `Batch`.
+        """
+        batch = tokens if isinstance(tokens, Batch) else Batch.continuing(cache, tokens)
+        return self.engine.step(params, cache, batch, self.gate(gate))
+
+    def check(self, cache: Cache) -> None:
+        """Raises `HostError` if the host failed in a step on this cache; its logits were NaN."""
+        self.engine.check(cache)
+
+    def prefill(
+        self, cache: Cache, prompts: Sequence[Prompt], gate: GateLike = None
+    ) -> tuple[Float[np.ndarray, "S V"], Cache]:
+        """Appends a prompt to each sequence, consuming `cache`. Returns each one's next logits."""
+        lengths, gate = np.array(cache.lengths), self.gate(gate)
+        if isinstance(prompts, str) or len(prompts) != len(lengths):
+            raise InputError(f"give a list of {len(lengths)} prompts, one for each sequence")
+        encoded = [self.encode(prompt) for prompt in prompts]
+        longest = max(lengths + [len(ids) for ids in encoded])
+        if longest > min(cache.capacity, self.architecture.context):
+            raise InputError(
+                f"{longest} tokens do not fit: the cache's capacity is {cache.capacity}, and the"
+                f" model's context {self.architecture.context}"
+            )
+        self.engine.begin_request()
+        logits = []
+        for index, ids in enumerate(encoded):
+            for chunk in self.engine.feed(cache, ids, gate, sequence=index, start=lengths[index]):
+                hidden, cache, _ = chunk
+            logits.append(self.engine.logits(hidden[-1:])[0])
+        return np.stack(logits), cache
+
+    def logits(
+        self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
+    ) -> Float[np.ndarray, "T V"]:
+        """The logits after each token. Gates see those from `decode_from` on as decode steps."""
+        hidden, _ = self.engine.run(
+            checked_ids(self.architecture, token_ids), self.gate(gate), decode_from
+        )
+        return self.engine.logits(hidden)
+
+    def routing(
+        self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
+    ) -> Routing:
+        """What the router and the gate choose for each token, as NumPy arrays."""
+        ids = checked_ids(self.architecture, token_ids)
+        return self.engine.run(ids, self.gate(gate), decode_from)[1]
+
+    def describe(self) -> dict[str, Any]:
+        """The backend and, with a device or a mesh, what it holds and the balance so far."""
+        return self.engine.describe()
+
+    def tokenize(self, text: str, *, chat: bool = False) -> list[int]:
+        """With `chat`, the text is a user's message in the model's template, if it has one.
+
+        A model without a tokenizer reads the text as token ids, such as "1,2,3".
+        """
+        if not self.has_tokenizer:
+            return parse_token_ids(text, required_by=NO_TOKENIZER)
+        if not text:
+            return []
+        if chat and self.tokenizer.template is not None:
+            return self.tokenizer.encode_chat([{"role": "user", "content": text}])
+        return self.tokenizer.encode(text)
+
+    def encode(self, prompt: Prompt, *, chat: bool = True) -> Int[np.ndarray, " T"]:
+        """The token ids of a prompt, checked against the vocabulary and the context."""
+        if isinstance(prompt, str):
+            if len(prompt) > self.architecture.context * _MAX_CHARACTERS_PER_TOKEN:
+                raise InputError(
+                    f"the prompt's {len(prompt)} characters are more than the model's context of"
+                    f" {self.architecture.context} tokens can hold"
+                )
+            prompt = self.tokenize(prompt, chat=chat)
+        elif _is_messages(prompt):
+            prompt = self.tokenizer.encode_chat(cast(Messages, prompt))
+        return checked_ids(self.architecture, cast(TokenIds, prompt))
+
+    def windows(
+        self, text: str | TokenIds, count: int, size: int, *, spread: bool = False
+    ) -> Int[np.ndarray, "windows size"]:
+        """Up to `count` windows of a text, each no longer than the context."""
+        tokenizer = self.tokenizer if self.has_tokenizer else None
+        return checked_windows(self.architecture, tokenizer, text, count, size, spread=spread)
+
+    def new_context(self, gate: GateLike = None) -> Context:
+        """Pass it to `stream` in place of a gate, and a conversation's earlier turns are kept."""
+        return Context(self.engine, self.gate(gate))
+
+    def stream(
+        self,
+        prompt: Prompt,
+        *,
+        gate: GateLike | Context = None,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        chat: bool = True,
+        ignore_stop: bool = False,
+        stop: str | Sequence[str] | None = None,
+        **sampling: Any,
+    ) -> Completion:
+        """Starts a reply. It ends at a stop token or string, at `max_tokens` or with the context.
+
+        `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`; the default is greedy.
+        """
+        context = gate if isinstance(gate, Context) else self.new_context(gate)
+        stops = self.ending_tokens(ignore_stop, stop)
+        request = self._request(prompt, context.gate, max_tokens, chat, stops, sampling)
+        steps = context.generate(
+            request.prompt, request.max_tokens, request.sampling, request.stops
+        )
+        return self.completion(request, stop, steps)
+
+    def complete(
+        self,
+        prompts: Sequence[Prompt],
+        *,
+        gate: GateLike = None,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        chat: bool = True,
+        ignore_stop: bool = False,
+        stop: str | Sequence[str] | None = None,
+        **sampling: Any,
+    ) -> Iterator[tuple[int, Completion]]:
+        """Yields each prompt's index and whole reply, as it ends. The options are `stream`'s.
+
+        The prompts run together, and a prefix that several have is computed once.
+        """
+        if isinstance(prompts, str) or not len(prompts):
+            raise InputError("give a list of one or more prompts")
+        options = self.gate(gate), max_tokens, chat, self.ending_tokens(ignore_stop, stop), sampling
+        return self._replies([self._request(each, *options) for each in prompts], stop)
+
+    def score(
+        self, pairs: Sequence[tuple[TokenIds, TokenIds]], gate: GateLike = None
+    ) -> Iterator[tuple[int, Sequence[Score]]]:
+        """For each context and continuation: its index, and a score for each continuing token.
+
+        They come as they end. All tokens count as prefill.
+        """
+        chosen, check = self.gate(gate), functools.partial(checked_ids, self.architecture)
+        requests = [
+            Request(check([*check(context), *rest]), chosen, 0, score_from=len(context))
+            for context, rest in pairs
+        ]
+        run = ListRun(self.engine, requests) if requests else ()
+        return ((index, update.prompt_scores) for index, update in run)
+
+    @overload
+    def generate(self, prompt: str | Messages, **options: Any) -> str: ...
+    @overload
+    def generate(self, prompt: TokenIds, **options: Any) -> list[int]: ...
+    @overload
+    def generate(self, prompt: Sequence[Prompt], **options: Any) -> list[Any]: ...
+    def generate(self, prompt: Any, **options: Any) -> Any:
+        """A whole reply: text for text or messages, ids for ids, and a list for a list of those.
+
+        `stream` has the options.
+        """
+
+        def reply(prompt: Prompt, completion: Completion) -> str | list[int]:
+            is_text = isinstance(prompt, str) or _is_messages(prompt)
+            return completion.text if is_text else completion.token_ids
+
+        if isinstance(prompt, list | tuple) and prompt and all(map(_is_prompt, prompt)):
+            finished = dict(self.complete(prompt, **options))
+            return [reply(each, finished[index]) for index, each in enumerate(prompt)]
+        return reply(prompt, self.stream(prompt, **options).finish())
+
+    def ending_tokens(self, ignore_stop: bool, stop: str | Sequence[str] | None) -> frozenset[int]:
+        """A special token has no text to match, so one that is named in `stop` is among these."""
+        named = {self.tokenizer.control_token(each) for each in stop_strings(stop)}
+        own = frozenset() if ignore_stop else self.stop_tokens
+        return own | {token for token in named if token is not None}
+
+    def completion(
+        self, request: Request, stop: str | Sequence[str] | None, steps: Iterable[Step] = ()
+    ) -> Completion:
+        """Makes text of a request's tokens: of `steps`, or of those that are pushed into it."""
+        tail = request.prompt[-1:].tolist()
+        decode = self.tokenizer.decoder(tail) if self.has_tokenizer else lambda _: ""
+        return Completion(request.stops, decode, stop_strings(stop), steps)
+
+    def _request(
+        self,
+        prompt: Prompt,
+        gate: Gate,
+        max_tokens: int,
+        chat: bool,
+        stops: frozenset[int],
+        sampling: dict[str, Any],
+    ) -> Request:
+        if max_tokens < 1:
+            raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
+        ids = self.encode(prompt, chat=chat)
+        if not (room := self.architecture.context - len(ids)):
+            raise InputError(f"the prompt fills the model's context of {len(ids)} tokens")
+        return Request(ids, gate, min(max_tokens, room), Sampling(**sampling), stops)
+
+    def _replies(
+        self, requests: list[Request], stop: str | Sequence[str] | None
+    ) -> Iterator[tuple[int, Completion]]:
+        run, unfinished = ListRun(self.engine, requests), {}
+        for index, update in run:
+            if index not in unfinished:
+                unfinished[index] = self.completion(update.request, stop)
+            assert update.token is not None and update.refined is not None
+            unfinished[index].push(update.token, update.refined)
+            if update.last or unfinished[index].stopped:
+                run.drop(update.request)
+                yield index, unfinished.pop(index).finish()
+
+
+def checked_windows(
+    architecture: Architecture,
+    tokenizer: Tokenizer | None,
+    text: str | TokenIds,
+    count: int,
+    size: int,
+    *,
+    spread: bool,
+) -> Int[np.ndarray, "windows size"]:
+    """`Model.windows`, for when the weights are not loaded."""
+    encode = tokenizer.encode if tokenizer else None
+    cut = cut_windows(text, encode, count, min(size, architecture.context), spread=spread)
+    return np.stack([checked_ids(architecture, ids) for ids in cut])
+
+
+def _is_messages(prompt: Prompt) -> bool:
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+
+
+def _is_prompt(value: Any) -> bool:
+    return isinstance(value, Sequence) or np.ndim(value) == 1

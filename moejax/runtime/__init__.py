@@ -1,1 +1,0 @@
-"""Backends, the loaded model, and generation."""

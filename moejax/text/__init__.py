@@ -1,0 +1,1 @@
+"""Tokens, chat templates and users' text files. Nothing here imports JAX."""

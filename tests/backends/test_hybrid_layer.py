@@ -1,0 +1,154 @@
+"""One layer of the hybrid backend against the reference, on equal inputs with forced actions."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import io_callback
+
+from host_ffi import Host
+from host_ffi.exchange import DONE, STALLED, host_held, outstanding_jobs, release_host
+from kernels_pallas.kernels import Kernels
+from moejax import BASE, REFINE, SKIP, Hybrid
+from moejax.backends.cpu import CpuBackend
+from moejax.hardware.checks import TWIN, relative_error
+from moejax.hardware.random_experts import RandomExperts, run_layer
+from moejax.models.architecture import RoutedExperts
+
+HOST, TOKENS = Host.choose(threads=2), 19
+# Two roundings to int8, either of which may settle a near-tie the other way.
+TOLERANCE = 0.005
+
+
+class Case:
+    def __init__(self, recipe):
+        self.experts = RandomExperts(96, RoutedExperts(count=8, per_token=3, width=33), recipe)
+        self.chosen, self.x = self.experts.choose(TOKENS), self.experts.inputs(TOKENS)
+        self.actions = np.random.default_rng(2).choice([SKIP, BASE, REFINE], (TOKENS, 3))
+        self.actions[:3] = [[SKIP], [BASE], [REFINE]]
+        self._twin = self.program(self.engine(TWIN), norms=True)
+
+    def engine(self, backend=None, **settings):
+        return self.experts.engine(backend or Hybrid(device="cpu", **settings), HOST)
+
+    def program(self, engine, **options):
+        run = jax.jit(functools.partial(run_layer, engine.backend, **options))
+        return lambda actions=self.actions: jax.device_get(
+            run(engine.params, self.chosen, actions, self.x)
+        )
+
+    def check(self, result, status):
+        expected, _ = self._twin(result.actions)
+        assert status == DONE and relative_error(result.mixed, expected.mixed) < TOLERANCE
+        if result.norms is not None:
+            assert relative_error(result.norms, expected.norms) < TOLERANCE
+
+
+case_of = functools.cache(Case)
+
+
+@pytest.mark.parametrize("norms", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"device_memory": "0%"},
+        {"device_memory": "25%"},
+        {"device_memory": "100%"},
+        {"device_memory": "25%", "long_prompt": 16},
+        {"device_memory": "25%", "misses": "fetch"},
+    ],
+    ids=str,
+)
+def test_split_experts_at_any_share(settings, norms):
+    case = case_of("default")
+    run = case.program(case.engine(**settings), norms=norms)
+    for actions in (case.actions, np.full_like(case.actions, BASE)):
+        result, status = run(actions)
+        np.testing.assert_array_equal(result.actions, actions)
+        case.check(result, status)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "share", "norms"),
+    [
+        ("ktransformers", "0%", False),
+        ("hybrimoe", "25%", False),
+        ("apex-c", "25%", False),
+        ("apex-c", "25%", True),
+        ("apex-g", "25%", False),
+    ],
+)
+def test_baselines(baseline, share, norms):
+    case = case_of(Hybrid(baseline=baseline).recipe)
+    engine = case.engine(baseline=baseline, device_memory=share)
+    result, status = case.program(engine, norms=norms)()
+    case.check(result, status)
+    held = np.asarray(engine.params.layers.mixture.pool.slot)[0][case.chosen] >= 0
+    promoted = held & (case.actions == BASE) & baseline.startswith("apex")
+    assert promoted.any() == baseline.startswith("apex")
+    np.testing.assert_array_equal(result.actions, np.where(promoted, REFINE, case.actions))
+
+
+@pytest.mark.parametrize("norms", [False, True])
+def test_separate_precisions_on_the_cpu_backend(norms):
+    case = case_of("separate")
+    case.check(*case.program(case.engine(CpuBackend(HOST)), norms=norms)())
+
+
+@pytest.mark.parametrize(
+    ("settings", "norms", "exchanges"),
+    [
+        ({}, False, 1),
+        ({}, True, 1),
+        ({"device_memory": "25%"}, False, 1),
+        ({"device_memory": "25%"}, True, 2),
+        ({"baseline": "hybrimoe"}, False, 0),
+        ({"baseline": "apex-g", "device_memory": "25%"}, False, 0),
+        ({"long_prompt": 16}, False, 0),
+    ],
+    ids=str,
+)
+def test_exchanges_in_a_layer(settings, norms, exchanges):
+    case = case_of(Hybrid(**settings).recipe)
+    engine = case.engine(**settings)
+    run = functools.partial(run_layer, engine.backend, norms=norms)
+    program = str(jax.make_jaxpr(run)(engine.params, case.chosen, case.actions, case.x))
+    assert program.count("moejax_submit") == program.count("moejax_wait") == exchanges
+
+
+def test_the_device_works_while_the_host_has_a_job():
+    """The host is held until the device's last product is done; any other order would stall."""
+    case, seen = case_of("default"), []
+
+    def witness(products):
+        seen.append(outstanding_jobs())
+        release_host()
+        return products
+
+    class Watched(Kernels):
+        def multiply(self, tiling, *operands, **options):
+            products = super().multiply(tiling, *operands, **options)
+            is_down = tiling.rows == case.experts.architecture.width
+            return io_callback(witness, products, products) if is_down else products
+
+    engine = case.engine(deadline=30)
+    kernels = Watched("twin", engine.backend.kernels.blocks)
+    engine.backend = dataclasses.replace(engine.backend, kernels=kernels)
+    with host_held():
+        outcome = case.program(engine)()
+    case.check(*outcome)
+    assert seen == [1]
+
+
+@pytest.mark.parametrize("settings", [{}, {"long_prompt": 16}], ids=str)
+def test_a_stalled_host_gives_a_status_and_no_numbers(settings):
+    case = case_of("default")
+    run = case.program(case.engine(device_memory="0%", deadline=0.2, **settings))
+    with host_held():
+        result, status = run()
+    assert status == STALLED and np.isnan(result.mixed).all()
+    while (outcome := run())[1] == STALLED:  # Until the host has caught up.
+        pass
+    case.check(*outcome)

@@ -1,0 +1,242 @@
+"""Expert parallelism on two devices of this process. test_processes.py has real processes."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import tiny
+import tiny_families
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from parallel_case import PROMPTS, restless
+
+import moejax
+from host_ffi.exchange import Link
+from moejax.text.corpus import read_prompts
+from moejax.vexpert.dispatch import count_choices, destinations, pack_slots
+
+IDS = tiny.tokens(30)
+IMPACT = moejax.Impact(gains=np.ones((3, 7), np.float32), level=0.1)
+
+
+class Largest(moejax.Gate):
+    """Compares the norms of a token's experts, wherever those ran."""
+
+    needs_norms = True
+
+    def __call__(self, candidates):
+        norms = candidates.activation_norms
+        return jnp.where(
+            norms == norms.max(1, keepdims=True),
+            moejax.REFINE,
+            moejax.BASE * (norms > norms.min(1, keepdims=True)),
+        )
+
+
+def parallel(store, **options):
+    loaded = moejax.load(store, mesh=moejax.distributed.init(), threads=1, **options)
+    loaded.engine.placements.history = []
+    return loaded
+
+
+def assert_agree(divided, single, gate, steps=3):
+    """Only the order of a sum differs, but that can settle a near-tie of the next rounding."""
+    expected, routing = single.engine.run(IDS, single.gate(gate))
+    for _ in range(steps):
+        hidden, found = divided.engine.run(IDS, divided.gate(gate))
+        assert np.median(np.abs(hidden - expected)) < 1e-5 and np.abs(hidden - expected).max() < 0.1
+        assert np.mean(found.actions == routing.actions) > 0.99
+
+
+def assert_loads_as_replayed(divided, policy, **options):
+    counts, loads = map(np.stack, zip(*divided.engine.placements.history, strict=True))
+    np.testing.assert_array_equal(loads, moejax.replay(counts, policy, devices=2, **options).tokens)
+
+
+@pytest.mark.parametrize(
+    ("options", "gate"),
+    [
+        ({"policy": "exact", "overlap": True}, IMPACT),
+        ({"policy": "eplb:1"}, Largest()),
+        ({"policy": "offload:1", "group": 3}, "skip:3"),
+        ({"policy": "vanilla", "slots": 0}, "all"),
+    ],
+    ids=["exact", "eplb", "offload", "vanilla"],
+)
+def test_policies_and_gates(store, model, options, gate):
+    divided = parallel(store, **options)
+    assert_agree(divided, model, gate, steps=4)
+    assert_loads_as_replayed(divided, **{k: v for k, v in options.items() if k != "overlap"})
+
+
+def test_dense_layers_between_the_layers_of_a_group(tmp_path):
+    tiny_families.save(
+        tmp_path / "source", "qwen3_moe", num_hidden_layers=6, mlp_only_layers=[0, 3, 4]
+    )
+    single = moejax.load(tmp_path / "source", "cpu")
+    assert_agree(parallel(single.folder, policy=restless, group=3), single, "top:2")
+
+
+def test_many_prompts_of_unequal_length_compile_nothing_new(store, model, compilations):
+    divided, prompts = parallel(store), [*PROMPTS * 6, tiny.tokens(40).tolist()]
+    options = {"gate": "top:2", "max_tokens": 5, "temperature": 0.7, "seed": 3}
+    replies = divided.generate(prompts, **options)
+    compiled = len(compilations)
+    assert divided.generate(prompts, **options) == replies and len(compilations) == compiled
+    assert replies[-4:] == model.generate(prompts[-4:], **options)
+    assert_loads_as_replayed(divided, "waterfill")
+    counts = np.stack([each for each, _ in divided.engine.placements.history])
+    unbalanced = moejax.replay(counts, "vanilla", devices=2).balance
+    assert divided.describe()["balance"] > unbalanced + 0.02
+
+
+def test_a_users_loop(store, model):
+    def decode(loaded):
+        def body(carry, _):
+            logits, cache, _ = loaded.step(params, *carry, "top:2")
+            return (cache, logits.argmax(axis=-1)), logits.argmax(axis=-1)
+
+        params = loaded.params
+        return jax.lax.scan(body, (loaded.new_cache(3, 128), jnp.array([1, 2, 3])), length=4)[1]
+
+    divided = parallel(store, policy="eplb:1")
+    kept = divided.params
+    assert_agree(divided, model, "top:2")
+    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(kept))
+    np.testing.assert_array_equal(decode(divided), expected := decode(model))
+    logits, _, _ = divided.step(kept, divided.new_cache(3, 128), jnp.array([1, 2, 3]), "top:2")
+    np.testing.assert_array_equal(logits.argmax(axis=-1), expected[0])
+
+
+@pytest.mark.parametrize(
+    ("gate", "exchanges"),
+    [
+        ("top:2", 2),
+        (IMPACT, 2),
+        (Largest(), 4),
+        (moejax.Impact(lambda c: c.activation_norms.max(1), gains=IMPACT.gains), 4),
+    ],
+    ids=["router", "impact", "largest", "impact modulated by norms"],
+)
+def test_all_to_alls_in_a_layer(store, gate, exchanges):
+    divided = parallel(store, policy="exact")
+    step = jax.make_jaxpr(lambda cache: divided.step(divided.params, cache, jnp.array([1]), gate))
+    assert str(step(divided.new_cache())).count("all_to_all[") == exchanges
+
+
+def assert_collectives_form_a_chain(jaxpr):
+    """Returns whether it has any."""
+    after, count = {}, 0  # The last collective that each value depends on.
+    for step in jaxpr.eqns:
+        latest = max((after.get(id(each), 0) for each in step.invars), default=0)
+        inner = [getattr(each, "jaxpr", each) for each in step.params.values()]
+        nested = [assert_collectives_form_a_chain(each) for each in inner if hasattr(each, "eqns")]
+        if any(nested) or step.primitive.name.startswith(("all_", "psum", "pmax")):
+            assert latest == count and (any(nested) or len(step.invars) == 1), step.primitive
+            latest = count = count + 1
+        after |= dict.fromkeys(map(id, step.outvars), latest)
+    return count > 0
+
+
+def test_each_collective_waits_for_the_one_before(store):
+    divided = parallel(store, overlap=True)
+    step = jax.make_jaxpr(lambda cache: divided.step(divided.params, cache, jnp.arange(4), IMPACT))
+    assert assert_collectives_form_a_chain(step(divided.new_cache(4)).jaxpr)
+
+
+def test_the_host_computes_nothing_that_a_device_was_to_hold(store, model, monkeypatch):
+    """So the agreement above is of the slots' contents, not of the fallback for a failed copy."""
+    submit = Link.submit
+
+    def refining_only(link, job, *arguments):
+        lost = jnp.where(job.lacks_base, jnp.nan, job.mixing)
+        return submit(link, job._replace(mixing=lost), *arguments)
+
+    monkeypatch.setattr(Link, "submit", refining_only)
+    assert_agree(parallel(store, policy=restless), model, "top:2", steps=6)
+
+
+def test_a_failed_copy_or_plan_gives_a_warning_and_the_right_result(store, model, monkeypatch):
+    def failing(state, counts, topology, cost):
+        return restless(state, counts, topology, cost) if state is None else 1 / 0
+
+    divided, start = parallel(store, policy=failing), Link.start_fetch
+
+    def out_of_range(link, buffer, handle, first, matrices, x):
+        return start(link, buffer, handle, first, jnp.where(matrices < 0, -1, 10**6), x)
+
+    monkeypatch.setattr(Link, "start_fetch", out_of_range)
+    with pytest.warns(UserWarning) as caught:
+        assert_agree(divided, model, "top:2", steps=4)
+        divided.engine.placements.upcoming()
+    messages = " ".join(str(each.message) for each in caught)
+    assert "keeping the old placement: ZeroDivisionError" in messages
+    assert "a copy to the slots of device" in messages
+
+
+_route = jax.jit(destinations)
+
+
+@settings(max_examples=40)
+@given(st.integers(0, 2**32), st.booleans())
+def test_every_copy_gets_exactly_its_tokens(seed, skewed):
+    generator = np.random.default_rng(seed)
+    held = np.array([[0, 1, 4], [2, 3, 0], [4, -1, 0]])
+    experts = np.argsort(generator.random((3, 6, 5)) * (not skewed), axis=-1)[..., :2]
+    live = generator.random(experts.shape) < 0.8
+    counts = np.stack([count_choices(*each, 5) for each in zip(experts, live, strict=True)])
+    taken = np.zeros_like(held)
+    for expert, total in enumerate(counts.sum(axis=0)):
+        copies = np.sum(held == expert)
+        taken[held == expert] = generator.multinomial(total, generator.dirichlet(np.ones(copies)))
+    earlier = np.cumsum(counts, axis=0) - counts
+    target = np.stack(
+        [_route(*each, held, taken) for each in zip(experts, live, earlier, strict=True)]
+    )
+    assert ((target >= 0) == live).all()
+    for (device, copy), expert in np.ndenumerate(held):
+        assert np.sum((target == device) & (experts == expert)) == taken[device, copy]
+
+
+def test_a_groups_slots_share_one_buffer_and_groups_take_turns():
+    slots = jnp.array([[-1, -1], [3, 1], [2, -1], [-1, 0], [1, -1]])
+    places, matrices = pack_slots(slots, jnp.arange(20).reshape(5, 4), group=2)
+    assert places.tolist() == [[-1, -1], [0, 1], [2, -1], [-1, 3], [0, -1]]
+    assert matrices.tolist() == [[7, 5], [10, 12], [17, -1]]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mesh": None, "policy": "exact"}, "policy needs a mesh"),
+        ({"backend": "reference"}, "needs the cpu or the hybrid backend"),
+        ({"backend": moejax.Hybrid(device_memory="50%")}, "only settings are"),
+        ({"slots": -1}, "slots must be a whole number"),
+    ],
+    ids=str,
+)
+def test_bad_settings(store, options, message):
+    with pytest.raises(moejax.InputError, match=message):
+        moejax.load(store, **{"mesh": moejax.distributed.init()} | options)
+
+
+def test_files_of_prompts(run, store, model, tmp_path):
+    rows = [
+        {"Prompt": "a"},
+        "b",
+        {"turns": ["c", "d"]},
+        {"messages": [{"role": "user", "content": "e"}]},
+    ]
+    path = tmp_path / "prompts.JSONL"
+    path.write_bytes(("\ufeff" + "\r\n\r\n".join(map(json.dumps, rows))).encode())
+    assert read_prompts(path) == ["a", "b", "c", rows[3]["messages"]]
+    replies = run("generate", store, "--prompts", path, "--max-tokens", 3, "--json")["replies"]
+    assert [each["text"] for each in replies] == [model.generate(p, max_tokens=3) for p in "abce"]
+    (plain := tmp_path / "prompts.txt").write_text("a \n\n b\n")
+    assert read_prompts(plain) == ["a", "b"]
+    for text, message in [("\n", "has 0 prompts"), ('"a"\n{"id": 1}', "line 2, has no prompt")]:
+        path.write_text(text)
+        with pytest.raises(moejax.InputError, match=message):
+            read_prompts(path)

@@ -1,0 +1,130 @@
+import jax
+import numpy as np
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+
+import moejax
+from moejax.engine.sampling import Sampling, sample
+
+draw_many = jax.jit(jax.vmap(sample, (None, 0, None)))
+
+
+def plain_odds(logits, settings):
+    """The distribution to sample from, by sorting."""
+    odds = np.exp((logits - logits.max()) / settings.temperature)
+    order = np.argsort(-odds)
+    odds[order[settings.top_k or len(odds) :]] = 0
+    before = np.cumsum(odds[order]) - odds[order]
+    odds[order[before >= settings.top_p * odds.sum()]] = 0
+    odds[odds < settings.min_p] = 0
+    return odds / odds.sum()
+
+
+@given(
+    st.builds(
+        Sampling,
+        temperature=st.floats(0.3, 3),
+        top_k=st.integers(0, 30),
+        top_p=st.sampled_from([1e-6, 0.5, 0.9, 1.0]),
+        min_p=st.sampled_from([0, 0.1, 1.0]),
+        seed=st.integers(0, 2**64 - 1),
+    )
+)
+def test_samples_follow_the_filtered_distribution(settings):
+    logits = np.random.default_rng(settings.seed).standard_normal(24) * 2
+    drawn = draw_many(logits.astype(np.float32), np.arange(4000), settings.arrays())
+    shares, expected = np.bincount(drawn, minlength=24) / 4000, plain_odds(logits, settings)
+    assert not shares[expected == 0].any()
+    assert (np.abs(shares - expected) <= 5 * np.sqrt(expected / 4000) + 1e-3).all()
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"temperature": -1}, {"temperature": np.nan}, {"top_p": 0}, {"top_k": -1}, {"min_p": 2}],
+)
+def test_bad_sampling_settings(model, bad):
+    with pytest.raises(moejax.InputError, match=next(iter(bad))):
+        model.stream("Hi", **bad)
+
+
+def test_greedy_follows_the_logits_across_a_growing_cache(model):
+    prompt = tiny.tokens(1010)
+    reply = model.generate(prompt, max_tokens=40, ignore_stop=True)
+    logits = model.logits([*prompt, *reply])
+    assert reply == logits[1009:-1].argmax(-1).tolist()
+
+
+def test_randomness_depends_on_only_seed_and_position(model):
+    options = {"temperature": 1.0, "ignore_stop": True}
+    reply = model.generate([1, 2], max_tokens=20, seed=7, **options)
+    assert model.generate([1, 2, *reply[:8]], max_tokens=12, seed=7, **options) == reply[8:]
+    assert model.generate([1, 2], max_tokens=20, seed=8, **options) != reply
+
+
+def test_lengths_gates_and_settings_do_not_recompile(store, compilations):
+    model = moejax.load(store)
+    for length in (5, 100, 400):
+        model.generate(tiny.tokens(length), max_tokens=3)
+    assert compilations
+    compilations.clear()
+    for length, gate in [(1, "none"), (33, "top:1"), (77, "skip:2"), (300, "all"), (901, "top:3")]:
+        model.generate(tiny.tokens(length), gate=gate, max_tokens=40, temperature=1, top_k=length)
+    assert compilations == []
+
+
+def test_a_reply_ends_with_the_context(model):
+    assert len(model.generate(tiny.tokens(1497), max_tokens=50, ignore_stop=True)) == 3
+    with pytest.raises(moejax.InputError, match="fills the model's context"):
+        model.generate(tiny.tokens(1500))
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json", "tokenizer_config.json"])
+def test_every_named_stop_token_ends_a_reply(model, store, tmp_path, file):
+    reply = model.generate([1, 2, 3], max_tokens=30, temperature=1.0, ignore_stop=True)
+    stop = next(token for token in reply[3:] if token < 90)  # A printable character.
+    copy = tiny.copy(store, tmp_path)
+    tiny.edit_json(copy / file, eos_token_id=[300, stop], eos_token={"content": chr(33 + stop)})
+    completion = moejax.load(copy).stream([1, 2, 3], max_tokens=30, temperature=1.0).finish()
+    assert completion.stopped and completion.token_ids == reply[: reply.index(stop)]
+
+
+def test_a_context_reuses_its_prefix_and_gives_the_same_replies(model, monkeypatch):
+    context, fed, feed = model.new_context(), [], model.engine.feed
+    first = tiny.tokens(50).tolist()
+    reply = model.generate(first, max_tokens=5, ignore_stop=True)
+    prompts = [first, [*first, *reply, 7, 8], [*first[:20], 9], [*first[:20], 9]]
+    expected = [model.generate(ids, max_tokens=5, ignore_stop=True) for ids in prompts]
+    monkeypatch.setattr(
+        model.engine, "feed", lambda c, ids, *a, **k: fed.append(len(ids)) or feed(c, ids, *a, **k)
+    )
+    replies = [model.generate(p, gate=context, max_tokens=5, ignore_stop=True) for p in prompts]
+    assert replies == expected
+    assert fed == [50, 2, 1, 1]
+
+
+def test_an_overtaken_reply_fails_rather_than_mixing_sequences(model):
+    context = model.new_context()
+    first = iter(model.stream([1], gate=context, max_tokens=200, ignore_stop=True))
+    next(first)
+    model.generate([2, 3], gate=context, max_tokens=2)
+    with pytest.raises(moejax.InputError, match="later reply"):
+        list(first)
+
+
+def test_streamed_text_and_refined_counts(model):
+    completion = model.stream("Hi", gate="top:3", max_tokens=20, ignore_stop=True)
+    assert "".join(completion) == completion.text != ""
+    assert completion.text == model.generate("Hi", gate="top:3", max_tokens=20, ignore_stop=True)
+    assert completion.refined.tolist() == [[3, 3, 3]] * 20
+
+
+def test_a_checkpoint_without_a_tokenizer_runs_on_ids(checkpoint, model, tmp_path):
+    copy = tiny.copy(checkpoint, tmp_path)
+    for path in copy.glob("tokenizer*"):
+        path.unlink()
+    bare = moejax.load(copy, "cpu")
+    assert bare.generate([1, 2], max_tokens=5) == model.generate([1, 2], max_tokens=5)
+    with pytest.raises(moejax.InputError, match="no tokenizer"):
+        bare.generate("Hello")
