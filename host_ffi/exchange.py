@@ -31,6 +31,7 @@ class Job(NamedTuple):
 
     stacks: Sequence[PoolStack | None]  # Base gate and up, low down, their refinement, high down.
     replaces: bool  # The refinement of gate and up is not a residual, but whole.
+    activation: Float[np.ndarray, " 4"]
     locations: Int[Array, " E"]
     experts: Int[Array, "T K"]
     actions: Int[Array, "T K"]  # 0 for a choice that is not the host's.
@@ -68,6 +69,7 @@ class Link:
         finishes, own = job.mixing is not None, job.actions != 0
         mixing = jnp.zeros(own.shape) if job.mixing is None else job.mixing
         fields: list[Array | np.ndarray] = [shape, np.array([finishes, job.replaces])]
+        fields.append(job.activation.view(np.int32))
         for stack in job.stacks:
             fields += stack or [np.zeros(1 + len(job.stacks[0][1]))]
         fields += [job.locations, job.experts, job.actions, job.lacks_base]

@@ -22,6 +22,8 @@ _HANDLERS = (
     "linear",
     "float_linear",
     "attend",
+    "convolve",
+    "delta_rule",
     "multiply",
     "base_gate_up",
     "finish_experts",

@@ -1,5 +1,6 @@
 """A loaded model: what `moejax.load` returns."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -9,17 +10,18 @@ from typing import Any, cast, overload
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from moejax.engine.executor import Engine, checked_ids
-from moejax.engine.generation import Context, Step
-from moejax.engine.offline import ListRun
+from moejax.engine.context import Context
+from moejax.engine.executor import Executor
+from moejax.engine.feeding import checked_ids, feed, run_sequence
 from moejax.engine.requests import Request, Score
 from moejax.engine.sampling import Sampling
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
-from moejax.models.batch import Batch, Cache, Routing
+from moejax.models.batch import Batch, Routing
+from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
 from moejax.store.calibration import RECORD, read_calibration
-from moejax.text.completion import Completion, stop_strings
+from moejax.text.completion import Completion, Step, stop_strings
 from moejax.text.corpus import NO_TOKENIZER, cut_windows, parse_token_ids
 from moejax.text.tokenizer import Messages, Tokenizer, has_tokenizer, stop_tokens
 from moejax.umia.base import Gate, as_gate, with_measurements, with_plain_numbers
@@ -38,21 +40,21 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 class Model:
     """Wherever a gate is taken, it may be a name, a `Gate`, a function, or None for the default."""
 
-    def __init__(self, folder: Path, identity: str, engine: Engine) -> None:
+    def __init__(self, folder: Path, identity: str, executor: Executor) -> None:
         self.folder = folder
         self.identity = identity  # Differs between models whose weights do.
-        self.engine = engine
-        self.architecture = engine.architecture
+        self.executor = executor
+        self.architecture = executor.architecture
         self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by the text.
 
     @property
     def params(self) -> Decoder:
         """All weights, as a pytree. Pass it to jitted functions rather than closing over it."""
-        return self.engine.params
+        return self.executor.params
 
     @property
     def backend(self) -> str:
-        return self.engine.backend.name
+        return self.executor.backend.name
 
     @property
     def has_tokenizer(self) -> bool:
@@ -70,7 +72,7 @@ class Model:
 
     @property
     def is_split(self) -> bool:
-        return self.params.layers.mixture.pool.refinement is not None
+        return self.params.pool.refinement is not None
 
     @property
     def is_calibrated(self) -> bool:
@@ -101,7 +103,7 @@ class Model:
 
     def new_cache(self, sequences: int = 1, capacity: int = 1024) -> Cache:
         """An empty cache in which each sequence can hold at least `capacity` tokens."""
-        return self.engine.new_cache(sequences, capacity)
+        return self.executor.caches.new(sequences, capacity)
 
     def step(
         self, params: Decoder, cache: Cache, tokens: Batch | Int[Array, " S"], gate: GateLike = None
@@ -111,11 +113,11 @@ class Model:
         `tokens` is the next token of every sequence in the cache, or any `Batch`.
         """
         batch = tokens if isinstance(tokens, Batch) else Batch.continuing(cache, tokens)
-        return self.engine.step(params, cache, batch, self.gate(gate))
+        return self.executor.step(params, cache, batch, self.gate(gate))
 
     def check(self, cache: Cache) -> None:
         """Raises `HostError` if the host failed in a step on this cache; its logits were NaN."""
-        self.engine.check(cache)
+        self.executor.check(cache)
 
     def prefill(
         self, cache: Cache, prompts: Sequence[Prompt], gate: GateLike = None
@@ -131,33 +133,33 @@ class Model:
                 f"{longest} tokens do not fit: the cache's capacity is {cache.capacity}, and the"
                 f" model's context {self.architecture.context}"
             )
-        self.engine.begin_request()
+        self.executor.refill()
         logits = []
         for index, ids in enumerate(encoded):
-            for chunk in self.engine.feed(cache, ids, gate, sequence=index, start=lengths[index]):
+            for chunk in feed(self.executor, cache, ids, gate, index):
                 hidden, cache, _ = chunk
-            logits.append(self.engine.logits(hidden[-1:])[0])
+            logits.append(self.executor.logits(hidden[-1:])[0])
         return np.stack(logits), cache
 
     def logits(
         self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
     ) -> Float[np.ndarray, "T V"]:
         """The logits after each token. Gates see those from `decode_from` on as decode steps."""
-        hidden, _ = self.engine.run(
-            checked_ids(self.architecture, token_ids), self.gate(gate), decode_from
+        ids = checked_ids(self.architecture, token_ids)
+        return self.executor.logits(
+            run_sequence(self.executor, ids, self.gate(gate), decode_from)[0]
         )
-        return self.engine.logits(hidden)
 
     def routing(
         self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
     ) -> Routing:
         """What the router and the gate choose for each token, as NumPy arrays."""
         ids = checked_ids(self.architecture, token_ids)
-        return self.engine.run(ids, self.gate(gate), decode_from)[1]
+        return run_sequence(self.executor, ids, self.gate(gate), decode_from)[1]
 
     def describe(self) -> dict[str, Any]:
         """The backend and, with a device or a mesh, what it holds and the balance so far."""
-        return self.engine.describe()
+        return self.executor.describe()
 
     def tokenize(self, text: str, *, chat: bool = False) -> list[int]:
         """With `chat`, the text is a user's message in the model's template, if it has one.
@@ -194,7 +196,7 @@ class Model:
 
     def new_context(self, gate: GateLike = None) -> Context:
         """Pass it to `stream` in place of a gate, and a conversation's earlier turns are kept."""
-        return Context(self.engine, self.gate(gate))
+        return Context(self.executor, self.gate(gate))
 
     def stream(
         self,
@@ -211,12 +213,15 @@ class Model:
 
         `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`; the default is greedy.
         """
-        context = gate if isinstance(gate, Context) else self.new_context(gate)
+        context = (
+            gate
+            if isinstance(gate, Context)
+            else Context(self.executor, self.gate(gate), snapshots=0)
+        )
         stops = self.ending_tokens(ignore_stop, stop)
         request = self._request(prompt, context.gate, max_tokens, chat, stops, sampling)
-        steps = context.generate(
-            request.prompt, request.max_tokens, request.sampling, request.stops
-        )
+        updates = context.run([dataclasses.replace(request, runs_last=True)])
+        steps: Any = ((update.token, update.refined) for _, update in updates)
         return self.completion(request, stop, steps)
 
     def complete(
@@ -251,7 +256,7 @@ class Model:
             Request(check([*check(context), *rest]), chosen, 0, score_from=len(context))
             for context, rest in pairs
         ]
-        run = ListRun(self.engine, requests) if requests else ()
+        run = Context.sized_for(self.executor, requests).run(requests) if requests else ()
         return ((index, update.prompt_scores) for index, update in run)
 
     @overload
@@ -308,14 +313,14 @@ class Model:
     def _replies(
         self, requests: list[Request], stop: str | Sequence[str] | None
     ) -> Iterator[tuple[int, Completion]]:
-        run, unfinished = ListRun(self.engine, requests), {}
-        for index, update in run:
+        context, unfinished = Context.sized_for(self.executor, requests), {}
+        for index, update in context.run(requests):
             if index not in unfinished:
                 unfinished[index] = self.completion(update.request, stop)
             assert update.token is not None and update.refined is not None
             unfinished[index].push(update.token, update.refined)
             if update.last or unfinished[index].stopped:
-                run.drop(update.request)
+                context.drop(update.request)
                 yield index, unfinished.pop(index).finish()
 
 

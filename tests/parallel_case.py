@@ -33,7 +33,7 @@ def agree(mesh, store, output):
         moejax.load(store, "cpu")
     job.gather(None)
     model = moejax.load(store, mesh=mesh, policy=restless)
-    model.engine.placements.history = history = []
+    model.executor.placements.history = history = []
     replies = model.generate(PROMPTS, gate="top:2", max_tokens=8, ignore_stop=True)
     logits = model.logits(PROMPTS[2], gate="top:2")
     counts, loads = map(np.stack, zip(*history, strict=True))

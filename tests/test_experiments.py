@@ -133,7 +133,7 @@ def test_offloading(scored, calibrated):
     found = scored("offloading")
     uncached, apex, cached, split, *_ = (each["host_bytes"] for each in found["systems"].values())
     assert uncached == 2 * split == 3 * 4 * found["bytes"]["whole"] and apex < cached < uncached
-    assert found["bytes"]["refinement"] == calibrated.params.layers.mixture.pool.refinement_bytes
+    assert found["bytes"]["refinement"] == calibrated.params.pool.refinement_bytes
 
 
 def test_memory(scored, calibrated):

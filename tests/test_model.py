@@ -62,13 +62,13 @@ def test_reference_is_differentiable(store):
 
     def loss(gains):
         params = jax.tree.map(lambda leaf: leaf, twin.params)
-        params.layers.attention_norm.gains = gains
+        params.weights = params.weights | {"attention_norm": gains}
         ids = jnp.arange(3)
         return twin.step(params, twin.new_cache(1, 8), moejax.Batch(ids, 0 * ids, ids, ids))[
             0
         ].sum()
 
-    gradient = jax.jit(jax.grad(loss))(twin.params.layers.attention_norm.gains)
+    gradient = jax.jit(jax.grad(loss))(twin.params.weights["attention_norm"])
     assert np.isfinite(gradient).all() and np.all(gradient != 0)
 
 
@@ -130,7 +130,10 @@ def test_the_compiled_step_copies_neither_cache_nor_weights(model):
     cache = model.new_cache(1, 4096)
     step = jax.jit(model.step, donate_argnums=1)
     compiled = step.lower(model.params, cache, jnp.array([1])).compile()
-    smallest = min(cache.pages.nbytes // 3, model.params.layers.attention.qkv.weights.data.nbytes)
+    smallest = min(
+        *(each.nbytes // 3 for each in cache.arrays.values()),
+        model.params.weights["qkv"].data.nbytes,
+    )
     assert compiled.memory_analysis().temp_size_in_bytes < smallest
     assert "callback" not in compiled.as_text()
 

@@ -50,6 +50,10 @@ CONFIGS = {
     "qwen3_moe": _QWEN | {"head_dim": 22, "norm_topk_prob": True, "mlp_only_layers": [1]},
     "qwen2_moe": _QWEN
     | {"shared_expert_intermediate_size": 41, "use_sliding_window": True, "sliding_window": 9},
+    "qwen3_next": _QWEN
+    | {"num_hidden_layers": 4, "head_dim": 24, "shared_expert_intermediate_size": 41}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 12, "linear_value_head_dim": 21},
     "mixtral": {"num_local_experts": 5, "sliding_window": 20},
     "olmoe": {"num_experts": 7, "clip_qkv": 1.2},
 }
@@ -64,8 +68,12 @@ def make(family, **changes):
     config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForCausalLM.from_config(config)
     for name, weights in model.state_dict().items():
-        if "norm" in name:
-            weights.uniform_(0.5, 1.5)
+        if "norm" in name:  # Some families store a gain's difference from one.
+            weights.add_(torch.empty_like(weights).uniform_(-0.5, 0.5))
+        elif name.endswith("A_log"):  # So that some heads remember hundreds of tokens.
+            weights.copy_(torch.linspace(-5, 0, len(weights)))
+        elif "conv1d" in name:
+            weights.normal_(0, 0.5)
         elif "bias" in name or name.endswith("gate.weight"):
             weights.normal_(0, 0.12)
     return model.eval()

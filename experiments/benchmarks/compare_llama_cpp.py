@@ -19,7 +19,7 @@ from matplotlib.figure import Figure
 
 import moejax
 from host_ffi import Host, available_cores, instruction_sets
-from moejax.backends.cpu import CpuBackend
+from moejax.backends.cpu import cpu_backend
 from moejax.evaluation.speed import Workload, breakdown, memory_bandwidth, seconds
 from moejax.files import digest
 from moejax.store.hub import locate
@@ -184,7 +184,7 @@ def main() -> None:
     entries = list(our_entries(model, options.gates, "native"))
     if "avx2" in instruction_sets()[1:]:
         benches.append(("llama.cpp", llama.bench(avx2=True), main_ggufs, "avx2"))
-        held = moejax.load(store, CpuBackend(Host("avx2", threads)))
+        held = moejax.load(store, cpu_backend(Host("avx2", threads)))
         entries += our_entries(held, options.gates[:1], "avx2")
     if not options.no_ik:
         benches.append(("ik_llama.cpp", peers.ik_llama_cpp(work), main_ggufs, "native"))

@@ -17,7 +17,7 @@ import numpy as np
 import moejax
 from host_ffi import available_cores
 from moejax.evaluation.speed import Workload, seconds
-from moejax.models.batch import Cache
+from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
 
 TOKENS = 128

@@ -7,37 +7,46 @@ import argparse
 import dataclasses
 import statistics
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from host_ffi import Host
-from moejax.backends.cpu import CpuBackend
+from moejax.backends.cpu import cpu_backend
 from moejax.backends.reference import ReferenceBackend
 from moejax.evaluation.speed import seconds
 from moejax.models.backend import Backend
-from moejax.models.batch import PAGE, Batch, Cache
+from moejax.models.batch import Batch
+from moejax.models.cache import LayerState, empty_cache
 from moejax.models.families import family_of
+from moejax.models.shapes import UNLIMITED
 from moejax.store.shapes import find_config
 
 CASES = [(1, 512), (1, 4096), (1, 32768), (128, 4096)]  # New tokens, and the context with them.
 LAYERS, SIDE = 8, 2048
 CONFIG = find_config("deepseek-v3") | {"num_hidden_layers": LAYERS}
 MODEL = family_of(CONFIG).architecture(CONFIG)
+LATENT: Any = MODEL.mixers[0]
+[(NAME, STATE)] = MODEL.states.items()
+HEAD_DIM = sum(LATENT.states()[NAME].widths)
 
 
 def layer_timer(backend: Backend, tokens: int, context: int) -> Callable[[], float]:
-    attention = MODEL.attention
-    caches = [Cache.around(backend.new_pages(MODEL, context // PAGE), 1)]
+    cache = empty_cache(MODEL, backend.ops, context)
+    caches, table = [cache.arrays[NAME]], cache.tables[UNLIMITED]
     batch = Batch.prompt(jnp.zeros(tokens, jnp.int32))
     batch = dataclasses.replace(batch, position=batch.position + context - tokens)
-    shape = tokens, attention.heads + 1, attention.head_dim
-    inputs = jax.random.normal(jax.random.key(0), shape), attention.rotary(batch.position)
+    shape = tokens, LATENT.heads + 1, HEAD_DIM
+    inputs = jax.random.normal(jax.random.key(0), shape), LATENT.rotary(batch.position)
 
     @jax.jit(donate_argnums=0)
-    def run(cache: Cache, batch: Batch, qkv: jax.Array, rotary: jax.Array) -> tuple[Cache, object]:
-        def layer(cache: Cache, index: jax.Array) -> tuple[Cache, jax.Array]:
-            heads, cache = backend.attend(cache, index, batch, qkv, rotary, attention.scale)
+    def run(
+        cache: jax.Array, batch: Batch, qkv: jax.Array, rotary: jax.Array
+    ) -> tuple[jax.Array, object]:
+        def layer(cache: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+            state = LayerState(STATE, cache, table, index)
+            heads, cache = backend.ops.attend(state, batch, qkv, rotary, LATENT.scale)
             return cache, heads
 
         return jax.lax.scan(layer, cache, jnp.arange(LAYERS))
@@ -52,14 +61,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds, host, square = parser.parse_args().rounds, Host.choose(), jnp.ones((SIDE, SIDE))
-    attention = MODEL.attention
     print(f"{host}\ntokens  context  ms a layer  GMAC/s  of a matrix product  times plain JAX")
     for tokens, context in CASES:
-        timers = [layer_timer(b, tokens, context) for b in (CpuBackend(host), ReferenceBackend())]
+        timers = [layer_timer(b, tokens, context) for b in (cpu_backend(host), ReferenceBackend())]
         timers.append(lambda: seconds(lambda: (square @ square).block_until_ready()))
         times = [[timer() for timer in timers] for _ in range(1 + rounds)][1:]
-        pairs = attention.heads * tokens * (context - (tokens - 1) / 2)
-        products = pairs * (2 * attention.head_dim - attention.rotary.width)
+        pairs = LATENT.heads * tokens * (context - (tokens - 1) / 2)
+        products = pairs * (2 * HEAD_DIM - LATENT.rotary.width)
         rows = [(ours, products / ours * peak / SIDE**3, twin / ours) for ours, twin, peak in times]
         time, share, ratio = map(statistics.median, zip(*rows, strict=True))
         rate = products / time / 1e9

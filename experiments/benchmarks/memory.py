@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import moejax
-from moejax.engine.executor import CHUNKS
+from moejax.models.batch import CHUNKS
 
 
 def resident_megabytes() -> float:
@@ -31,7 +31,7 @@ def main() -> None:
     ids = np.arange(CHUNKS[-1]) % model.architecture.vocabulary
     for length in (4096, 8192, 16384, 32768):
         cache = model.new_cache(1, length)
-        [(_, cache, _)] = model.engine.feed(cache, ids, model.gate(), start=length - len(ids))
+        _, cache = model.prefill(cache.replace(lengths=cache.lengths + length - len(ids)), [ids])
         print(f"{length:6} of context:  {resident_megabytes():6.0f} MB", flush=True)
         del cache
 

@@ -12,14 +12,15 @@ import jax
 import numpy as np
 
 import moejax
-from moejax.engine.offline import ListRun
+from moejax.engine.context import Context
 from moejax.engine.requests import Request
 
 
 def step_seconds(model: Any, prompts: list[np.ndarray], tokens: int, gate: str) -> float:
     """The median over the steps in which every prompt is decoding."""
     requests = [Request(prompt, model.gate(gate), tokens) for prompt in prompts]
-    times = [time.perf_counter() for index, _ in ListRun(model.engine, requests) if index == 0]
+    updates = Context.sized_for(model.executor, requests).run(requests)
+    times = [time.perf_counter() for index, _ in updates if index == 0]
     return float(np.median(np.diff(times)))
 
 

@@ -18,7 +18,7 @@ import numpy as np
 from host_ffi import Host
 from host_ffi.timing import read_bandwidth
 from moejax import REFINE
-from moejax.backends.cpu import CpuBackend, Mapped
+from moejax.backends.cpu import CpuExperts, Mapped
 from moejax.evaluation.speed import seconds
 from moejax.models.backend import Choices, ExpertPool
 from moejax.resplit.formats import Layout
@@ -43,26 +43,26 @@ def last_level_cache_bytes() -> int:
     return sum(size for (level, _), size in caches.items() if level == top)
 
 
-def write_stack(backend: CpuBackend, path: Path, layout: Layout, count: int) -> Mapped:
+def write_stack(backend: CpuExperts, path: Path, layout: Layout, count: int) -> Mapped:
     """One random matrix, repeated: its copies are still different memory."""
     matrix = random_matrices(layout, 1)
     with path.open("wb") as file:
         for _ in range(count):
             matrix.tofile(file)
         os.fsync(file.fileno())
-    return backend.map_experts(path, layout)
+    return backend.open(path, layout)
 
 
 @jax.jit(static_argnums=0)
 def refine(
-    backend: CpuBackend, pool: ExpertPool, location: jax.Array, experts: jax.Array, x: jax.Array
+    backend: CpuExperts, pool: ExpertPool, location: jax.Array, experts: jax.Array, x: jax.Array
 ) -> jax.Array:
     """One call for each entry of `experts`, each waiting for the one before, as layers do."""
 
     def layer(carried: jax.Array, chosen: jax.Array) -> tuple[jax.Array, None]:
         choices = Choices(location, 0, chosen, jnp.full_like(chosen, REFINE))
         base = jnp.full((*chosen.shape, pool.gate_up_residual.layout.rows), carried)
-        mixed = backend.finish_experts(pool, choices, x, base, jnp.ones(chosen.shape))
+        mixed = backend.finish(pool, choices, x, base, jnp.ones(chosen.shape))
         return jnp.tanh(mixed[0, 0]), None
 
     return jax.lax.scan(layer, jnp.float32(0), experts)[0]
@@ -73,7 +73,7 @@ def refine_and_wait(*arguments: object) -> None:
 
 
 def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
-    backend, recipe = CpuBackend(Host.choose(threads=options.threads)), load_recipe(options.recipe)
+    backend, recipe = CpuExperts(Host.choose(threads=options.threads)), load_recipe(options.recipe)
     width, inner = SHAPES[name]
     residual = recipe.layouts("gate_up", 2 * inner, width)["gate_up_residual"]
     high = recipe.layouts("down", width, inner)["down_high"]

@@ -9,8 +9,8 @@ import numpy as np
 
 import moejax
 from moejax import InputError
-from moejax.engine.loading import default_backend
 from moejax.files import digest, replacing
+from moejax.loading import default_backend
 from moejax.store.manifest import read_manifest
 from moejax.text.corpus import read_corpus, read_prompts
 

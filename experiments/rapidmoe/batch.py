@@ -36,7 +36,7 @@ def decode_together(
         _, (logits, counts) = decode(model.params, gate, cache, group[:, half:].T)
         refined.append(counts.mean())
         for ids, actual in zip(group, logits.swapaxes(0, 1), strict=True):
-            expected = original.engine.logits(reference_states(original, ids)[half:])
+            expected = original.executor.logits(reference_states(original, ids)[half:])
             divergences.append(compare(expected, actual, ids[half:])[0])
     return {"divergences": np.array(divergences), "mean_refined": np.mean(refined)}
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int
 
 from host_ffi import Host
 from moejax import BASE, REFINE, Gate, Model
-from moejax.backends.cpu import CpuBackend, host_devices
+from moejax.backends.cpu import CpuExperts, cpu_backend, host_devices
 from moejax.evaluation.speed import seconds
 from moejax.hardware.random_experts import RandomExperts
 from moejax.models.architecture import RoutedExperts
@@ -84,23 +84,23 @@ def _route(model: Model, gate: Gate, ids: Int[np.ndarray, " T"]) -> Results:
 
 def _time(host: Host, width: int, inner: int, count: int, recipe: str, rounds: int) -> Results:
     """Seconds for one expert of one token, in calls of two, from a pool larger than the cache."""
-    backend, shape = CpuBackend(host), RoutedExperts(count, 2, inner)
+    backend, shape = CpuExperts(host), RoutedExperts(count, 2, inner)
     chosen = np.resize(np.random.default_rng(0).permutation(count), (_CALLS, 1, 2))
 
     @functools.partial(jax.jit, static_argnums=0)
-    def layers(action: int, mixture: Any, chosen: Array, x: Array) -> Array:
+    def layers(action: int, params: Any, chosen: Array, x: Array) -> Array:
         def layer(x: Array, experts: Array) -> tuple[Array, None]:
-            choices = Choices(mixture.location, 0, experts, jnp.full_like(experts, action))
+            choices = Choices(params.location, 0, experts, jnp.full_like(experts, action))
             base = jnp.full((1, 2, 2 * inner), x[0, 0])  # For refinement, the device sends this.
             if action == BASE:
-                base, _ = backend.start_experts(mixture.pool, choices, x, norms=False)
-            mixed = backend.finish_experts(mixture.pool, choices, x, base, jnp.ones((1, 2)))
+                base, _ = backend.start(params.pool, choices, x, norms=False)
+            mixed = backend.finish(params.pool, choices, x, base, jnp.ones((1, 2)))
             return x + 1e-3 * jnp.tanh(mixed), None
 
         return jax.lax.scan(layer, x, chosen)[0]
 
     def timing(action: int, pool: RandomExperts) -> Any:
-        arguments = pool.engine(backend, host).params.layers.mixture, chosen, pool.inputs(1)
+        arguments = pool.executor(cpu_backend(host), host).params, chosen, pool.inputs(1)
         return lambda: seconds(lambda: layers(action, *arguments).block_until_ready()) / chosen.size
 
     with contextlib.ExitStack() as stack:

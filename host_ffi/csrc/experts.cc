@@ -75,7 +75,7 @@ void project_base(Workspace& workspace, const Stack& base, const Choices& choice
 }
 
 void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
-                  const float* inputs, float* gate_up, float* norms) {
+                  const float* inputs, float* gate_up, Nonlinearity activation, float* norms) {
   check(!norms || base.rows % 2 == 0, "gate and up must have the same number of rows");
   project_base(workspace, base, choices, inputs, gate_up);
   for (int64_t choice = 0; choice < choices.count(); ++choice) {
@@ -84,7 +84,8 @@ void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choice
   if (!norms) return;
   workspace.stopwatch.begin("activation norms");
   workspace.for_each(choices.count(), base.rows, [&](int64_t choice) {
-    norms[choice] = workspace.kernels.swiglu(gate_up + choice * base.rows, base.rows / 2, nullptr);
+    norms[choice] = workspace.kernels.activate(activation, gate_up + choice * base.rows,
+                                               base.rows / 2, nullptr);
   });
 }
 
@@ -107,8 +108,8 @@ void finish_experts(Workspace& workspace, const FinishingWeights& weights, const
       workspace.allocate<Activations>(size_t(choices.count()) * low.groups).data();
   workspace.for_each(choices.count(), 2 * low.columns, [&](int64_t choice) {
     if (choices.actions[choice] == kSkip) return;
-    workspace.kernels.swiglu(gate_up + choice * 2 * low.columns, low.columns,
-                             hidden + choice * low.groups);
+    workspace.kernels.activate(weights.activation, gate_up + choice * 2 * low.columns, low.columns,
+                               hidden + choice * low.groups);
   });
 
   workspace.stopwatch.begin("down, low and high");

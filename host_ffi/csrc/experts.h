@@ -24,20 +24,22 @@ struct Choices {
 void project_base(Workspace& workspace, const Stack& base, const Choices& choices,
                   const float* inputs, float* gate_up);
 
-// Writes base gate and up for each choice, and unless `norms` is null the norm of their SwiGLU.
+// Writes base gate and up for each choice, and unless `norms` is null the norm of their activation.
 // Both are zero for a skipped choice.
 void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
-                  const float* inputs, float* gate_up, float* norms);
+                  const float* inputs, float* gate_up, Nonlinearity activation, float* norms);
 
 struct FinishingWeights {
   const Stack& down_low;
   const Stack* residual;  // This and `down_high` are null if the experts are not split.
   const Stack* down_high;
   bool replaces = false;  // `residual` holds a second precision whole, and is not added.
+  Nonlinearity activation = {};
 };
 
-// Adds the residual to the refined choices' `gate_up`, applies SwiGLU and down, and mixes each
-// token's experts in the order of their ids. Only refined choices read `residual` and `down_high`.
+// Adds the residual to the refined choices' `gate_up`, applies the activation and down, and mixes
+// each token's experts in the order of their ids. Only refined choices read `residual` and
+// `down_high`.
 void finish_experts(Workspace& workspace, const FinishingWeights& weights, const Choices& choices,
                     const float* mixing, const float* inputs, float* gate_up, float* outputs);
 

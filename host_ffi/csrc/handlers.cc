@@ -8,6 +8,7 @@
 #include "dense.h"
 #include "experts.h"
 #include "mapping.h"
+#include "recurrence.h"
 
 namespace moejax {
 namespace {
@@ -15,6 +16,8 @@ namespace {
 using Bytes = ffi::Buffer<ffi::U8, 3>;
 using Actions = ffi::Buffer<ffi::S8, 2>;
 using Pages = ffi::Buffer<ffi::U16, 6>;
+using State = Floats<5>;
+using Constants = ffi::Span<const float>;
 using Description = ffi::Span<const int32_t>;
 
 template <typename Buffer>
@@ -38,6 +41,11 @@ Choices choices_of(const Ints<2>& locations, const Ints<0>& layer, const Ints<2>
   check(experts.element_count() < 1 << 30, "too many choices of experts in one call");
   return {tokens, per_token, experts.typed_data(), shaped(actions, {tokens, per_token}),
           std::span(at_layer(locations, layer), size(locations, 1))};
+}
+
+Nonlinearity nonlinearity(Constants constants) {
+  check(constants.size() == 4, "an activation has four constants");
+  return {constants[0], constants[1], constants[2], constants[3]};
 }
 
 void Embed(Workspace& workspace, Bytes table, Ints<1> ids, Out<Floats<2>> outputs,
@@ -69,9 +77,9 @@ void FloatLinear(Workspace& workspace, Floats<3> weights, Ints<0> layer, Floats<
                shaped(inputs, {tokens, columns}), tokens, shaped(*outputs, {tokens, rows}));
 }
 
-void Attend(Workspace& workspace, Pages cache, Ints<2> page_table, Ints<0> layer, Floats<3> qkv,
-            Floats<3> rotary, Ints<1> sequences, Ints<1> positions, Ints<0> window,
-            Out<Pages> updated, Out<Floats<3>> outputs, float scale) {
+void Attend(Workspace& workspace, Pages cache, Ints<2> page_table, Ints<0> layer, Ints<1> sequences,
+            Ints<1> positions, Floats<3> qkv, Floats<3> rotary, Out<Pages> updated,
+            Out<Floats<3>> outputs, float scale, int32_t window) {
   const int tokens = size(qkv, 0), head_dim = size(qkv, 2), half = size(rotary, 2);
   const int kv_heads = size(cache, 1), pages = size(cache, 2), planes = size(cache, 3) == 1 ? 1 : 2;
   check(shaped(*updated, {size(cache, 0), kv_heads, pages, planes, kPage,
@@ -84,7 +92,7 @@ void Attend(Workspace& workspace, Pages cache, Ints<2> page_table, Ints<0> layer
       .head_dim = head_dim,
       .rotary_dim = 2 * half,
       .latent = planes == 1,
-      .window = *window.typed_data(),
+      .window = window,
       .scale = scale,
       .qkv = qkv.typed_data(),
       .rotary = shaped(rotary, {tokens, 2, half}),
@@ -101,15 +109,58 @@ void Attend(Workspace& workspace, Pages cache, Ints<2> page_table, Ints<0> layer
   attend(workspace, job);
 }
 
+Recurrence recurrence(const State& state, const State& updated, const Ints<2>& table,
+                      const Ints<0>& layer, const Ints<1>& sequences, const Ints<1>& positions,
+                      int columns) {
+  const int tokens = size(sequences, 0);
+  const int heads = size(state, 1), entries = size(state, 2), rows = size(state, 3);
+  check(shaped(updated, {size(state, 0), heads, entries, rows, round_up(columns, kStrip)}) ==
+            state.typed_data(),
+        "the state must be updated in place");
+  check(size(table, 1) == 1 && rows > 0, "a sequence has one state, which is not empty");
+  check(int64_t{tokens} * heads * ceil_div(columns, kStrip) < 1 << 30, "too many tokens in a call");
+  return {tokens,
+          sequences.typed_data(),
+          shaped(positions, {tokens}),
+          span(table),
+          at_layer(updated, layer),
+          heads,
+          entries,
+          rows,
+          columns};
+}
+
+void Convolve(Workspace& workspace, State state, Ints<2> table, Ints<0> layer, Ints<1> sequences,
+              Ints<1> positions, Floats<2> inputs, Floats<2> taps, Out<State> updated,
+              Out<Floats<2>> outputs) {
+  const int channels = size(inputs, 1);
+  const Recurrence job = recurrence(state, *updated, table, layer, sequences, positions, channels);
+  convolve(workspace, job, shaped(taps, {job.rows + 1, channels}),
+           shaped(inputs, {job.tokens, channels}), shaped(*outputs, {job.tokens, channels}));
+}
+
+void DeltaRule(Workspace& workspace, State state, Ints<2> table, Ints<0> layer, Ints<1> sequences,
+               Ints<1> positions, Floats<2> qkv, Floats<2> decays, Floats<2> rates,
+               Out<State> updated, Out<Floats<3>> outputs) {
+  const Recurrence job =
+      recurrence(state, *updated, table, layer, sequences, positions, size(*outputs, 2));
+  const int64_t values = int64_t{job.heads} * job.columns;
+  const int key_heads = (size(qkv, 1) - values) / (2 * job.rows);
+  delta_rule(workspace, job, key_heads,
+             shaped(qkv, {job.tokens, 2 * key_heads * job.rows + values}),
+             shaped(decays, {job.tokens, job.heads}), shaped(rates, {job.tokens, job.heads}),
+             shaped(*outputs, {job.tokens, job.heads, job.columns}));
+}
+
 // `norms` has no columns unless the gate wants them.
 void BaseGateUp(Workspace& workspace, Ints<1> handle, Ints<2> locations, Ints<0> layer,
                 Ints<2> experts, Actions actions, Floats<2> inputs, Out<Floats<3>> gate_up,
-                Out<Floats<2>> norms, Description format) {
+                Out<Floats<2>> norms, Description format, Constants activation) {
   const MappedStack base = mapped(format, handle);
   const Choices choices = choices_of(locations, layer, experts, actions);
   const int tokens = choices.tokens, per_token = choices.per_token;
   base_gate_up(workspace, base.stack, choices, shaped(inputs, {tokens, base.stack.columns}),
-               shaped(*gate_up, {tokens, per_token, base.stack.rows}),
+               shaped(*gate_up, {tokens, per_token, base.stack.rows}), nonlinearity(activation),
                norms->element_count() ? shaped(*norms, {tokens, per_token}) : nullptr);
 }
 
@@ -128,7 +179,7 @@ void Multiply(Workspace& workspace, ffi::Buffer<ffi::U32, 3> weights, Ints<2> ma
   base_gate_up(workspace, stack,
                {tokens, per_token, matrices.typed_data(), actions.data(), locations},
                shaped(inputs, {tokens, stack.columns}),
-               shaped(*outputs, {tokens, per_token, stack.rows}), nullptr);
+               shaped(*outputs, {tokens, per_token, stack.rows}), {}, nullptr);
 }
 
 // The residual's and high down's formats are empty if the experts are not split.
@@ -136,7 +187,8 @@ void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
                    Ints<1> residual_handle, Ints<1> high_handle, Ints<2> locations, Ints<0> layer,
                    Ints<2> experts, Actions actions, Floats<2> mixing, Floats<2> inputs,
                    Out<Floats<3>> refined_gate_up, Out<Floats<2>> outputs, Description low_format,
-                   Description residual_format, Description high_format, bool replaces) {
+                   Description residual_format, Description high_format, bool replaces,
+                   Constants activation) {
   const MappedStack low = mapped(low_format, low_handle);
   std::optional<MappedStack> residual, high;
   if (residual_format.size() > 0) residual = mapped(residual_format, residual_handle);
@@ -146,11 +198,11 @@ void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
   check(
       shaped(*refined_gate_up, {tokens, per_token, 2 * low.stack.columns}) == gate_up.typed_data(),
       "gate and up must be refined in place");
-  finish_experts(
-      workspace,
-      {low.stack, residual ? &residual->stack : nullptr, high ? &high->stack : nullptr, replaces},
-      choices, shaped(mixing, {tokens, per_token}), shaped(inputs, {tokens, width}),
-      gate_up.typed_data(), shaped(*outputs, {tokens, width}));
+  finish_experts(workspace,
+                 {low.stack, residual ? &residual->stack : nullptr, high ? &high->stack : nullptr,
+                  replaces, nonlinearity(activation)},
+                 choices, shaped(mixing, {tokens, per_token}), shaped(inputs, {tokens, width}),
+                 gate_up.typed_data(), shaped(*outputs, {tokens, width}));
 }
 
 // Makes a handler from an operation's signature. Each also takes `isa` and `threads`.
@@ -174,8 +226,11 @@ MOEJAX_HANDLER(moejax_embed, make_handler(Embed, {"format"}))
 MOEJAX_HANDLER(moejax_rms_norm, make_handler(RmsNorm, {"epsilon"}))
 MOEJAX_HANDLER(moejax_linear, make_handler(Linear, {"format"}))
 MOEJAX_HANDLER(moejax_float_linear, make_handler(FloatLinear))
-MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale"}))
+MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale", "window"}))
+MOEJAX_HANDLER(moejax_convolve, make_handler(Convolve))
+MOEJAX_HANDLER(moejax_delta_rule, make_handler(DeltaRule))
 MOEJAX_HANDLER(moejax_multiply, make_handler(Multiply, {"format"}))
-MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format"}))
-MOEJAX_HANDLER(moejax_finish_experts, make_handler(FinishExperts, {"low_format", "residual_format",
-                                                                   "high_format", "replaces"}))
+MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format", "activation"}))
+MOEJAX_HANDLER(moejax_finish_experts,
+               make_handler(FinishExperts, {"low_format", "residual_format", "high_format",
+                                            "replaces", "activation"}))

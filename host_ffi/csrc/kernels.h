@@ -11,6 +11,8 @@ constexpr int kGroup = 128;    // Columns that share a rotation and a scale.
 constexpr int kPage = 128;     // Positions in one page of the attention cache.
 constexpr int kMaxHeadDim = 640;
 constexpr int kMaxQueries = 32;  // Queries that take a page while it is in a core's cache.
+constexpr int kStrip = 32;       // Columns of a fixed-size state that lie together.
+constexpr int kMaxTaps = 16;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -94,6 +96,30 @@ struct PageAttention {
   int count;
 };
 
+// Channels `first` to `end` of some tokens of one sequence. `state` has their last taps - 1 inputs.
+struct Convolving {
+  const int32_t* tokens;
+  int count, taps, first, end;
+  int64_t channels, state_width;
+  const float *weights, *inputs;
+  float *state, *outputs;
+};
+
+// Up to kStrip columns of one head's matrix, as [key_dim][kStrip], and some tokens of its sequence.
+// The pointers are token 0's. A key is followed by its query, and both are already scaled.
+struct DeltaStrip {
+  const int32_t* tokens;
+  int count, key_dim, columns, heads;
+  int64_t key_stride, value_stride, output_stride;
+  const float *keys, *values, *decays, *rates;
+  float *state, *outputs;
+};
+
+// g * sigmoid(slope * g + cubic * g^3) * (u + offset), with g <= limit and |u| <= limit.
+struct Nonlinearity {
+  float slope = 1, cubic = 0, limit = __builtin_inff(), offset = 0;
+};
+
 // Rounds rotated weights to the cheapest path through one or two trellis planes.
 struct Rounding {
   const float* weights;   // [tiles * kTileRows][groups * kGroup]
@@ -122,13 +148,15 @@ struct Kernels {
   // Returns the norm of the input.
   float (*rms_norm)(const float* input, const float* gains, int width, float epsilon,
                     float* output);
-  // SiLU(gate) * up of a row that holds gate, then up. Returns the norm of the result, and
+  // The activation of a row that holds gate, then up. Returns the norm of the result, and
   // quantizes it unless `output` is null.
-  float (*swiglu)(const float* gate_up, int width, Activations* output);
+  float (*activate)(Nonlinearity function, const float* gate_up, int width, Activations* output);
   void (*to_halves)(const float* input, int width, uint16_t* output);
   void (*attend_page)(const PageAttention& attention);
   void (*attend_latent_page)(const PageAttention& attention);
   void (*merge_attention)(const PartialAttention& part, int width, PartialAttention& whole);
+  void (*convolve)(const Convolving& job);
+  void (*delta_rule)(const DeltaStrip& job);
   // Reads whole cache lines as fast as it can, to measure the memory. Returns a checksum.
   uint32_t (*read_lines)(const uint8_t* bytes, int64_t count, int prefetch_bytes);
   // `scratch` has 3 * 64 bytes for each column, aligned to 64.

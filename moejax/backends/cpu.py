@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +12,29 @@ from jaxtyping import Array, Int
 from host_ffi import Host, Mapping
 from kernels_pallas.layout import Tiling
 from moejax.errors import InputError
-from moejax.models.architecture import Architecture
-from moejax.models.backend import Choices, ExpertPool, Index, InTurn, Weights
-from moejax.models.batch import PAGE, Batch, Cache
+from moejax.models.backend import Backend, Choices, ExpertPool, OneSided, Weights
+from moejax.models.batch import Batch, Index
+from moejax.models.cache import LayerState
+from moejax.models.shapes import PAGE, Fixed, StateShape
 from moejax.resplit.formats import Layout, Packed
+
+
+def cpu_backend(host: Host) -> Backend:
+    return Backend("cpu", CpuOps(host), CpuExperts(host))
+
+
+def choose_host(threads: int | None) -> Host:
+    try:
+        return Host.choose(threads=threads)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def host_devices() -> list[jax.Device]:
+    try:
+        return jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise InputError("JAX needs its CPU platform too: add cpu to JAX_PLATFORMS") from None
 
 
 @jax.tree_util.register_dataclass
@@ -37,13 +56,6 @@ class Mapped:
         return cls(jax.device_put(mapping.handle), layout, mapping)
 
 
-def host_devices() -> list[jax.Device]:
-    try:
-        return jax.local_devices(backend="cpu")
-    except RuntimeError:
-        raise InputError("JAX needs its CPU platform too: add cpu to JAX_PLATFORMS") from None
-
-
 def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
@@ -58,72 +70,76 @@ def _operands(choices: Choices) -> list[Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuBackend(InTurn):
-    """Implements `Backend` for split stores."""
-
+class CpuOps:
     host: Host
-    name: ClassVar[str] = "cpu"
 
-    def map_experts(self, path: Path, layout: Layout) -> Mapped:
-        return Mapped.open(path, layout)
-
-    def new_pages(self, architecture: Architecture, count: int) -> Array:
+    @staticmethod
+    def entry(state: StateShape) -> jax.ShapeDtypeStruct:
+        if isinstance(state, Fixed):
+            return _floats(state.shape[0], -(-state.shape[1] // 32) * 32)
         # The bits of float16: XLA's CPU backend would widen and copy a float16 array.
-        attention = architecture.attention
-        width = -(-attention.head_dim // 16) * 16
-        shape = (architecture.depth, attention.kv_heads, count, attention.planes, PAGE, width)
-        return jnp.zeros(shape, jnp.uint16)
+        width = -(-sum(state.widths) // 16) * 16
+        return jax.ShapeDtypeStruct((state.planes, PAGE, width), jnp.uint16)
 
-    def embed(self, table: Weights, ids: Array) -> Array:
-        assert isinstance(table, Packed)
-        result = _floats(len(ids), table.layout.columns)
-        return self.host.call(
-            "embed", result, table.data, *_ints(ids), format=table.layout.describe()
-        )
+    def embed(self, table: Packed, ids: Array) -> Array:
+        result, format = _floats(len(ids), table.layout.columns), table.layout.describe()
+        return self.host.call("embed", result, table.data, *_ints(ids), format=format)
 
     def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
-        results = _floats(*x.shape), _floats(len(x))
-        return self.host.call(
-            "rms_norm", results, gains, *_ints(index), x, epsilon=np.float32(epsilon)
-        )
+        results, operands = (_floats(*x.shape), _floats(len(x))), (gains, *_ints(index), x)
+        return self.host.call("rms_norm", results, *operands, epsilon=np.float32(epsilon))
 
     def linear(self, weights: Weights, index: Index, x: Array) -> Array:
         if not isinstance(weights, Packed):
             result = _floats(len(x), weights.shape[1])
             return self.host.call("float_linear", result, weights, *_ints(index), x)
-        return self.linear_by_head(weights, index, x[:, None])[:, 0]
-
-    def linear_by_head(self, weights: Weights, layer: Index, x: Array) -> Array:
-        assert isinstance(weights, Packed)
-        result = _floats(*x.shape[:2], weights.layout.rows)
-        return self.host.call(
-            "linear", result, weights.data, *_ints(layer), x, format=weights.layout.describe()
-        )
+        heads, layout = x.reshape(len(x), -1, x.shape[-1]), weights.layout
+        result, operands = _floats(*heads.shape[:2], layout.rows), (weights.data, *_ints(index))
+        products = self.host.call("linear", result, *operands, heads, format=layout.describe())
+        return products.reshape(*x.shape[:-1], -1)
 
     def attend(
-        self,
-        cache: Cache,
-        layer: Index,
-        batch: Batch,
-        qkv: Array,
-        rotary: Array,
-        scale: float,
-        window: Index | None = None,
-    ) -> tuple[Array, Cache]:
-        (tokens, all_heads, head_dim), (_, kv_heads, _, planes, _, _) = qkv.shape, cache.pages.shape
+        self, state: LayerState, batch: Batch, qkv: Array, rotary: Array, scale: float
+    ) -> tuple[Array, Array]:
+        (tokens, all_heads, head_dim), (_, kv_heads, _, planes, _, _) = qkv.shape, state.array.shape
         value_dim = head_dim - 2 * rotary.shape[2] if planes == 1 else head_dim
-        pages, heads = self.host.call(
-            "attend",
-            (cache.pages, _floats(tokens, all_heads - planes * kv_heads, value_dim)),
-            cache.pages,
-            *_ints(cache.page_table, layer),
-            qkv,
-            rotary,
-            *_ints(batch.sequence, batch.position, cache.capacity if window is None else window),
-            aliases={0: 0},
-            scale=np.float32(scale),
+        result = _floats(tokens, all_heads - planes * kv_heads, value_dim)
+        constants = {"scale": np.float32(scale), "window": np.int32(state.shape.window)}
+        return self._update("attend", state, batch, result, qkv, rotary, **constants)
+
+    def convolve(
+        self, state: LayerState, batch: Batch, x: Array, taps: Array
+    ) -> tuple[Array, Array]:
+        return self._update("convolve", state, batch, _floats(*x.shape), x, taps)
+
+    def delta_rule(
+        self, state: LayerState, batch: Batch, qkv: Array, decay: Array, rate: Array
+    ) -> tuple[Array, Array]:
+        assert isinstance(state.shape, Fixed)
+        result = _floats(*decay.shape, state.shape.shape[1])
+        return self._update("delta_rule", state, batch, result, qkv, decay, rate)
+
+    def _update(
+        self,
+        handler: str,
+        state: LayerState,
+        batch: Batch,
+        result: Any,
+        *inputs: Array,
+        **rest: Any,
+    ) -> tuple[Array, Array]:
+        where = _ints(state.table, state.layer, batch.sequence, batch.position)
+        array, outputs = self.host.call(
+            handler, (state.array, result), state.array, *where, *inputs, aliases={0: 0}, **rest
         )
-        return heads, dataclasses.replace(cache, pages=pages)
+        return outputs, array
+
+
+@dataclasses.dataclass(frozen=True)
+class CpuExperts(OneSided):
+    host: Host
+
+    open = staticmethod(Mapped.open)
 
     def multiply(
         self, tiling: Tiling, stack: Array, matrices: Array, x: Array, *, distinct: int
@@ -136,39 +152,34 @@ class CpuBackend(InTurn):
         )
         return products.reshape(*matrices.shape, -1)
 
-    def start_experts(
+    def start(
         self, pool: ExpertPool, choices: Choices, x: Array, *, norms: bool
     ) -> tuple[Array, Array | None]:
-        tokens, per_token = choices.experts.shape
-        base = pool.gate_up
+        (tokens, per_token), layout = choices.experts.shape, pool.gate_up.layout
         gate_up, activation_norms = self.host.call(
             "base_gate_up",
-            (_floats(tokens, per_token, base.layout.rows), _floats(tokens, per_token * norms)),
-            base.handle,
-            *_operands(choices),
-            x,
-            format=base.layout.describe(),
+            (_floats(tokens, per_token, layout.rows), _floats(tokens, per_token * norms)),
+            *(pool.gate_up.handle, *_operands(choices), x),
+            format=layout.describe(),
+            activation=pool.activation.describe(),
         )
         return gate_up, activation_norms if norms else None
 
-    def finish_experts(
+    def finish(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Array:
         stacks = {"low": pool.down, "residual": pool.refinement, "high": pool.down_high}
+        handles = [(stack or pool.down).handle for stack in stacks.values()]
         formats: dict[str, Any] = {
             f"{name}_format": stack.layout.describe() if stack else np.zeros(0, np.int32)
             for name, stack in stacks.items()
         }
-        _, mixed = self.host.call(
+        return self.host.call(
             "finish_experts",
             (gate_up, x),
-            gate_up,
-            *[(stack or pool.down).handle for stack in stacks.values()],
-            *_operands(choices),
-            mixing,
-            x,
+            *(gate_up, *handles, *_operands(choices), mixing, x),
             aliases={0: 0},
             replaces=pool.gate_up_high is not None,
+            activation=pool.activation.describe(),
             **formats,
-        )
-        return mixed
+        )[1]

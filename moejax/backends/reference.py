@@ -3,42 +3,45 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from moejax.models.architecture import Architecture
-from moejax.models.attention import split_heads
-from moejax.models.backend import Choices, ExpertPool, Index, InTurn, Weights
-from moejax.models.batch import PAGE, Batch, Cache
-from moejax.models.layers import swiglu
+from moejax.backends import recurrence
+from moejax.models.backend import Backend, Choices, ExpertPool, OneSided, Weights
+from moejax.models.batch import Batch, Index
+from moejax.models.cache import LayerState
+from moejax.models.rotary import turn
+from moejax.models.shapes import PAGE, Fixed, StateShape
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed, decode
 from moejax.resplit.rotation import GROUP, rotate, unrotate
 from moejax.umia.base import REFINE, SKIP
 
 
-@dataclasses.dataclass(frozen=True)
-class ReferenceBackend(InTurn):
-    """Implements `Backend` for split stores and for unquantized checkpoints.
+class ReferenceBackend(Backend):
+    """Runs split stores, and unquantized checkpoints too.
 
-    With `emulate_rounding` it rounds activations to int8 and the cache to float16, as `cpu` does;
+    With `emulate_rounding` it rounds activations to int8 and pages to float16, as `cpu` does;
     gradients pass straight through. A token id or position out of range gives NaN.
     """
 
+    def __init__(self, emulate_rounding: bool = False) -> None:
+        super().__init__("reference", ops := ReferenceOps(emulate_rounding), ReferenceExperts(ops))
+
+
+@dataclasses.dataclass(frozen=True)
+class ReferenceOps:
     emulate_rounding: bool = False
-    name: ClassVar[str] = "reference"
 
-    def map_experts(self, path: Path, layout: Layout) -> Packed:
-        data = np.memmap(path, np.uint8, "r").reshape(-1, layout.tiles, layout.tile_bytes)
-        return Packed(jax.device_put(data), layout)
+    convolve = staticmethod(recurrence.convolve)
+    delta_rule = staticmethod(recurrence.delta_rule)
 
-    def new_pages(self, architecture: Architecture, count: int) -> Array:
-        attention = architecture.attention
-        page = attention.planes, PAGE, attention.head_dim
-        return jnp.zeros((architecture.depth, attention.kv_heads, count, *page), jnp.float32)
+    @staticmethod
+    def entry(state: StateShape) -> jax.ShapeDtypeStruct:
+        shape = state.shape if isinstance(state, Fixed) else (state.planes, PAGE, sum(state.widths))
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def embed(self, table: Weights, ids: Array) -> Array:
         if isinstance(table, Packed):
@@ -49,12 +52,16 @@ class ReferenceBackend(InTurn):
             count, rows = table.shape[1], _widen(table[0, ids])
         return jnp.where(((ids >= 0) & (ids < count))[:, None], rows, jnp.nan)
 
-    def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
+    @staticmethod
+    def rms_norm(gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
         squares = jnp.sum(x * x, axis=-1, keepdims=True)
         normalised = x * jax.lax.rsqrt(squares / x.shape[-1] + epsilon)
         return normalised * gains[index][None], jnp.sqrt(jax.lax.stop_gradient(squares[:, 0]))
 
     def linear(self, weights: Weights, index: Index, x: Array) -> Array:
+        if x.ndim == 3:
+            indices = index * x.shape[1] + jnp.arange(x.shape[1])
+            return jax.vmap(self.linear, (None, 0, 1), 1)(weights, indices, x)
         if isinstance(weights, Packed):
             matrix = decode(weights.layout, weights.data[index])[: weights.layout.rows]
             x = _through(rotate(x), _round_to_int8) if self.emulate_rounding else rotate(x)
@@ -62,63 +69,72 @@ class ReferenceBackend(InTurn):
             matrix = _widen(weights[index])
         return jnp.einsum("tn,mn->tm", x, matrix, precision="highest")
 
-    def linear_by_head(self, weights: Weights, layer: Index, x: Array) -> Array:
-        indices = layer * x.shape[1] + jnp.arange(x.shape[1])
-        return jax.vmap(self.linear, (None, 0, 1), 1)(weights, indices, x)
-
     def attend(
-        self,
-        cache: Cache,
-        layer: Index,
-        batch: Batch,
-        qkv: Array,
-        rotary: Array,
-        scale: float,
-        window: Index | None = None,
-    ) -> tuple[Array, Cache]:
-        _, kv_heads, page_count, planes, _, head_dim = cache.pages.shape
-        queries, entries = split_heads(qkv, rotary, cache)
+        self, state: LayerState, batch: Batch, qkv: Array, rotary: Array, scale: float
+    ) -> tuple[Array, Array]:
+        layer, (_, kv_heads, page_count, planes, _, head_dim) = state.layer, state.array.shape
+        queries, entries = split_heads(qkv, rotary, kv_heads, planes)
         if self.emulate_rounding:
             entries = _through(entries, _round_to_float16)
-        live, table = batch.sequence >= 0, cache.page_table[batch.sequence]
-        page, fits = cache.page_of(batch)
-        pages = cache.pages.at[layer, :, page, :, batch.position % PAGE].set(entries, mode="drop")
+        live, table = batch.sequence >= 0, state.table[batch.sequence]
+        page, fits = state.entry_of(batch)
+        pages = state.array.at[layer, :, page, :, batch.position % PAGE].set(entries, mode="drop")
 
-        # Every token scores every page, and masks those that are not in its sequence's past.
-        starts = jnp.full((len(table), page_count), cache.capacity)
-        starts = starts.at[jnp.arange(len(table))[:, None], table].min(
-            jnp.arange(0, cache.capacity, PAGE)[None]
+        # Every token scores every page. Where a ring lists one twice, its latest use counts.
+        firsts = jnp.arange(table.shape[1])[None] * PAGE
+        starts = jnp.full((len(table), page_count), -PAGE)
+        starts = starts.at[jnp.arange(len(table))[:, None], table].max(
+            jnp.where(firsts <= batch.position[:, None], firsts, -PAGE)
         )
         positions = (starts[:, :, None] + jnp.arange(PAGE)[None, None]).reshape(len(table), -1)
-        age = (batch.position[:, None] - positions)[None, :, None]
-        visible = age >= 0 if window is None else (age >= 0) & (age < window)
+        age = batch.position[:, None] - positions
+        visible = ((positions >= 0) & (age >= 0) & (age < state.shape.window))[None, :, None]
         keys, values = (pages[layer, :, :, i].reshape(kv_heads, -1, head_dim) for i in (0, -1))
         values = values[..., 2 * rotary.shape[2] :] if planes == 1 else values
         scores = jnp.einsum("thgd,hcd->htgc", queries * scale, keys, precision="highest")
         weights = jax.nn.softmax(scores, where=visible)
         heads = jnp.einsum("htgc,hcd->thgd", weights, values, precision="highest")
         heads = jnp.where(fits[:, None, None], jax.lax.collapse(heads, 1, 3), jnp.nan)
-        return jnp.where(live[:, None, None], heads, 0), dataclasses.replace(cache, pages=pages)
+        return jnp.where(live[:, None, None], heads, 0), pages
 
-    def start_experts(
+
+def split_heads(
+    qkv: Float[Array, "T heads_and_kv d"], rotary: Array, kv_heads: int, planes: int
+) -> tuple[Float[Array, "T kv_heads sharing d"], Float[Array, "T kv_heads planes d"]]:
+    """Applies the rotary embedding. Returns the queries, and the entries for the pages."""
+    heads = qkv.shape[1] - planes * kv_heads
+    turned = turn(qkv[:, : heads + kv_heads], rotary)
+    entries = [turned[:, heads:], qkv[:, heads + kv_heads :]][:planes]
+    return turned[:, :heads].reshape(len(qkv), kv_heads, -1, qkv.shape[2]), jnp.stack(entries, 2)
+
+
+@dataclasses.dataclass(frozen=True)
+class ReferenceExperts(OneSided):
+    ops: ReferenceOps
+
+    def open(self, path: Path, layout: Layout) -> Packed:
+        data = np.memmap(path, np.uint8, "r").reshape(-1, layout.tiles, layout.tile_bytes)
+        return Packed(jax.device_put(data), layout)
+
+    def start(
         self, pool: ExpertPool, choices: Choices, x: Array, *, norms: bool
     ) -> tuple[Array, Array | None]:
         gate_up = self._by_expert(pool.gate_up, choices, choices.actions != SKIP, x[:, None])
-        return gate_up, jnp.linalg.norm(swiglu(gate_up), axis=-1) if norms else None
+        return gate_up, jnp.linalg.norm(pool.activation(gate_up), axis=-1) if norms else None
 
-    def finish_experts(
+    def finish(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Array:
         used = choices.actions != SKIP
         if pool.refinement is None:
-            outputs = self._by_expert(pool.down, choices, used, swiglu(gate_up))
+            outputs = self._by_expert(pool.down, choices, used, pool.activation(gate_up))
         else:
             refined = choices.actions == REFINE
             if pool.gate_up_high:
                 gate_up = jnp.where(refined[..., None], 0, gate_up)
             gate_up += self._by_expert(pool.refinement, choices, refined, x[:, None])
-            outputs = self._by_expert(pool.down, choices, used & ~refined, swiglu(gate_up))
-            outputs += self._by_expert(pool.down_high, choices, refined, swiglu(gate_up))
+            outputs = self._by_expert(pool.down, choices, used & ~refined, pool.activation(gate_up))
+            outputs += self._by_expert(pool.down_high, choices, refined, pool.activation(gate_up))
         return jnp.sum(outputs * mixing[..., None], axis=1)
 
     def _by_expert(
@@ -131,7 +147,7 @@ class ReferenceBackend(InTurn):
         sharing = choices.experts.size // len(rows)
 
         def multiply(block: tuple[Array, Array]) -> Array:
-            return self.linear(weights, locations[block[1]], rows[block[0] // sharing])
+            return self.ops.linear(weights, locations[block[1]], rows[block[0] // sharing])
 
         def multiply_if_used(block: tuple[Array, Array]) -> Array:
             shape = jax.eval_shape(multiply, block)

@@ -14,10 +14,11 @@ from jaxtyping import Float, Int
 
 from moejax.calibration.fitting import record, replay
 from moejax.calibration.sensitivity import Sensitivity
-from moejax.engine.loading import load
+from moejax.engine.feeding import run_sequence
 from moejax.errors import InputError
 from moejax.evaluation.quality import compare, decode_start, reference_states
 from moejax.files import digest, read_json, replacing
+from moejax.loading import load
 from moejax.model import Model, TokenIds
 from moejax.progress import Progress, quietly
 from moejax.store.calibration import JOURNAL, write_calibration
@@ -149,8 +150,8 @@ def _losses(model: Model, reference: Model, gate: Threshold, windows: np.ndarray
     split = decode_start(windows.shape[1])
     scored, totals = slice(2 * split - windows.shape[1], None), np.zeros(2)
     for ids in windows:
-        expected = reference.engine.logits(reference_states(reference, ids)[scored])
-        actual = model.engine.logits(model.engine.run(ids, gate, split)[0][scored])
+        expected = reference.executor.logits(reference_states(reference, ids)[scored])
+        actual = model.executor.logits(run_sequence(model.executor, ids, gate, split)[0][scored])
         totals += np.reshape(compare(expected, actual, ids[scored])[0], (2, -1)).mean(axis=1)
     return (totals / len(windows)).tolist()
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from moejax.calibration.sensitivity import Sensitivity
+from moejax.engine.feeding import run_sequence
 from moejax.errors import InputError
 from moejax.evaluation.quality import decode_start
 from moejax.model import GateLike, Model, TokenIds
@@ -37,7 +38,7 @@ def record(
     routings, size = [], windows.shape[1]
     for done, ids in enumerate(windows):
         progress("Recording the routing", done, len(windows))
-        routings.append(model.engine.run(ids, gate, decode_start(size))[1])
+        routings.append(run_sequence(model.executor, ids, gate, decode_start(size))[1])
     progress("Recording the routing", len(windows), len(windows))
     routing = jax.tree.map(lambda *each: np.stack(each), *routings)
     layers, position = routing.experts.shape[1], np.arange(size, dtype=np.int32)

@@ -3,15 +3,14 @@
 import itertools
 from collections.abc import Iterator
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Int
 
-from moejax.engine.sampling import Sampling, sample
+from moejax.engine.context import Context
+from moejax.engine.requests import Request
+from moejax.engine.sampling import Sampling
 from moejax.model import Model
-from moejax.models.batch import Cache
-from moejax.models.decoder import Decoder
+from moejax.models.batch import capacity_for
 from moejax.progress import Progress
 
 _REQUESTS = (
@@ -40,34 +39,35 @@ _TOPICS = (
     "medicine",
 )
 _BATCH = 32
-_SAMPLING = Sampling(temperature=1.0, min_p=0.02)
 
 
 def write_windows(
     model: Model, count: int, size: int, progress: Progress
 ) -> Int[np.ndarray, "count size"]:
     """Each window is a request and the model's reply; after a stop token comes the next request."""
-    requests, settings = _requests(model, size), jax.device_put(_SAMPLING.arrays())
-
-    @jax.jit(donate_argnames="cache")
-    def advance(params: Decoder, cache: Cache, ids: Array, draws: Array) -> tuple[Cache, Array]:
-        logits, cache, _ = model.step(params, cache, ids, "all")
-        return cache, jax.lax.map(lambda row: sample(row[0], row[1], settings), (logits, draws))
-
-    windows = np.zeros((count, size), np.int32)
-    for first in range(0, count, _BATCH):
-        batch = windows[first : first + _BATCH]
-        cache, pending = model.new_cache(len(batch), size), [list(next(requests)) for _ in batch]
-        for position in range(size):
-            progress("Writing calibration text", first * size + position * len(batch), count * size)
-            batch[:, position] = [queue.pop(0) for queue in pending]
-            draws = jnp.asarray((first + np.arange(len(batch))) * size + position)
-            cache, tokens = advance(model.params, cache, jnp.array(batch[:, position]), draws)
-            for queue, token in zip(pending, tokens.tolist(), strict=True):
-                if not queue:
-                    queue += [token, *next(requests)] if token in model.stop_tokens else [token]
+    requests, gate, sequences = _requests(model, size), model.gate("all"), min(count, _BATCH)
+    tokens = sequences * capacity_for(size, 128)
+    sizes = {"sequences": sequences, "snapshots": sequences, "cache_tokens": tokens}
+    context = Context(model.executor, gate, context=size, grows=False, **sizes)
+    windows = [list(next(requests)) for _ in range(count)]
+    while unfinished := [(n, ids) for n, ids in enumerate(windows) if len(ids) < size]:
+        replies = [
+            Request(
+                np.array(ids),
+                gate,
+                size - len(ids),
+                Sampling(1.0, min_p=0.02, seed=n),
+                model.stop_tokens,
+            )
+            for n, ids in unfinished
+        ]
+        for index, update in context.run(replies):
+            progress("Writing calibration text", sum(map(len, windows)), count * size)
+            unfinished[index][1].append(update.token or 0)
+        for _, ids in unfinished:
+            ids += next(requests)[: size - len(ids)]
     progress("Writing calibration text", count * size, count * size)
-    return windows
+    return np.array(windows, np.int32)
 
 
 def _requests(model: Model, size: int) -> Iterator[list[int]]:

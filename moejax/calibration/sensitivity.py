@@ -1,20 +1,23 @@
 """Measures what leaving each layer, and each expert, unrefined costs."""
 
+import dataclasses
 import functools
 from collections.abc import MutableMapping
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moejax.engine.feeding import run_sequence
 from moejax.errors import InputError
 from moejax.evaluation.quality import check_comparable, compare, reference_states
 from moejax.model import Model
-from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask
-from moejax.models.batch import Batch, Cache
-from moejax.models.decoder import Decoder
+from moejax.models.backend import Backend, ExpertPool, ExpertResult, Experts, ExpertTask
+from moejax.models.batch import Batch
+from moejax.models.cache import Cache
+from moejax.models.decoder import Decoder, Flow
 from moejax.progress import Progress, quietly
 from moejax.umia.base import BASE, REFINE
 from moejax.umia.gates import Impact, Top
@@ -52,12 +55,14 @@ class Sensitivity:
         first = windows.shape[1] // 4
         table = np.empty((len(windows), layers + 1))  # The last column has every layer refined.
         for row, ids in enumerate(windows):
-            expected = reference.engine.logits(reference_states(reference, ids)[first:])
+            expected = reference.executor.logits(reference_states(reference, ids)[first:])
             for layer in range(layers + 1):
                 self._progress("Measuring each layer", row * (layers + 1) + layer, table.size)
                 if (key := f"{row}/{layer}") not in self._finished:
-                    hidden, _ = model.engine.run(ids, Top(per_token * (np.arange(layers) != layer)))
-                    scores = compare(expected, model.engine.logits(hidden[first:]), ids[first:])
+                    hidden, _ = run_sequence(
+                        model.executor, ids, Top(per_token * (np.arange(layers) != layer))
+                    )
+                    scores = compare(expected, model.executor.logits(hidden[first:]), ids[first:])
                     self._finished[key] = float(_finite(scores[0]).mean())
                 table[row, layer] = self._finished[key]
         self._progress("Measuring each layer", table.size, table.size)
@@ -76,29 +81,33 @@ class Sensitivity:
 
     def expert_errors(self) -> tuple[Float[np.ndarray, "L E"], Float[np.ndarray, "L E"]]:
         """Each expert's ‖refined − base‖ / ‖a‖, and its mean (g ‖a‖ / ‖h‖)² for each token."""
-        model, backend = self._model, self._model.engine.backend
+        model, backend = self._model, self._model.executor.backend
         shape = len(model.architecture.sparse_layers), model.architecture.experts.count
         if model.describe().get("devices", 1) > 1 or "slots" in model.describe():
             raise InputError("measuring each expert needs the model on one device")
 
-        @jax.jit
-        def run(params: Decoder, ids: Array, sink: jax.Ref) -> Any:
-            recorder = cast(Backend, _ErrorRecorder(backend, sink))
-            gate = Impact(level=0.0, gains=jnp.ones(shape))
-            return params(recorder, model.new_cache(1, len(ids)), Batch.prompt(ids), gate)[1:]
+        @jax.jit(donate_argnums=1)
+        def run(params: Decoder, cache: Cache, ids: Array) -> Flow:
+            recorder: Any = _ErrorRecorder(
+                backend.experts, shape[0], model.architecture.experts.per_token
+            )
+            recording, gate = (
+                Backend(backend.name, backend.ops, recorder),
+                Impact(level=0.0, gains=jnp.ones(shape)),
+            )
+            return params.layers(
+                recording, params.embed(backend, ids), cache, Batch.prompt(ids), gate
+            )
 
         squares, counts, exposures = np.zeros((3, *shape))
         for done, ids in enumerate(self._windows):
             self._progress("Measuring each expert", done, len(self._windows))
-            sink = jax.new_ref(
-                jnp.zeros((shape[0], len(ids), model.architecture.experts.per_token))
-            )
-            cache, routing = run(model.params, ids, sink)
+            _, cache, routing, (distances, _) = run(model.params, model.new_cache(1, len(ids)), ids)
             model.check(cache)
             routing = jax.device_get(routing)
             norms = np.maximum(np.float64(routing.activation_norms), 1e-30)
             where = np.arange(shape[0])[:, None, None], routing.experts
-            np.add.at(squares, where, (np.asarray(sink[...]) / norms) ** 2)
+            np.add.at(squares, where, (np.asarray(distances) / norms) ** 2)
             np.add.at(counts, where, 1)
             stream = np.maximum(routing.stream_norm[..., None], 1e-30)
             # The few tokens with massive activations would otherwise be all that a layer counts.
@@ -111,21 +120,20 @@ class Sensitivity:
         return _finite(errors), _finite(exposures / self._windows.size)
 
 
+@dataclasses.dataclass(frozen=True)
 class _ErrorRecorder:
-    """A backend that also writes, for every choice, how far its base output is from the refined."""
+    """`Experts` whose staging has, for every choice, how far refining moves its output."""
 
-    def __init__(self, backend: Backend, sink: jax.Ref) -> None:
-        self._backend, self._sink = backend, sink
+    inner: Experts
+    layers: int
+    per_token: int
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
+    def stage(self, pool: ExpertPool, location: Array, tokens: int) -> tuple[Array, Any]:
+        # As for one token: weights that are streamed for a long step can serve a layer only once.
+        return jnp.zeros((self.layers, tokens, self.per_token)), self.inner.stage(pool, location, 1)
 
-    def begin_step(self, pool: ExpertPool, location: Array, cache: Cache, tokens: int) -> Cache:
-        return cache  # Weights that are streamed can serve a layer only once.
-
-    def run_experts(
-        self, pool: ExpertPool, task: ExpertTask, cache: Cache
-    ) -> tuple[ExpertResult, Cache]:
+    def run(self, pool: ExpertPool, task: ExpertTask, staging: Any) -> tuple[ExpertResult, Any]:
+        (distances, staging), status = staging, jnp.int32(0)
         choices, x = task.choices, jnp.repeat(task.x, task.mixing.shape[1], axis=0)
         experts = choices.experts.reshape(-1, 1)  # Each choice becomes a token of its own.
         outputs = []
@@ -134,16 +142,20 @@ class _ErrorRecorder:
             apart = choices._replace(experts=experts, actions=actions)
             regate = functools.partial(jnp.full_like, fill_value=action, dtype=jnp.int8)
             single = ExpertTask(apart, x, jnp.ones(experts.shape), regate)
-            result, cache = self._backend.run_experts(pool, single, cache)
+            result, staging = self.inner.run(pool, single, staging)
+            status = status if result.status is None else jnp.maximum(status, result.status)
             outputs.append(result.mixed.reshape(*task.mixing.shape, -1))
         assert result.norms is not None
-        self._sink[choices.layer] = jnp.linalg.norm(outputs[1] - outputs[0], axis=-1)
+        apart_by = jnp.linalg.norm(outputs[1] - outputs[0], axis=-1)
         mixed = jnp.sum(outputs[1] * task.mixing[..., None], axis=1)
         mixed += task.shared(task.x) if task.shared else 0
         actions, norms = (
             each.reshape(task.mixing.shape) for each in (result.actions, result.norms)
         )
-        return ExpertResult(mixed, actions, norms), cache
+        return ExpertResult(mixed, actions, norms, status), (
+            distances.at[choices.layer].set(apart_by),
+            staging,
+        )
 
 
 def _finite(values: Any) -> np.ndarray:

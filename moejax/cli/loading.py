@@ -91,7 +91,7 @@ class Loader:
         self, model: str, progress: Progress, cache_tokens: int | None = None
     ) -> "moejax.Model":
         """A device budget keeps room for `cache_tokens`, if there is one."""
-        from moejax.engine.loading import default_backend
+        from moejax.loading import default_backend
 
         backend: Any = self._backend
         if self._hybrid or (cache_tokens and (backend or default_backend()) == "hybrid"):

@@ -131,7 +131,7 @@ def bench(
             progress=progress,
         )
     result = vars(rates) | {"gate": gate or loaded.default_gate} | loaded.describe()
-    if host := getattr(loaded.engine.backend, "host", None):
+    if host := getattr(loaded.executor.backend.ops, "host", None):
         result |= vars(host)
     stages = {}
     if breakdown:

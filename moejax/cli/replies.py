@@ -79,8 +79,8 @@ def tracing(model: Any, path: Path | None) -> Iterator[None]:
     if path is None or not is_first_process():
         yield
         return
-    model.engine.placements.history = []
-    history = model.engine.placements.history
+    model.executor.placements.history = []
+    history = model.executor.placements.history
     yield
     counts, loads = map(np.stack, zip(*history, strict=True))
     write_trace(path, Trace(counts=counts), device_tokens=loads)

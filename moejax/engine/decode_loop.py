@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moejax.engine.sampling import sample_rows
-from moejax.models.batch import Batch, Cache, Routing
+from moejax.models.batch import Batch, Routing
+from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
 from moejax.umia.base import DECODE, Gate
 
@@ -19,15 +20,24 @@ RUN_SECONDS = 0.1  # How long a run may keep text, and Ctrl-C, waiting.
 _STOPS = 8
 
 
+class Decoding(NamedTuple):
+    """What a run is to do."""
+
+    first: Int[np.ndarray, " S"]  # Each sequence's next token. A negative one marks padding.
+    sampling: dict[str, np.ndarray]
+    stops: Int[np.ndarray, "S N"]
+    limit: np.int32  # Steps.
+
+
 class Decoded(NamedTuple):
     """The state of the loop, after `length` steps."""
 
     cache: Cache
     logits: Float[Array, "S V"]  # Of the last step.
-    tokens: Int[Array, "MAX_RUN+1 S"]  # Step i runs row i, and draws the next.
-    refined: Int[Array, "MAX_RUN S L"]
-    experts: Int[Array, "MAX_RUN L S K"]
     length: Int[Array, ""]
+    tokens: Any  # [MAX_RUN + 1, S]. Step i runs row i, and draws the next.
+    refined: Any  # [MAX_RUN, S, L]
+    experts: Int[Array, "MAX_RUN L S K"]
     stopped: Bool[Array, ""]
 
 
@@ -35,16 +45,11 @@ def decode_loop(
     step: Callable[[Decoder, Cache, Batch, Gate], tuple[Array, Cache, Routing]],
     params: Decoder,
     cache: Cache,
-    first: Int[Array, " S"],
+    rows: Decoding,
     gate: Gate,
-    sampling: dict[str, Array],
-    stops: Int[Array, "S N"],
-    limit: Int[Array, ""],
 ) -> Decoded:
-    """Runs up to `limit` steps, or until a sequence draws one of its `stops`.
-
-    A sequence whose `first` token is negative is padding.
-    """
+    """Runs up to the limit, or until a sequence draws one of its stops."""
+    first, sampling, stops, limit = rows
     architecture, count, live = params.architecture, len(first), first >= 0
     sequences = jnp.where(live, jnp.arange(count, dtype=jnp.int32), -1)
 
@@ -56,10 +61,10 @@ def decode_loop(
         return Decoded(
             cache,
             logits,
+            state.length + 1,
             state.tokens.at[state.length + 1].set(drawn),
             state.refined.at[state.length].set(routing.refined.sum(axis=-1, dtype=jnp.int32).T),
             state.experts.at[state.length].set(routing.experts),
-            state.length + 1,
             jnp.any(live[:, None] & (drawn[:, None] == stops)),
         )
 
@@ -67,10 +72,10 @@ def decode_loop(
     state = Decoded(
         cache,
         jnp.zeros((count, architecture.vocabulary), jnp.float32),
+        jnp.int32(0),
         jnp.zeros((MAX_RUN + 1, count), jnp.int32).at[0].set(first),
         jnp.zeros((MAX_RUN, count, layers), jnp.int32),
         jnp.zeros((MAX_RUN, layers, count, architecture.experts.per_token), jnp.int32),
-        jnp.int32(0),
         jnp.bool(False),
     )
     return jax.lax.while_loop(lambda s: (s.length < limit) & ~s.stopped, advance, state)
@@ -85,7 +90,3 @@ def stop_table(stops: Sequence[Collection[int]]) -> Int[np.ndarray, "S N"]:
     for row, own in zip(table, stops, strict=True):
         row[: min(len(own), _STOPS)] = list(itertools.islice(own, _STOPS))
     return table
-
-
-def run_length(seconds: float, step_seconds: float) -> int:
-    return min(max(int(seconds / step_seconds), 1), MAX_RUN)

@@ -1,4 +1,4 @@
-"""When two gates leave the same keys and values in a cache."""
+"""When two gates leave the same state in a cache."""
 
 import functools
 from collections.abc import Hashable
@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from moejax.files import digest
 from moejax.models.architecture import Architecture
 from moejax.umia.base import Candidates, Gate
 
@@ -17,6 +18,11 @@ def gate_key(gate: Gate) -> Hashable:
     leaves, structure = jax.tree.flatten(gate)
     arrays = map(np.asarray, leaves)
     return structure, tuple((each.shape, each.dtype, each.tobytes()) for each in arrays)
+
+
+def gate_digest(gate: Gate) -> str:
+    """As `gate_key`, but alike in every process."""
+    return digest(type(gate).__name__, [np.asarray(x).tolist() for x in jax.tree.leaves(gate)])
 
 
 def reads_phase(gate: Gate, architecture: Architecture) -> bool:

@@ -1,141 +1,167 @@
-"""The engine of a model on the hybrid backend: it spans the devices, and fills their slots."""
+"""The executor of the hybrid backend: it spans the devices, and fills their slots."""
 
 import dataclasses
 import functools
+import math
 import threading
-from collections.abc import Callable
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from moejax.backends.hybrid.backend import HybridBackend
-from moejax.backends.hybrid.memory import MemoryPlan, cache_bytes, size
+from host_ffi import Host
+from host_ffi.exchange import Link
+from kernels_pallas.kernels import Kernels
+from moejax.backends.hybrid.block_table import blocks_for
+from moejax.backends.hybrid.experts import HybridExperts
+from moejax.backends.hybrid.memory import MemoryPlan, held_stacks, plan_memory
+from moejax.backends.hybrid.ops import DeviceOps
 from moejax.backends.hybrid.residency import PRIOR_TOKENS, add_uses, choose_slots
+from moejax.backends.hybrid.settings import Hybrid, capability
+from moejax.backends.hybrid.slots import DIVIDED, WHOLE, Slots
 from moejax.backends.hybrid.stages import take_turns
-from moejax.backends.hybrid.weights import DIVIDED, WHOLE, HybridPool, Loan, fill, partitioning
-from moejax.engine.executor import Engine
+from moejax.backends.hybrid.weights import DevicePool, arrange, partitioning, place
+from moejax.distributed.job import AXIS
+from moejax.engine.caches import Caches
+from moejax.engine.executor import Executor, Limits
 from moejax.errors import HostError, InputError
-from moejax.models.batch import PAGE, Batch, Cache, Routing
-from moejax.models.decoder import Decoder, scan_runs
+from moejax.models.architecture import Architecture
+from moejax.models.backend import Backend, ExpertPool
+from moejax.models.batch import Batch, Routing
+from moejax.models.cache import Cache
+from moejax.models.decoder import Decoder
+from moejax.models.shapes import FIXED
+from moejax.resplit.formats import Layout
 from moejax.umia.base import Gate
 
-_CACHE: Any = Cache(DIVIDED, WHOLE, WHOLE, WHOLE)  # type: ignore[arg-type]
+
+class Setup(NamedTuple):
+    """All that follows from settings and shapes, before any weight is read."""
+
+    architecture: Architecture
+    kernels: Kernels
+    link: Link
+    mesh: Mesh
+    plan: MemoryPlan
+    fetch_misses: bool
+
+    @property
+    def backend(self) -> Backend:
+        division, layers = self.plan.division, self.architecture.sparse_layers
+        options = self.plan.long_prompt, self.fetch_misses
+        experts = HybridExperts(self.kernels, self.link, division, layers, *options)
+        return Backend("hybrid", DeviceOps(self.kernels, division), experts)
 
 
-class HybridEngine(Engine):
-    """Its slots are empty until `begin_request`. `usage` is each expert's share of the tokens."""
+def prepare(
+    settings: Hybrid, host: Host, architecture: Architecture, layouts: Mapping[str, Layout]
+) -> Setup:
+    """Refuses what cannot run."""
+    split = "default" if "down_high" in layouts else "unsplit"
+    if settings.baseline and settings.recipe != (
+        "separate" if "gate_up_high" in layouts else split
+    ):
+        raise InputError(
+            f"the baseline {settings.baseline} needs a store converted with"
+            f" --recipe {settings.recipe}"
+        )
+    devices = settings.find_devices()
+    if devices[0].platform == "cpu" and not (settings.device or settings.kernels):
+        warnings.warn(
+            "JAX has no GPU here, so the hybrid backend runs its device side on the CPU, in plain"
+            " JAX, which is slow; ask for the device gpu to learn what is missing",
+            stacklevel=4,
+        )
+    plan = plan_memory(architecture, layouts, settings, min(map(free_bytes, devices)))
+    link, mesh = Link(host, settings.deadline), Mesh(np.array(devices), (AXIS,))
+    kernels = kernels_for(settings, devices[0])
+    return Setup(architecture, kernels, link, mesh, plan, settings.misses == "fetch")
 
-    backend: HybridBackend
+
+def kernels_for(settings: Hybrid, device: jax.Device) -> Kernels:
+    mode = settings.kernels or ("twin" if device.platform == "cpu" else "pallas")
+    return Kernels(mode, blocks_for(capability(device)))
+
+
+def free_bytes(device: jax.Device) -> float:
+    stats = device.memory_stats() or {}
+    return stats.get("bytes_limit", math.inf) - stats.get("bytes_in_use", 0)
+
+
+class HybridExecutor(Executor):
+    """`usage` is each expert's share of the tokens, which decides what the slots have at first."""
 
     def __init__(
         self,
-        backend: HybridBackend,
-        params: Decoder,
-        plan: MemoryPlan,
+        setup: Setup,
+        dense: Mapping[str, Any],
+        pool: ExpertPool,
         usage: Float[np.ndarray, "L E"] | None = None,
     ) -> None:
-        super().__init__(backend, params)
-        self.plan, self.chunks = plan, plan.chunks
-        self._slot = np.full(self._pool.slot.shape, -1, np.int32)
-        self._uses = np.zeros(self._slot.shape) if usage is None else usage * PRIOR_TOKENS
-        self._lock, self._loan = threading.Lock(), Loan()
-        refill = self._on_devices(
-            functools.partial(fill, backend.link), (DIVIDED, WHOLE, DIVIDED), DIVIDED
+        architecture, _, link, mesh, plan, _ = self.setup = setup
+        pool = DevicePool(**vars(pool), complete=plan.share == 1)
+        params = place(
+            Decoder(architecture, arrange(architecture, dense, plan.division), pool), mesh
         )
-        self._refill = jax.jit(refill, donate_argnums=0)
-
-    @property
-    def params(self) -> Decoder:
-        """Refilling slots consumes their arrays, so it waits until nobody keeps this object."""
-        with self._lock:
-            return self._loan.of(self._params)
-
-    @property
-    def _pool(self) -> Any:
-        return self._params.layers.mixture.pool
+        stacks = {name: pool.stacks[name] for name in held_stacks(pool.stacks)}
+        self.slots = Slots(link, stacks, mesh, plan.slots, params.location.shape)
+        params.pool = dataclasses.replace(params.pool, held=self.slots.held)
+        sequences = plan.sequences if FIXED in architecture.windows else Limits().sequences
+        limits, backend = Limits(plan.chunks, sequences, plan.cache_tokens), setup.backend
+        super().__init__(backend, params, Caches(architecture, backend.ops, mesh, plan), limits)
+        self._uses = np.zeros(params.location.shape) if usage is None else usage * PRIOR_TOKENS
+        self._lock = threading.Lock()
+        self.refill()
 
     def forward(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
     ) -> tuple[Array, Cache, Routing]:
-        division = self.plan.division
-        schedule = scan_runs if division.devices == 1 else functools.partial(take_turns, division)
+        if self.setup.mesh.size == 1:
+            return super().forward(params, cache, batch, gate)
+        walk, specs = (
+            functools.partial(take_turns, self.setup.plan.division),
+            cache.divided(DIVIDED),
+        )
         run = self._on_devices(
-            lambda params, *rest: params(self.backend, *rest, schedule),
-            (partitioning(params), _CACHE, WHOLE, WHOLE),
-            (WHOLE, _CACHE, WHOLE),
+            lambda params, *rest: params(self.backend, *rest, walk),
+            (partitioning(params), specs, WHOLE, WHOLE),
+            (WHOLE, specs, WHOLE),
         )
         return run(params, cache, batch, gate)
 
     def head(self, params: Decoder, hidden: Array) -> Array:
+        if self.setup.mesh.size == 1:
+            return super().head(params, hidden)
         return self._on_devices(super().head, (partitioning(params), WHOLE), WHOLE)(params, hidden)
 
-    def new_cache(self, sequences: int, capacity: int) -> Cache:
-        needed = cache_bytes(
-            self.architecture, self.plan.division, sequences * -(-capacity // PAGE)
-        )
-        if needed > (room := self.plan.cache_bytes + self.plan.spare_bytes) * 2 / 3:
-            raise InputError(
-                f"a cache of {sequences * capacity} tokens needs {size(needed * 1.5)} of the device"
-                f" budget, which has {size(room)} for it; raise the cache tokens, or the budget"
-            )
-        cache = super().new_cache(sequences, capacity)
-        # As a step returns it, so that the second step does not compile again.
-        shardings = jax.tree.map(functools.partial(jax.NamedSharding, self.backend.mesh), _CACHE)
-        return jax.device_put(cache, shardings)
+    def refill(self) -> None:
+        spans = self.setup.plan.division.spans(self.architecture.sparse_layers)
+        if status := self.slots.refill(choose_slots(self.slots.contents, self._uses, spans)):
+            raise self._failure(status)
 
-    def note(self, experts: Int[np.ndarray, "L T K"]) -> None:
+    def describe(self) -> dict[str, Any]:
+        _, kernels, _, mesh, plan, _ = self.setup
+        return super().describe() | {
+            "device": mesh.devices[0].device_kind,
+            "devices": mesh.size,
+            "kernels": kernels.mode,
+            "device_share": plan.share,
+            "device_bytes": plan.device_bytes,
+            "long_prompt": plan.long_prompt,
+        }
+
+    def _observe(self, experts: Int[np.ndarray, "L T K"]) -> None:
         with self._lock:
             self._uses = add_uses(self._uses, experts)
 
-    def begin_request(self) -> None:
-        spans = self.plan.division.spans(self.architecture.stacks["gate_up"])
-        with self._lock:
-            if self._loan.is_out:
-                return
-            slot = choose_slots(self._slot, self._uses, spans, self.plan.slots)
-            arriving = (slot >= 0) & (slot != self._slot)
-            if not arriving.any():
-                return
-            location = np.asarray(self._params.layers.mixture.location)
-            matrices = np.full((len(spans), self.plan.slots), -1, np.int32)
-            for device, span in enumerate(spans):
-                matrices[device, slot[span][arriving[span]]] = location[span][arriving[span]]
-            handles = {name: self._pool.stacks[name].handle for name in self._pool.held}
-            # Should this be interrupted, the slots that it may have touched count as empty.
-            self._set_slots(np.where(arriving, -1, slot))
-            self._pool.held.update(
-                (filled := self._refill(self._pool.held, handles, matrices.ravel()))[0]
-            )
-            self._raise_for(int(np.max(filled[1])))
-            self._set_slots(slot)
-
-    def check(self, cache: Cache) -> None:
-        self._raise_for(int(cache.status))
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {
-            "device": self.backend.mesh.devices[0].device_kind,
-            "devices": self.backend.mesh.size,
-            "kernels": self.backend.kernels.mode,
-            "device_share": self.plan.share,
-            "device_bytes": self.plan.device_bytes,
-            "long_prompt": self.plan.long_prompt,
-        }
-
-    def _raise_for(self, status: int) -> None:
-        if status:
-            raise HostError(self.backend.link.explain(status))
-
-    def _set_slots(self, slot: np.ndarray) -> None:
-        placed = jax.device_put(slot, self._pool.slot.sharding)
-        pool: HybridPool = dataclasses.replace(self._pool, slot=placed)
-        self._slot, self._params.layers.mixture.pool = slot, pool
+    def _failure(self, status: int) -> Exception:
+        return HostError(self.setup.link.explain(status))
 
     def _on_devices(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
-        if self.backend.mesh.size == 1:
-            return function
         return jax.shard_map(
-            function, mesh=self.backend.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
+            function, mesh=self.setup.mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )

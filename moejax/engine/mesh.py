@@ -1,62 +1,57 @@
-"""The engine of a model on a mesh: it runs steps under the plans that their routing leads to."""
+"""The executor of a mesh: it runs steps under the plans that their routing leads to."""
 
 import dataclasses
 import functools
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from moejax.backends.hybrid.weights import Loan
+from host_ffi.exchange import Link
+from moejax.backends.hybrid.slots import Slots
+from moejax.backends.hybrid.weights import place
 from moejax.backends.parallel import program
-from moejax.backends.parallel.backend import ParallelBackend
-from moejax.backends.parallel.residents import Residents
-from moejax.backends.parallel.weights import everywhere
+from moejax.backends.parallel.experts import BASE_STACKS
 from moejax.distributed import job
-from moejax.engine.executor import CHUNKS, Engine
+from moejax.engine.caches import Caches
+from moejax.engine.executor import Executor, Limits
 from moejax.engine.placements import Placements
-from moejax.engine.requests import Request
 from moejax.engine.sampling import Sampling, sample_rows
-from moejax.errors import HostError, InputError
-from moejax.files import digest
-from moejax.models.batch import PAGE, Batch, Cache, Routing
+from moejax.errors import HostError
+from moejax.models.backend import Backend
+from moejax.models.batch import CHUNKS, Batch, Routing
+from moejax.models.cache import STATE_IS_GONE, Cache
 from moejax.models.decoder import Decoder
 from moejax.umia.base import SKIP, Gate
 from moejax.vexpert.placement import Placement
+from moejax.vexpert.planner import Planner
 
-_MOST_ROWS = 8192
+_MOST_ROWS = 8192  # Every device's buffers have a row for each token of every device.
 
 
-class ParallelEngine(Engine):
-    """Every process must make the same calls in the same order."""
-
-    sequences = 8
+class MeshExecutor(Executor):
+    """Every process must make the same calls in the same order. `params` are in host memory."""
 
     def __init__(
-        self,
-        backend: ParallelBackend,
-        mesh: Mesh,
-        params: Decoder,
-        placements: Placements,
-        residents: Residents | None,
+        self, backend: Backend, link: Link, mesh: Mesh, params: Decoder, planner: Planner
     ) -> None:
-        super().__init__(backend, params)  # type: ignore[arg-type]
-        self.mesh, self.placements, self._residents = mesh, placements, residents
-        self.partitions = mesh.size
-        self._link, self._plan = backend.link, placements.planner.placement
-        self._turn, self._loan = threading.Lock(), Loan()
-        # Every device's buffers have a row for each token of every device.
-        self.chunks = (CHUNKS[0], *(n for n in CHUNKS[1:] if n * mesh.size <= _MOST_ROWS))
+        chunks = CHUNKS[0], *(n for n in CHUNKS[1:] if n * mesh.size <= _MOST_ROWS)
+        caches = Caches(params.architecture, backend.ops, mesh)
+        super().__init__(backend, place(params, mesh), caches, Limits(chunks, 8, loops=False))
+        self.mesh, self.placements, self._link = mesh, Placements(planner), link
+        self._plan, self._turn = planner.placement, threading.Lock()
+        stacks = {name: params.pool.stacks[name] for name in BASE_STACKS}
+        count = self._residents(self._plan).shape[1]
+        self.slots = Slots(link, stacks, mesh, count, params.location.shape)
+        self.params.pool = dataclasses.replace(self.params.pool, held=self.slots.held)
+        self._adopt(self._plan)
         # One program even outside `jit`, since a copy must end in the program that began it.
-        forward = functools.partial(program.forward, backend, mesh)
-        self._forward = jax.jit(forward, static_argnums=4, inline=True)
-        self.step_program = jax.jit(self._forward, static_argnums=4, donate_argnums=1)
+        self._forward = jax.jit(functools.partial(program.forward, backend, mesh), inline=True)
+        self._run = jax.jit(self._forward, donate_argnums=1)
         self._sample = jax.jit(functools.partial(program.by_rows, mesh, self._sample_own))
 
     def forward(
@@ -67,138 +62,70 @@ class ParallelEngine(Engine):
     def head(self, params: Decoder, hidden: Array) -> Array:
         return program.by_rows(self.mesh, super().head, params, hidden)
 
-    def logits(self, hidden: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N V"]:
-        with self._turn, job.current().watchdog.waiting():
-            return super().logits(hidden)
+    def run(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[np.ndarray, Cache, Routing]:
+        with self._turn:
+            self._adopt(self.placements.upcoming())
+            with job.current().watchdog.waiting():
+                hidden, cache, *rest = self._run(self.params, cache, batch, gate)
+                hidden, (routing, report) = jax.device_get((hidden, rest))
+            for index in np.flatnonzero(report.status % STATE_IS_GONE)[:1]:
+                # Only the process of a device knows why its host failed, so it tells the others.
+                process = self.mesh.devices[index].process_index
+                reasons = job.gather(self._link.explain(int(report.status[index])))
+                raise HostError(f"in process {process}, {reasons[process]}")
+            self.check(cache)
+            for device in np.flatnonzero(report.copy_status):
+                _warn_of_copy(f"the slots of device {device}")
+            self.placements.observe(self._counts(routing), report.loads.T)
+        return hidden, cache, routing
 
-    def new_cache(self, sequences: int, capacity: int) -> Cache:
-        """Sequence s lives on device s mod N."""
-        if sequences < 1 or capacity < 1:
-            raise InputError("a cache needs at least one sequence and one position")
-        length, (place, device) = -(-capacity // PAGE), divmod(np.arange(sequences), self.mesh.size)
-        count = (place[-1] + 1) * length
-        one = jax.eval_shape(lambda: self.backend.new_pages(self.architecture, count))
-        shape = (*one.shape[:2], count * self.mesh.size, *one.shape[3:])
-        pages = jnp.zeros(shape, one.dtype, device=NamedSharding(self.mesh, program.CACHE.pages))
-        table = (device * count + place * length)[:, None] + np.arange(length)
-        rest = table.astype(np.int32), np.zeros(sequences, np.int32), np.int32(0)
-        return Cache(pages, *everywhere(rest, self.mesh))
-
-    @property
-    def params(self) -> Decoder:
-        """Moving resident experts consumes their arrays, so it waits until nobody keeps this."""
-        return self._loan.of(self._params)
-
-    def feed(self, cache: Cache, ids: np.ndarray, gate: Gate, **where: Any) -> Iterator[Any]:
-        job.require_agreement({"tokens": digest(ids.tolist(), where), "gate": gate_digest(gate)})
-        return super().feed(cache, ids, gate, **where)
-
-    def run_chunk(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Any, Cache, Routing]:
-        return self._advance(cache, jax.device_get(batch), gate, None)
-
-    def step_sizes(self, sequences: int) -> list[int]:
-        return sorted({sequences, *self.chunks[:2]})
-
-    def decode_sizes(self, sequences: int) -> list[int]:
-        """None: the host plans between any two steps."""
-        return []
-
-    def run_batch(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[Any, Cache, Routing]:
-        return self._advance(cache, batch, gate, len(batch.ids) // self.mesh.size)
-
-    def choose(
+    def sample(
         self, hidden: np.ndarray, positions: np.ndarray, settings: dict, *, with_logits: bool
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """Each device samples its share of the rows, so logits travel only if they are wanted."""
         with self._turn, job.current().watchdog.waiting():
-            tokens = np.asarray(self._sample(self._params, hidden, positions, *settings.values()))
+            tokens = np.asarray(self._sample(self.params, hidden, positions, *settings.values()))
         return tokens, self.logits(hidden) if with_logits else None
 
-    def agree_on(self, requests: Sequence[Request]) -> None:
-        gates = {id(each.gate): each.gate for each in requests}.values()
-        prompts = [
-            (each.prompt.tolist(), each.max_tokens, sorted(each.stops), each.score_from)
-            for each in requests
-        ]
-        job.require_agreement(
-            {
-                "prompts": digest(prompts),
-                "sampling": digest([each.sampling for each in requests]),
-                "gate": digest(list(map(gate_digest, gates))),
-            }
-        )
-
-    def check(self, cache: Cache) -> None:
-        if status := int(cache.status):
-            raise HostError(self._link.explain(status))
-
-    def _check(self, statuses: Int[np.ndarray, " N"]) -> None:
-        """Only the process of a device knows why its host failed, so it tells the others."""
-        for index in np.flatnonzero(statuses)[:1]:
-            process = self.mesh.devices[index].process_index
-            reasons = job.gather(self._link.explain(int(statuses[index])))
-            raise HostError(f"in process {process}, {reasons[process]}")
+    def logits(self, hidden: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N V"]:
+        with self._turn, job.current().watchdog.waiting():
+            return super().logits(hidden)
 
     def describe(self) -> dict[str, Any]:
         topology = self.placements.planner.topology
-        shape = {
-            "processes": jax.process_count(),
-            "devices": topology.devices,
-            "nodes": topology.nodes,
-        }
-        return super().describe() | shape | {"slots": topology.slots} | self.placements.summary()
+        shape = {name: getattr(topology, name) for name in ("devices", "nodes", "slots")}
+        shape = {"processes": jax.process_count()} | shape
+        return super().describe() | shape | self.placements.summary()
 
-    def _sample_own(
-        self, params: Decoder, hidden: Array, positions: Array, *settings: Array
-    ) -> Array:
+    def _failure(self, status: int) -> Exception:
+        return HostError(self._link.explain(status))
+
+    def _sample_own(self, params: Decoder, hidden: Array, at: Array, *settings: Array) -> Array:
         named = dict(zip(Sampling().arrays(), settings, strict=True))
-        return sample_rows(params.logits(self.backend, hidden), positions, named)
-
-    def _advance(self, cache: Cache, batch: Batch, gate: Gate, most: int | None) -> Any:
-        with self._turn:
-            self._adopt(self.placements.upcoming())
-            with job.current().watchdog.waiting():
-                outputs, cache, *rest = self.step_program(self._params, cache, batch, gate, most)
-                outputs, (routing, report) = jax.device_get((outputs, rest))
-            self._check(report.status)
-            for device in np.flatnonzero(report.copy_status):
-                warnings.warn(
-                    f"a copy to the slots of device {device} failed or was late, so its host"
-                    " computed those experts",
-                    stacklevel=2,
-                )
-            self.placements.observe(self._counts(routing), report.loads.T)
-        return outputs, cache, routing
+        return sample_rows(params.logits(self.backend, hidden), at, named)
 
     def _counts(self, routing: Routing) -> Int[np.ndarray, "L E"]:
         """Of the choices that were sent. A gate that needs norms skips only after that."""
-        live = np.asarray(routing.actions != SKIP)
+        live, count = np.asarray(routing.actions != SKIP), self.architecture.experts.count
         if routing.activation_norms is not None:
-            live = np.asarray(routing.weights.sum(axis=-1, keepdims=True) > 0).repeat(
-                live.shape[-1], -1
-            )
-        count = self.architecture.experts.count
-        return np.stack(
-            [
-                np.bincount(each[own], minlength=count)
-                for each, own in zip(routing.experts, live, strict=True)
-            ]
-        )
+            live = np.broadcast_to(routing.weights.any(axis=-1, keepdims=True), live.shape)
+        layers = zip(routing.experts, live, strict=True)
+        return np.stack([np.bincount(each[own], minlength=count) for each, own in layers])
+
+    def _residents(self, plan: Placement) -> Int[np.ndarray, "N slots"]:
+        """What each device holds between steps, as `Slots` numbers the experts."""
+        resident = np.asarray(plan.resident)
+        firsts = np.arange(len(resident))[:, None, None] * self.architecture.experts.count
+        return np.concatenate(np.where(resident < 0, -1, resident + firsts), axis=1)
 
     def _adopt(self, plan: Placement) -> None:
-        changes: dict[str, Any] = {}
         if not all(map(np.array_equal, plan, self._plan)):
-            self._plan, changes["plan"] = plan, everywhere(plan, self.mesh)
-        if self._residents and not self._loan.is_out and self._residents.differ_from(plan.resident):
-            self._residents.move(plan.resident)
-            changes |= self._residents.arrays()
-        if changes:
-            self._params = jax.tree.map(lambda leaf: leaf, self._params)
-            mixture = self._params.layers.mixture
-            mixture.pool = dataclasses.replace(mixture.pool, **changes)
+            self._plan = plan
+            self.params.pool = dataclasses.replace(self.params.pool, plan=place(plan, self.mesh))
+        if self.slots.refill(self._residents(plan)):
+            _warn_of_copy("a device's resident experts")
 
 
-def gate_digest(gate: Gate) -> str:
-    return digest(
-        type(gate).__name__, [np.asarray(each).tolist() for each in jax.tree.leaves(gate)]
-    )
+def _warn_of_copy(target: str) -> None:
+    message = f"a copy to {target} failed or was late, so its host computed those experts"
+    warnings.warn(message, stacklevel=3)

@@ -1,4 +1,4 @@
-"""From a store and a mesh to a model whose experts are divided among its devices."""
+"""From a store and a mesh to an executor whose experts are divided among its devices."""
 
 import dataclasses
 from importlib import metadata
@@ -11,27 +11,22 @@ from jax.sharding import Mesh
 
 from host_ffi import Host
 from host_ffi.exchange import Link
-from moejax.backends.cpu import CpuBackend
-from moejax.backends.hybrid import weights as hybrid
-from moejax.backends.hybrid.backend import HybridBackend
-from moejax.backends.hybrid.memory import size
+from kernels_pallas.kernels import Kernels
+from moejax.backends.cpu import CpuExperts, CpuOps
+from moejax.backends.hybrid.memory import Division
+from moejax.backends.hybrid.ops import DeviceOps
 from moejax.backends.hybrid.settings import Hybrid
-from moejax.backends.parallel.backend import ParallelBackend
-from moejax.backends.parallel.residents import Residents
-from moejax.backends.parallel.weights import BASE_STACKS, ParallelPool, everywhere
+from moejax.backends.hybrid.weights import DevicePool, arrange
+from moejax.backends.parallel.experts import BASE_STACKS, MeshExperts
 from moejax.distributed import job
-from moejax.engine.batching import ParallelContext
-from moejax.engine.generation import Context
-from moejax.engine.hybrid_loading import free_bytes, kernels_for
-from moejax.engine.mesh import ParallelEngine
-from moejax.engine.placements import Placements
+from moejax.engine.hybrid import free_bytes, kernels_for
+from moejax.engine.mesh import MeshExecutor
 from moejax.errors import InputError
 from moejax.files import digest
-from moejax.model import GateLike, Model
 from moejax.models.architecture import Architecture
-from moejax.models.backend import ExpertPool
+from moejax.models.backend import Backend, ExpertPool, Ops
 from moejax.models.decoder import Decoder
-from moejax.resplit.formats import Packed
+from moejax.sizes import size
 from moejax.store.calibration import RECORD
 from moejax.store.manifest import EXPERTS
 from moejax.store.split import SplitStore
@@ -58,59 +53,29 @@ class Parallel:
         return Planner(self.policy, topology, CostModel.load(self.cluster), strict=False)
 
 
-class ParallelModel(Model):
-    engine: ParallelEngine
-
-    def new_context(self, gate: GateLike = None) -> Context:
-        return ParallelContext(self.engine, self.gate(gate))
-
-
-def parallel_backend(
-    local: CpuBackend | HybridBackend, planner: Planner, overlap: bool
-) -> ParallelBackend:
-    sides: Any = (
-        (local, Link(local.host, Hybrid.deadline))
-        if isinstance(local, CpuBackend)
-        else (local.kernels, local.link)
-    )
-    return ParallelBackend(
-        local, sides[0], sides[1], planner.topology.group, planner.late_slots, overlap
-    )
-
-
-def parallel_params(
-    backend: ParallelBackend,
+def mesh_parts(
     architecture: Architecture,
     dense: dict[str, Any],
     pool: ExpertPool,
+    sides: tuple[Kernels | None, Link],
     planner: Planner,
-) -> Decoder:
-    """In host memory, and without the resident experts."""
-    if isinstance(backend.local, HybridBackend):
-        for name, stack in dense.items():
-            if isinstance(stack, Packed):
-                dense[name] = hybrid.Words(stack.data.view(np.uint32), None, stack.layout)
-    view: dict[str, Any] = {
-        "held": {},
-        "slot": None,
-        "span": None,
-        "pooled": planner.topology.pooled,
-    }
-    return Decoder(
-        architecture,
-        dense,
-        ParallelPool(**vars(pool), **view, complete=False, plan=planner.placement),
-    )
+    overlap: bool,
+) -> tuple[Backend, Decoder]:
+    """A backend, and weights in host memory. With no GPU kernels in `sides`, devices are CPUs."""
+    kernels, link = sides
+    ops: Ops = CpuOps(link.host)
+    if kernels:
+        whole = Division(architecture.depth, 1)
+        ops, dense = DeviceOps(kernels, whole), arrange(architecture, dense, whole)
+    multiplier = kernels or CpuExperts(link.host)
+    experts = MeshExperts(multiplier, link, planner.topology.group, planner.late_slots, overlap)
+    pool = DevicePool(**vars(pool), plan=planner.placement, pooled=planner.topology.pooled)  # type: ignore[arg-type]
+    return Backend("hybrid" if kernels else "cpu", ops, experts), Decoder(architecture, dense, pool)
 
 
-def load_parallel(
-    store: SplitStore,
-    identity: str,
-    chosen: CpuBackend | Hybrid,
-    host: Host,
-    mesh: Mesh,
-    settings: Parallel,
-) -> ParallelModel:
+def load_on_mesh(
+    store: SplitStore, hybrid: Hybrid | None, host: Host, mesh: Mesh, settings: Parallel
+) -> MeshExecutor:
     architecture, layouts = store.architecture, store.manifest.experts
     mesh = Mesh(mesh.devices.ravel(), (job.AXIS,))
     planner = settings.planner(architecture, mesh.size, job.current().nodes)
@@ -124,18 +89,14 @@ def load_parallel(
             "store": _content(store),
             "policy": policy,
         }
-        | {"backend": type(chosen).__name__, "cost profile": digest(planner.cost)}
+        | {"backend": "hybrid" if hybrid else "cpu", "cost profile": digest(planner.cost)}
     )
     if "gate_up_high" in layouts:
         raise InputError("a store with two separate precisions cannot be divided among devices")
-    local = _hybrid_side(chosen, host, mesh) if isinstance(chosen, Hybrid) else chosen
-    if isinstance(local, CpuBackend) and mesh.devices[0].platform != "cpu":
+    kernels = _kernels(hybrid, mesh) if hybrid else None
+    if not hybrid and mesh.devices[0].platform != "cpu":
         raise InputError("the cpu backend needs a mesh of CPUs: set JAX_PLATFORMS=cpu")
-    backend, dense, resident = (
-        parallel_backend(local, planner, settings.overlap),
-        store.read_dense(),
-        planner.placement.resident,
-    )
+    dense, resident = store.read_dense(), planner.placement.resident
     experts = len(resident) * resident.shape[2] + 2 * planner.topology.buffer
     needed = experts * sum(layouts[name].nbytes for name in BASE_STACKS) + sum(
         leaf.nbytes for leaf in jax.tree.leaves(dense)
@@ -145,18 +106,9 @@ def load_parallel(
             f"a device's weights take {size(needed)}, but it has {size(free)}; use more devices"
         )
 
-    pool = store.map_experts(local)
-    params = everywhere(parallel_params(backend, architecture, dense, pool, planner), mesh)
-    residents = Residents(backend.link, pool, mesh, resident.shape, architecture.experts.count)
-    residents.move(resident)
-    params.layers.mixture.pool = dataclasses.replace(
-        params.layers.mixture.pool, **residents.arrays()
-    )
-    return ParallelModel(
-        store.folder,
-        identity,
-        ParallelEngine(backend, mesh, params, Placements(planner), residents),
-    )
+    link, pool = Link(host, (hybrid or Hybrid).deadline), store.map_experts(CpuExperts(host))
+    parts = mesh_parts(architecture, dense, pool, (kernels, link), planner, settings.overlap)
+    return MeshExecutor(parts[0], link, mesh, parts[1], planner)
 
 
 def _content(store: SplitStore) -> str:
@@ -175,12 +127,11 @@ def _content(store: SplitStore) -> str:
     )
 
 
-def _hybrid_side(settings: Hybrid, host: Host, mesh: Mesh) -> HybridBackend:
+def _kernels(settings: Hybrid, mesh: Mesh) -> Kernels:
     allowed = Hybrid(device=settings.device, kernels=settings.kernels, deadline=settings.deadline)
     if settings != allowed:
         raise InputError("on a mesh, the hybrid backend's only settings are kernels and deadline")
     device = mesh.local_devices[0]
     if settings.find_devices()[0].platform != device.platform:
         raise InputError(f"the mesh has {device.platform} devices, not those that were asked for")
-    alone = Mesh(np.array([device]), (hybrid.AXIS,))
-    return HybridBackend(kernels_for(settings, device), Link(host, settings.deadline), alone)
+    return kernels_for(settings, device)

@@ -1,4 +1,4 @@
-"""Runs the scheduler's steps on an engine, in a small fixed set of shapes."""
+"""Runs the scheduler's steps on an executor, in a small fixed set of shapes."""
 
 import dataclasses
 import time
@@ -7,16 +7,20 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Float, Int
 
-from moejax.engine.decode_loop import run_length, stop_table
-from moejax.engine.executor import Engine
+from moejax.backends.hybrid.memory import planned_entries
+from moejax.engine.decode_loop import MAX_RUN, Decoded, Decoding, stop_table
+from moejax.engine.executor import Executor
+from moejax.engine.pools import Copy, Partition
 from moejax.engine.requests import Score
 from moejax.engine.sampling import Sampling, stacked
 from moejax.engine.sequence import Sequence
-from moejax.models.batch import PAGE, Batch, Cache
+from moejax.models.batch import Batch
+from moejax.models.cache import Cache
+from moejax.models.shapes import FIXED, PAGE
 from moejax.progress import Progress
-from moejax.umia.base import DECODE, REFINE, Gate
+from moejax.umia.base import DECODE, Gate
 
 _GREEDY = Sampling().arrays()
 _HEAD_SIZES = [1, 4, 16]
@@ -41,25 +45,49 @@ class Totals:
 
 
 class Runner:
-    """Owns the cache. `sequences`, `cache_tokens` and step sizes are for each of its partitions."""
+    """Owns the cache. Its counts of sequences, snapshots and tokens are for each partition."""
 
-    def __init__(self, engine: Engine, sequences: int, cache_tokens: int, context: int) -> None:
-        self._engine, self._sequences, self._cache_tokens = engine, sequences, cache_tokens
-        self._width = -(-context // PAGE)
-        self.sizes = [n for n in engine.step_sizes(sequences) if n < 2 * cache_tokens]
-        self.decode_sizes = engine.decode_sizes(sequences)
-        self._head_sizes = _HEAD_SIZES if self.decode_sizes else [sequences * engine.partitions]
+    def __init__(self, executor: Executor, sequences: int, snapshots: int, context: int) -> None:
+        self._executor, self._sequences, self._snapshots = executor, sequences, snapshots
+        self._context, self._tokens, self.totals = context, 0, Totals()
+        limits, count = executor.limits, executor.caches.partitions
+        self._chunks = limits.chunks if limits.loops else sorted({sequences, *limits.chunks[:2]})
+        windows = executor.architecture.windows
+        self.partitions = [Partition(windows, self._chunks[-1]) for _ in range(count)]
+        self.decode_sizes = [
+            1 << n for n in range((sequences - 1).bit_length() + 1) if limits.loops
+        ]
+        self._head_sizes = _HEAD_SIZES if limits.loops else [sequences * count]
         self._step_seconds = np.inf  # In the last run of the decode loop.
-        self.totals = Totals()
-        cache = engine.new_cache(engine.partitions, cache_tokens)
-        self._pages, self.partitions = cache.pages, np.asarray(cache.page_table).tolist()
+        self._arrays: dict[str, jax.Array] = {}
+
+    @property
+    def sizes(self) -> list[int]:
+        """The tokens that a step may have."""
+        return [n for n in self._chunks if n < 2 * self._tokens]
+
+    def reserve(self, tokens: int) -> None:
+        """Enlarges the cache, if it is for fewer."""
+        if tokens > self._tokens:
+            architecture, step = self._executor.architecture, self._chunks[-1]
+            entries = planned_entries(architecture, tokens, self._sequences, step)
+            if FIXED in entries:
+                entries[FIXED] = self._sequences + self._snapshots
+            self._arrays = self._executor.caches.allocate(entries, tokens, self._arrays)
+            self._tokens = tokens
+            for partition in self.partitions:
+                partition.enlarge(entries)
 
     def clear(self) -> None:
-        del self._pages  # There may be no room for two.
-        self._pages = self._engine.new_cache(self._engine.partitions, self._cache_tokens).pages
+        """No sequence may hold an entry."""
+        for partition in self.partitions:
+            partition.forget_all()
+        tokens, self._tokens, self._arrays = self._tokens, 0, {}  # There may be no room for two.
+        self.reserve(tokens)
 
-    def copy_page(self, source: int, target: int) -> None:
-        self._pages = self._engine.copy_page(self._pages, source, target)
+    def copy(self, partition: int, *copies: Copy) -> None:
+        for copy in copies:
+            self._executor.caches.copy(self._arrays, partition, *copy)
 
     def warm_up(self, gates: list[Gate], progress: Progress) -> None:
         """Compiles every program that steps under these kinds of gate can need."""
@@ -70,27 +98,26 @@ class Runner:
         for done, (run, gate, size) in enumerate(programs):
             progress("Warming up", done, len(programs))
             run({}, gate, size)
-        hidden = np.zeros((1, self._engine.architecture.width), np.float32)
+        hidden = np.zeros((1, self._executor.architecture.width), np.float32)
         for size in self._head_sizes:
             self._choose(hidden, [0], [_GREEDY], size, with_logits=True)
-        if self._engine.partitions == 1:
-            self.copy_page(0, 0)
+        self.copy(0, *((window, 0, 0) for window in self.partitions[0].pools))
         progress("Warming up", len(programs), len(programs))
 
     def decode(self, sequences: list[Sequence], gate: Gate, seconds: float) -> list[Output]:
-        """Steps for about that long, but not past any sequence's last token or last page."""
-        limit = run_length(seconds, self._step_seconds)
+        """Steps for about that long, but not past any sequence's last token or its page's end."""
+        limit = int(np.clip(seconds / self._step_seconds, 1, MAX_RUN))
         for each in sequences:
-            room = len(each.lease.pages) * PAGE - each.lease.length
             is_scored = each.request.score_from is not None  # The loop keeps one step's logits.
-            limit = min(limit, 1 if is_scored else room, each.request.length - len(each.ids))
+            room = 1 if is_scored else PAGE - each.lease.length % PAGE
+            limit = min(limit, room, each.steps_left)
         size = next(size for size in self.decode_sizes if size >= len(sequences))
         started = time.perf_counter()
-        tokens, refined, logits = self._decode(sequences, gate, size, limit)
-        self._step_seconds = (time.perf_counter() - started) / len(tokens)
+        run = self._decode(sequences, gate, size, limit)
+        self._step_seconds = (time.perf_counter() - started) / len(run.tokens)
         return [
-            _output(each, each.lease.length + step, token, refined[step, row], logits, row)
-            for step, drawn in enumerate(tokens.tolist())
+            _output(each, each.lease.length + step, token, run.refined[step, row], run.logits, row)
+            for step, drawn in enumerate(run.tokens.tolist())
             for row, (each, token) in enumerate(zip(sequences, drawn, strict=False))
         ]
 
@@ -111,8 +138,8 @@ class Runner:
     def _forward(
         self, counts: dict[Sequence, int], gate: Gate, size: int
     ) -> tuple[Float[np.ndarray, "T D"], Int[np.ndarray, "L T"]]:
-        engine, used = self._engine, 0
-        ids, owners, positions, phases = np.zeros((4, size * engine.partitions), np.int32)
+        partitions, used = len(self.partitions), 0
+        ids, owners, positions, phases = np.zeros((4, size * partitions), np.int32)
         owners[:] = -1
         for index, (sequence, count) in enumerate(counts.items()):
             start, span = sequence.lease.length, slice(used, used + count)
@@ -120,40 +147,41 @@ class Runner:
             positions[span] = range(start, start + count)
             phases[span] = sequence.phases(start, start + count)
             used += count
-        cache = self._cache(counts, min(size, self._sequences) * engine.partitions)
-        batch = Batch(ids, owners, positions, phases)  # type: ignore[arg-type]
-        hidden, cache, routing = engine.run_batch(cache, batch, gate)
-        self._pages = cache.pages
-        engine.check(cache)
-        engine.note(np.asarray(routing.experts)[:, :used])
-        refined = (np.asarray(routing.actions)[:, :used] == REFINE).sum(axis=-1)
+        cache = self._cache(counts, min(size, self._sequences) * partitions)
+        batch = Batch(ids, owners, positions, phases, even=True)  # type: ignore[arg-type]
+        hidden, cache, routing = self._executor.run(cache, batch, gate)
+        self._arrays, refined = cache.arrays, routing.refined[:, :used].sum(axis=-1)
         self.totals.tokens += np.bincount(phases[:used], minlength=2)
         self.totals.refined += np.bincount(phases[:used], refined.mean(axis=0), minlength=2)
-        return np.asarray(hidden), refined
+        return hidden, refined  # type: ignore[return-value]
 
     def _decode(
         self, sequences: Collection[Sequence], gate: Gate, size: int, limit: int = 1
-    ) -> tuple[Int[np.ndarray, "steps S"], Int[np.ndarray, "steps S L"], Float[Array, "S V"]]:
+    ) -> Decoded:
         padding = size - len(sequences)
-        cache, tokens, refined, logits = self._engine.decode(
-            self._cache(sequences, size),
+        rows = Decoding(
             np.array([each.ids[-1] for each in sequences] + [-1] * padding, np.int32),
-            gate,
             stacked([each.settings for each in sequences] + [_GREEDY] * padding),
             stop_table([each.request.stops for each in sequences] + [()] * padding),
-            limit,
+            np.int32(limit),
         )
-        self._pages = cache.pages
-        self.totals.tokens[DECODE] += len(tokens) * len(sequences)
-        self.totals.refined[DECODE] += refined.sum() / refined.shape[-1]
-        return tokens, refined, logits
+        run = self._executor.decode(self._cache(sequences, size), rows, gate)
+        self._arrays = run.cache.arrays
+        self.totals.tokens[DECODE] += len(run.tokens) * len(sequences)
+        self.totals.refined[DECODE] += run.refined.sum() / run.refined.shape[-1]
+        return run
 
     def _cache(self, sequences: Collection[Sequence], rows: int) -> Cache:
-        """Its page table has rows for only the sequences of one step."""
-        table, lengths = np.zeros((rows, self._width), np.int32), np.zeros(rows, np.int32)
-        for row, lease in enumerate(each.lease for each in sequences):
-            table[row, : len(lease.pages)], lengths[row] = lease.pages, lease.length
-        return Cache(self._pages, table, lengths, np.int32(0))  # type: ignore[arg-type]
+        """Its tables have rows for only the sequences of one step."""
+        pages, pools = -(-min(self._context, self._tokens) // PAGE), self.partitions[0].pools
+        tables: Any = {w: np.zeros((rows, 1 if w == FIXED else pages), np.int32) for w in pools}
+        lengths: Any = np.zeros(rows, np.int32)
+        for row, sequence in enumerate(sequences):
+            lengths[row] = sequence.lease.length
+            for window, entries in sequence.lease.entries.items():
+                tables[window][row, : len(entries)] = np.maximum(entries, 0)
+                tables[window][row] += sequence.partition * pools[window].size
+        return Cache(self._arrays, tables, lengths, np.int32(0), pages * PAGE)  # type: ignore[arg-type]
 
     def _outputs(
         self, block: list[tuple[int, Sequence, int]], hidden: np.ndarray, refined: np.ndarray
@@ -182,7 +210,7 @@ class Runner:
         padded = np.zeros((size, hidden.shape[1]), hidden.dtype)
         padded[: len(hidden)] = hidden
         at = np.array(positions + [0] * padding, np.int32)
-        return self._engine.choose(
+        return self._executor.sample(
             padded, at, stacked(settings + [_GREEDY] * padding), with_logits=with_logits
         )
 

@@ -3,32 +3,21 @@
 import collections
 import itertools
 
-import numpy as np
-
-from moejax.backends.hybrid.memory import cache_bytes
-from moejax.backends.reference import ReferenceBackend
 from moejax.engine.decode_loop import RUN_SECONDS
-from moejax.engine.executor import CHUNKS, NOT_FINITE, Engine
-from moejax.engine.hybrid import HybridEngine
-from moejax.engine.pages import PagePool
+from moejax.engine.executor import Executor
+from moejax.engine.pools import common_length
 from moejax.engine.requests import Request, Update
 from moejax.engine.runner import Output, Runner
 from moejax.engine.sequence import Sequence
 from moejax.errors import InputError
-from moejax.models.batch import PAGE
+from moejax.models.batch import CHUNKS, capacity_for
+from moejax.models.shapes import FIXED, PAGE
 from moejax.progress import Progress, quietly
 from moejax.umia.base import Gate
 
 MAX_SEQUENCES = 256
+NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 _WORTH_WAITING = 16  # A request waits for another to compute this many tokens of its own prompt.
-
-
-def default_cache_tokens(engine: Engine) -> int:
-    if isinstance(engine, HybridEngine):  # What its plan has room for, without that for growing.
-        page = cache_bytes(engine.architecture, engine.plan.division, 1)
-        return engine.plan.cache_bytes * 2 // 3 // page * PAGE
-    # On `reference`, every token reads the whole cache.
-    return 4096 if isinstance(engine.backend, ReferenceBackend) else 16384
 
 
 class Scheduler:
@@ -36,47 +25,58 @@ class Scheduler:
 
     `context` is the most tokens of one request. While any is decoding, a step has at most `chunk`.
     While all are, steps run for about `run_seconds` before Python does again.
-    On a mesh, `sequences` and `cache_tokens` are for each device. One thread may use it.
+    `snapshots` of fixed-size state are kept for later prompts, by default one for each sequence.
+    A cache that `grows` is as large as the longest sequence so far needs.
+    On a mesh, the counts are for each device. One thread may use it.
     """
 
     def __init__(
         self,
-        engine: Engine,
+        executor: Executor,
         *,
         sequences: int | None = None,
         cache_tokens: int | None = None,
         context: int | None = None,
         chunk: int = CHUNKS[1],
         run_seconds: float = RUN_SECONDS,
+        snapshots: int | None = None,
+        grows: bool = False,
     ) -> None:
-        self.sequences = engine.sequences if sequences is None else sequences
-        context = context and min(context, engine.architecture.context)
-        cache_tokens = cache_tokens or max(default_cache_tokens(engine), context or 0)
+        architecture, limits = executor.architecture, executor.limits
+        self.sequences = limits.sequences if sequences is None else sequences
+        context = context and min(context, architecture.context)
+        cache_tokens = cache_tokens or max(limits.cache_tokens, context or 0)
         if context and context > cache_tokens:
             raise InputError(f"a context of {context} needs more than {cache_tokens} cache tokens")
         if not 1 <= self.sequences <= MAX_SEQUENCES:
             raise InputError(f"sequences must be from 1 to {MAX_SEQUENCES}, not {sequences}")
         if chunk < CHUNKS[0] or cache_tokens < PAGE:
             raise InputError(f"a chunk needs at least {CHUNKS[0]} tokens, and the cache {PAGE}")
-        self.context = context or min(cache_tokens, engine.architecture.context)
-        self._engine, self._chunk, self._run_seconds = engine, chunk, run_seconds
-        self._runner = Runner(engine, self.sequences, cache_tokens, self.context)
-        self._pools = [PagePool(pages) for pages in self._runner.partitions]
-        self.pages, self.totals = sum(map(len, self._runner.partitions)), self._runner.totals
+        self.context = context or min(cache_tokens, architecture.context)
+        self._executor, self._chunk, self._run_seconds = executor, chunk, run_seconds
+        snapshots = self.sequences if snapshots is None else snapshots
+        self._grows, self._takes_snapshots = grows, snapshots and FIXED in architecture.windows
+        self._runner = Runner(executor, self.sequences, snapshots, self.context)
+        self._runner.reserve(0 if grows else cache_tokens)
+        self._partitions, self.totals = self._runner.partitions, self._runner.totals
         # A request has a sequence from when it nears the head of the queue.
         self.waiting: collections.OrderedDict[Request, Sequence | None] = collections.OrderedDict()
         self.running: dict[Request, Sequence] = {}
         self.preemptions = 0
         self._turn = 0
-        self._short_of_pages = False  # Until some are given back.
+        self._cache_is_full = False  # Until entries are given back.
 
     @property
     def is_idle(self) -> bool:
         return not (self.waiting or self.running)
 
     @property
+    def pages(self) -> int:
+        return sum(pool.size for each in self._partitions for pool in each.paged)
+
+    @property
     def held_pages(self) -> int:
-        return sum(pool.held for pool in self._pools)
+        return self.pages - sum(len(pool.idle) for each in self._partitions for pool in each.paged)
 
     def warm_up(self, gates: list[Gate], progress: Progress = quietly) -> None:
         """After this, no request under these kinds of gate compiles anything."""
@@ -88,11 +88,11 @@ class Scheduler:
         self.waiting[request] = None
 
     def cancel(self, request: Request) -> None:
-        """Frees its place and its pages, if it has not ended."""
+        """Frees its place and its entries, if it has not ended."""
         self.waiting.pop(request, None)
         if sequence := self.running.pop(request, None):
-            self._pools[sequence.partition].close(sequence.lease)
-        self._short_of_pages = False
+            self._partitions[sequence.partition].close(sequence.lease, keep=not sequence.overran)
+        self._cache_is_full = False
 
     def step(self) -> list[Update]:
         """Runs one batch, for a step or a few. Requests under different gates take turns."""
@@ -116,9 +116,11 @@ class Scheduler:
             ):
                 updates.append(update)
         for sequence, count in counts.items():
-            start = sequence.lease.length
-            keys = sequence.keys(start, min(start + count, len(sequence.ids)))
-            self._pools[sequence.partition].record(sequence.lease, keys)
+            partition, end = self._partitions[sequence.partition], sequence.lease.length + count
+            sequence.overran = end > len(sequence.ids)
+            partition.advance(sequence.lease, min(end, len(sequence.ids)))
+            if end in sequence.marks:
+                self._runner.copy(sequence.partition, partition.snapshot(sequence.lease))
             if sequence.has_ended:
                 self.cancel(sequence.request)
         return updates + self._fail(damaged, InputError(NOT_FINITE)) if damaged else updates
@@ -132,12 +134,11 @@ class Scheduler:
         return counts, list(self._runner.run(counts, gate, size))
 
     def _make_room(self) -> None:
-        """Gives each sequence a page for its next token, if need be from the latest to join."""
+        """Gives each sequence entries for its next step, if need be from the latest to join."""
         for sequence in list(self.running.values()):
-            pool = self._pools[sequence.partition]
-            while sequence.request in self.running and not pool.grow(
-                sequence.lease, len(sequence.ids)
-            ):
+            partition, length = self._partitions[sequence.partition], len(sequence.ids)
+            self._runner.reserve(capacity_for(length) * self._grows)
+            while sequence.request in self.running and not partition.extend(sequence.lease, length):
                 rivals = [s for s in self.running.values() if s.partition == sequence.partition]
                 self._requeue(rivals[-1])
                 self.preemptions += 1
@@ -150,59 +151,62 @@ class Scheduler:
     def _admit(self) -> list[Update]:
         """Returns the failures of requests whose gates cannot run."""
         failures, before = [], len(self.running)
-        places = 0 if self._short_of_pages else self.sequences * len(self._pools) - before
+        places = 0 if self._cache_is_full else self.sequences * len(self._partitions) - before
         for request, sequence in list(itertools.islice(self.waiting.items(), places)):
             try:
-                sequence = sequence or Sequence(request, self._engine.architecture)
+                sequence = sequence or Sequence(request, self._executor.architecture)
             except Exception as error:  # A user's gate can raise anything.
                 del self.waiting[request]
                 failures.append(Update(request, last=True, error=error))
                 continue
             self.waiting[request] = sequence
             if not self._should_wait(sequence) and not self._start(sequence):
-                self._short_of_pages = True
+                self._cache_is_full = True
                 break
         if len(self.running) > before:
-            self._engine.begin_request()
+            self._executor.refill()
         return failures
 
     def _should_wait(self, sequence: Sequence) -> bool:
         """Whether a running request is about to compute enough of this one's prompt."""
-        for other in self.running.values() if len(self._pools) == 1 else ():
-            end = other.lease.length + _WORTH_WAITING
-            if (
-                end <= min(sequence.first_output, len(other.ids))
-                and other.gate_key == sequence.gate_key
-                and np.array_equal(other.keys(0, end), sequence.keys(0, end))
-            ):
-                return True
+        for other in self.running.values() if len(self._partitions) == 1 else ():
+            if other.pending > 1 and other.gate_key == sequence.gate_key:
+                own = sequence.keys(0, min(sequence.first_output, len(other.ids)))
+                common = common_length(own, other.keys(0, len(own)))
+                if common - other.lease.length >= (1 if common in other.marks else _WORTH_WAITING):
+                    other.marks |= {common} if self._takes_snapshots else set()
+                    return True
         return False
 
     def _start(self, sequence: Sequence) -> bool:
         loads = collections.Counter(each.partition for each in self.running.values())
-        partition = min(range(len(self._pools)), key=loads.__getitem__)
-        opened = self._pools[partition].open(
-            sequence.gate_key,
-            sequence.keys(0, sequence.first_output),
-            len(sequence.ids),
-            can_copy=len(self._pools) == 1,
+        index, reusable = (
+            min(range(len(self._partitions)), key=loads.__getitem__),
+            sequence.first_output,
         )
-        if opened is None:
+        self._runner.reserve(capacity_for(len(sequence.ids)) * self._grows)
+        if not (
+            opened := self._partitions[index].open(sequence.lease, reusable, len(sequence.ids))
+        ):
             return False
-        lease, source = opened
-        if source is not None:
-            self._runner.copy_page(source, lease.pages[lease.length // PAGE])
-        sequence.lease, sequence.partition, sequence.turn = lease, partition, self._turn
-        sequence.cached = lease.length if sequence.cached is None else sequence.cached
+        copies, fork = opened
+        self._runner.copy(index, *copies)
+        if self._takes_snapshots:
+            # Where it parts from an earlier prompt, others will. Its own end may come again, or
+            # changed a little; those marks cost steps, which only a short queue can spare.
+            ends = (reusable // PAGE * PAGE, reusable) if len(self.waiting) == 1 else ()
+            sequence.marks = {fork, *ends}
+        sequence.partition, sequence.turn = index, self._turn
+        sequence.cached = sequence.lease.length if sequence.cached is None else sequence.cached
         del self.waiting[sequence.request]
         self.running[sequence.request] = sequence
         return True
 
     def _plan(self, group: list[Sequence]) -> tuple[dict[Sequence, int], int]:
         """A token of each that is decoding; then prompts, the nearest to their end first."""
-        wanted, decoding = [0] * len(self._pools), [0] * len(self._pools)
+        wanted, decoding = [0] * len(self._partitions), [0] * len(self._partitions)
         for sequence in group:
-            wanted[sequence.partition] += sequence.pending
+            wanted[sequence.partition] += sequence.runnable
             decoding[sequence.partition] += sequence.is_decoding
         # Experts skip padding, so a step that is half full costs little more than its tokens.
         limit = 2 * max(wanted) - 1
@@ -211,9 +215,9 @@ class Scheduler:
         sizes, least = self._runner.sizes, min(max(wanted), max(CHUNKS[0], max(decoding) + 1))
         size = next((n for n in sizes if n >= least), sizes[-1])
         size = max([size, *(n for n in sizes if n <= limit)])
-        counts, room = {}, [size] * len(self._pools)
+        counts, room = {}, [size] * len(self._partitions)
         for sequence in sorted(group, key=lambda each: (not each.is_decoding, each.pending)):
-            if count := min(sequence.pending, room[sequence.partition]):
+            if count := min(sequence.runnable, room[sequence.partition]):
                 counts[sequence] = count
                 room[sequence.partition] -= count
         return counts, size
@@ -224,7 +228,5 @@ class Scheduler:
             self.cancel(sequence.request)
         for sequence in reversed(list(self.running.values())):
             self._requeue(sequence)
-        for pool in self._pools:
-            pool.forget_all()
         self._runner.clear()
         return [Update(each.request, last=True, error=error) for each in sequences]

@@ -4,25 +4,27 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.engine.gate_keys import gate_key, reads_phase
-from moejax.engine.pages import Keys, Lease
+from moejax.engine.pools import Keys, Lease
 from moejax.engine.requests import Request, Score, Update
 from moejax.models.architecture import Architecture
 from moejax.umia.base import DECODE, PREFILL
 
 
 class Sequence:
-    """It can lose its pages at any time: running its tokens again gives the same cache."""
+    """It can lose its state at any time: running its tokens again gives the same."""
 
     def __init__(self, request: Request, architecture: Architecture) -> None:
         self.request, self.ids = request, request.prompt.tolist()
         self.gate_key, self.settings = gate_key(request.gate), request.sampling.arrays()
         self._keyed_by_phase = reads_phase(request.gate, architecture)
-        self.lease = Lease((self.gate_key, b""))
+        self.lease = Lease(self.gate_key, self.keys)
+        self.marks: set[int] = set()  # Lengths at which its fixed-size state is worth a snapshot.
         self.partition = 0  # Of the cache, which a mesh divides among its devices.
         self.turn = 0  # The last step that was its gate's.
         self.cached: int | None = None  # When it first got pages.
         self.prompt_scores: list[Score] = []
-        self.has_ended = False
+        self.has_ended = self._is_closing = False
+        self.overran = False  # Whether steps after its end have changed its fixed-size state.
 
     @property
     def pending(self) -> int:
@@ -30,8 +32,18 @@ class Sequence:
         return len(self.ids) - self.lease.length
 
     @property
+    def runnable(self) -> int:
+        """Those of them that one step may take, since a snapshot falls between two steps."""
+        ahead = (mark - self.lease.length for mark in self.marks if mark > self.lease.length)
+        return min([self.pending, *ahead])
+
+    @property
     def is_decoding(self) -> bool:
         return self.pending == 1 and len(self.ids) > len(self.request.prompt)
+
+    @property
+    def steps_left(self) -> int:
+        return 1 if self._is_closing else self.request.length - len(self.ids)
 
     @property
     def first_output(self) -> int:
@@ -53,11 +65,12 @@ class Sequence:
             self.prompt_scores.append(score)
             return None
         scores = self.prompt_scores if len(self.ids) == len(request.prompt) else ()
-        if not request.max_tokens:
+        if self._is_closing or not request.max_tokens:
             self.has_ended = True
-            return Update(request, last=True, prompt_scores=scores, cached=cached)
+            return Update(request, last=True, refined=refined, prompt_scores=scores, cached=cached)
         self.ids.append(token)
-        self.has_ended = token in request.stops or len(self.ids) == request.length
+        self._is_closing = token in request.stops or len(self.ids) == request.length
+        self.has_ended = self._is_closing and not request.runs_last
         return Update(request, self.has_ended, token, refined, score, scores, cached)
 
     def phases(self, start: int, end: int) -> Int[np.ndarray, " T"]:

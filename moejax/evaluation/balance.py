@@ -33,7 +33,7 @@ def record(
     """Runs each window as a sequence of its own, and writes the experts that its tokens chose."""
     chosen, experts, weights = model.gate(gate), [], []
     for ids in windows:
-        _, routing = model.engine.run(ids, chosen)
+        routing = model.routing(ids, chosen)
         experts.append(routing.experts.swapaxes(0, 1))
         weights.append(routing.weights.swapaxes(0, 1).astype(np.float16))
         progress("Recording", len(experts), len(windows))

@@ -15,8 +15,8 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
-from moejax.engine.loading import load
 from moejax.errors import InputError
+from moejax.loading import load
 from moejax.model import GateLike, Model
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moejax.engine.feeding import run_sequence
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest, replacing
 from moejax.model import GateLike, Model, TokenIds
@@ -76,9 +77,9 @@ def evaluate(
     scores, refined = [], []
     for done, ids in enumerate(cut):
         progress("Evaluating", done, len(cut))
-        hidden, routing = model.engine.run(ids, gate, decode_from)
-        expected = reference.engine.logits(reference_states(reference, ids)[half:-1])
-        scores.append(compare(expected, model.engine.logits(hidden[half:-1]), ids[half + 1 :]))
+        hidden, routing = run_sequence(model.executor, ids, gate, decode_from)
+        expected = reference.executor.logits(reference_states(reference, ids)[half:-1])
+        scores.append(compare(expected, model.executor.logits(hidden[half:-1]), ids[half + 1 :]))
         refined.append(routing.refined[:, half:-1].sum(axis=-1))
     progress("Evaluating", len(cut), len(cut))
     divergences, surprise, reference_surprise, agree = np.array(scores, np.float64).swapaxes(0, 1)
@@ -92,7 +93,7 @@ def evaluate(
         top1=float(agree.mean()),
         mean_refined=float(np.mean(refined)),
         host_bytes_per_token=float(np.sum(refined, axis=1).mean())
-        * model.params.layers.mixture.pool.refinement_bytes,
+        * model.params.pool.refinement_bytes,
         divergences=divergences,
     )
 
@@ -107,11 +108,11 @@ def check_comparable(model: Model, reference: Model) -> None:
 
 def reference_states(reference: Model, ids: Int[np.ndarray, " T"]) -> Float[np.ndarray, "T D"]:
     """The reference's final hidden states, which are far smaller to keep than its logits."""
-    key = digest("states, version 1", reference.identity, reference.engine.backend, ids.tolist())
+    key = digest("states, version 1", reference.identity, reference.executor.backend, ids.tolist())
     path = cache_folder() / "references" / f"{key}.npy"
     with contextlib.suppress(OSError, ValueError, EOFError):
         return np.load(path)
-    hidden, _ = reference.engine.run(ids, reference.gate("all"))
+    hidden, _ = run_sequence(reference.executor, ids, reference.gate("all"))
     with contextlib.suppress(OSError):  # Without a writable cache the next call is only slower.
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as file:

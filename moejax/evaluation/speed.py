@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from host_ffi import Host
 from host_ffi.timing import Stage, read_bandwidth, timed_stages
-from moejax.backends.cpu import CpuBackend
-from moejax.engine.sampling import Sampling
+from moejax.backends.cpu import CpuExperts
+from moejax.engine.context import Context
+from moejax.engine.requests import Request
 from moejax.errors import InputError
 from moejax.model import GateLike, Model
 from moejax.progress import Progress, quietly
@@ -38,16 +40,16 @@ class Workload:
 
     def prefill(self, tokens: int) -> Callable[[], Any]:
         """Like `decode`, prepares a run and returns it, to be timed."""
-        cache, prompt = self._model.new_cache(1, tokens), self._tokens(tokens)
-        cache.pages.block_until_ready()
-        return lambda: self._model.prefill(cache, [prompt], self._gate)
+        requests = [Request(self._tokens(tokens), self._gate, 1)]
+        context = Context.sized_for(self._model.executor, requests)  # It has no prefix to reuse.
+        return lambda: list(context.run(requests))
 
     def decode(self, tokens: int) -> Callable[[], Any]:
-        steps = self._context.generate(self._history, 1 + tokens, Sampling(), stops=())
-        next(steps)  # The context and the first token, which runs alone.
+        updates = self._context.run([Request(self._history, self._gate, 1 + tokens)])
+        next(updates)  # The context, and the token that follows from it.
 
         def run() -> None:
-            self.mean_refined = float(np.mean([counts for _, counts in steps]))
+            self.mean_refined = float(np.mean(np.array([update.refined for _, update in updates])))
 
         return run
 
@@ -90,7 +92,7 @@ def measure_speed(
 
 def breakdown(model: Model, run: Callable[[], Any], tokens: int) -> dict[str, Stage]:
     """Each stage's time and bytes for one token of a run, slowest first."""
-    _cpu_backend(model)
+    _host(model)
     with timed_stages() as stages:
         total = seconds(run)
     rest = total - sum(stage.seconds for stage in stages.values())
@@ -108,12 +110,12 @@ def breakdown(model: Model, run: Callable[[], Any], tokens: int) -> dict[str, St
 
 def memory_bandwidth(model: Model) -> float:
     """Bytes a second at which the model's threads can read its experts."""
-    host = _cpu_backend(model).host
-    stacks = vars(model.params.layers.mixture.pool).values()
-    return read_bandwidth(host, [stack.mapping for stack in stacks if stack])
+    return read_bandwidth(
+        _host(model), [each.mapping for each in model.params.pool.stacks.values()]
+    )
 
 
-def _cpu_backend(model: Model) -> CpuBackend:
-    if not isinstance(backend := model.engine.backend, CpuBackend):
+def _host(model: Model) -> Host:
+    if not isinstance(experts := model.executor.backend.experts, CpuExperts):
         raise InputError(f"only the cpu backend can be broken down, not {model.backend}")
-    return backend
+    return experts.host

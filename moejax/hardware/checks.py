@@ -15,13 +15,16 @@ from host_ffi import Host, instruction_sets
 from host_ffi.exchange import STALLED, host_held
 from kernels_pallas.attention import Attending
 from kernels_pallas.kernels import Kernels
-from moejax.backends.cpu import CpuBackend, host_devices
+from moejax.backends.cpu import CpuOps, cpu_backend, host_devices
 from moejax.backends.hybrid.settings import Hybrid
 from moejax.backends.reference import ReferenceBackend
-from moejax.engine.executor import Engine
+from moejax.engine.executor import Executor
 from moejax.hardware.random_experts import RandomExperts, run_layer
 from moejax.models.architecture import RoutedExperts
-from moejax.models.batch import PAGE, Batch
+from moejax.models.backend import Backend
+from moejax.models.batch import Batch
+from moejax.models.mixers.delta_rule import DeltaRule
+from moejax.models.shapes import PAGE
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Format, Layout, Packed
 from moejax.resplit.synthetic import random_matrices
@@ -85,7 +88,7 @@ def trials(settings: Hybrid, kernels: Kernels, host: Host, devices: int) -> Iter
         changed = dataclasses.replace(settings, **changes)
         yield Trial(f"exchange, {name}", _EXPERTS, partial(_exchange, changed, host, norms, tokens))
     yield Trial("a stalled host ends at the deadline", 0, partial(_stall, settings, host))
-    yield Trial("a whole model, cpu", _WHOLE_MODEL, partial(_model, CpuBackend(host), host))
+    yield Trial("a whole model, cpu", _WHOLE_MODEL, partial(_model, cpu_backend(host), host))
     streaming = dataclasses.replace(settings, device_memory="50%", long_prompt=64, devices=devices)
     name = f"a whole model, hybrid, its prompt streamed, on {devices} of the devices"
     yield Trial(name, _WHOLE_MODEL, partial(_model, streaming, host))
@@ -105,13 +108,13 @@ def _product_case(format: Format) -> tuple[Packed, list[np.ndarray], np.ndarray]
     layout, x = Layout(75, 1200, format), _gaussian(37, 1200)
     stack = Packed(random_matrices(layout, 2), layout)
     with _on_host():
-        expected = np.asarray(jax.jit(TWIN.linear)(stack, 1, x))
+        expected = np.asarray(jax.jit(TWIN.ops.linear)(stack, 1, x))
     return stack, [x[:1], x], np.concatenate([expected[:1], expected])
 
 
 def _host_products(host: Host, format: Format) -> float | None:
     stack, inputs, expected = _product_case(format)
-    backends = [CpuBackend(Host(isa, host.threads)) for isa in instruction_sets()]
+    backends = [CpuOps(Host(isa, host.threads)) for isa in instruction_sets()]
     with _on_host():
         found = [backend.linear(stack, 1, jnp.array(x)) for backend in backends for x in inputs]
     return relative_error(np.concatenate(found), np.tile(expected, (len(backends), 1)))
@@ -154,46 +157,51 @@ def _small_experts() -> RandomExperts:
     return RandomExperts(200, RoutedExperts(count=6, per_token=3, width=72))
 
 
-def _layers(experts: RandomExperts, engine: Engine, norms: bool, tokens: int) -> list[Any]:
+def _layers(experts: RandomExperts, executor: Executor, norms: bool, tokens: int) -> list[Any]:
     """One program on three different inputs, since a GPU records it and then replays it."""
-    run, results = jax.jit(functools.partial(run_layer, engine.backend, norms=norms)), []
+    run, results = jax.jit(functools.partial(run_layer, executor.backend, norms=norms)), []
     for seed in range(3):
         actions = np.resize(np.roll([REFINE, BASE, BASE, SKIP, REFINE], seed), (tokens, 3))
         operands = experts.choose(tokens, seed=seed), actions, np.roll(experts.inputs(tokens), seed)
-        results.append(jax.device_get(run(engine.params, *operands)))
+        results.append(jax.device_get(run(executor.params, *operands)))
     return results
 
 
 def _exchange(settings: Hybrid, host: Host, norms: bool, tokens: int) -> float | None:
     with _small_experts() as experts:
         with _on_host():
-            expected = _layers(experts, experts.engine(TWIN, host), norms, tokens)
-        found = _layers(experts, experts.engine(settings, host), norms, tokens)
-    return relative_error(*([result.mixed for result, _ in each] for each in (found, expected)))
+            expected = _layers(experts, experts.executor(TWIN, host), norms, tokens)
+        found = _layers(experts, experts.executor(settings, host), norms, tokens)
+    return relative_error(*([result.mixed for result in each] for each in (found, expected)))
 
 
 def _stall(settings: Hybrid, host: Host) -> float:
     with _small_experts() as experts:
         hasty = dataclasses.replace(settings, device_memory="0%", deadline=0.05)
-        engine = experts.engine(hasty, host)
+        executor = experts.executor(hasty, host)
         with host_held():
-            return float(any(status != STALLED for _, status in _layers(experts, engine, False, 1)))
+            return float(
+                any(each.status != STALLED for each in _layers(experts, executor, False, 1))
+            )
 
 
-def _model(backend: CpuBackend | Hybrid, host: Host) -> float | None:
+def _model(backend: Backend | Hybrid, host: Host) -> float | None:
     """With every expert chosen and refined, no near-tie of the router's can part the backends."""
 
-    def logits(engine: Engine) -> np.ndarray:
-        ids, step = jnp.arange(PAGE + 3), jax.jit(engine.step)
-        rows, cache, _ = step(engine.params, engine.new_cache(1, 256), Batch.prompt(ids), Top(3))
+    def logits(executor: Executor) -> np.ndarray:
+        ids, step = jnp.arange(PAGE + 3), jax.jit(executor.step)
+        rows, cache, _ = step(
+            executor.params, executor.caches.new(1, 256), Batch.prompt(ids), Top(3)
+        )
         for token in ids[:3, None]:
-            row, cache, _ = step(engine.params, cache, Batch.continuing(cache, token), Top(3))
+            row, cache, _ = step(executor.params, cache, Batch.continuing(cache, token), Top(3))
             rows = np.concatenate([rows, row])
         return rows
 
     depth = max(3, backend.devices if isinstance(backend, Hybrid) else 1)
-    with RandomExperts(200, RoutedExperts(count=3, per_token=3, width=72), depth=depth) as experts:
+    shape, recurrent = RoutedExperts(count=3, per_token=3, width=72), DeltaRule(1, 2, 24, 40, 4)
+    with RandomExperts(200, shape, depth=depth, first=recurrent) as experts:
         with _on_host():
-            expected = logits(experts.engine(TWIN, host))
-        with _on_host() if isinstance(backend, CpuBackend) else contextlib.nullcontext():
-            return relative_error(logits(experts.engine(backend, host)), expected)
+            expected = logits(experts.executor(TWIN, host))
+        with _on_host() if isinstance(backend, Backend) else contextlib.nullcontext():
+            return relative_error(logits(experts.executor(backend, host)), expected)

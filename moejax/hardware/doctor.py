@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from host_ffi import Host
 from host_ffi.exchange import driver_problem
 from kernels_pallas.kernels import Kernels
-from moejax.backends.cpu import CpuBackend
+from moejax.backends.cpu import choose_host, cpu_backend
 from moejax.backends.hybrid.block_table import blocks_for
 from moejax.backends.hybrid.settings import Hybrid, capability
-from moejax.engine.loading import choose_host
 from moejax.hardware import measure
-from moejax.hardware.checks import Check, trials
+from moejax.hardware.checks import Check, Trial, trials
 from moejax.hardware.random_experts import RandomExperts
 from moejax.models.architecture import RoutedExperts
 from moejax.progress import Progress
@@ -28,10 +28,8 @@ class Findings(NamedTuple):
     profile: HardwareProfile | None  # None if a check failed.
 
 
-def examine(
-    settings: Hybrid, threads: int | None, width: int, expert_width: int, progress: Progress
-) -> Findings:
-    """Without a GPU, single kernels are interpreted, and the layer that is timed is `cpu`'s."""
+def prepare(settings: Hybrid, threads: int | None) -> tuple[Host, dict[str, Any], list[Trial]]:
+    """The host, what the machine is, and its checks. Without a GPU, kernels are interpreted."""
     host, device = choose_host(threads), settings.find_devices()[0]
     on_gpu = device.platform == "gpu"
     settings = dataclasses.replace(settings, device="gpu" if on_gpu else "cpu")
@@ -40,12 +38,25 @@ def examine(
     machine |= {"kernels": kernels.mode, "jax": jax.__version__} | vars(host)
     if not on_gpu:
         machine["no_gpu"] = driver_problem() or "JAX is not using one"
+    devices = len(jax.local_devices(backend=device.platform)) if on_gpu else 1
+    return host, machine, list(trials(settings, kernels, host, devices))
 
+
+def examine(
+    settings: Hybrid,
+    threads: int | None,
+    width: int,
+    expert_width: int,
+    progress: Progress,
+    checking: bool = True,
+) -> Findings:
+    """Without a GPU, the layer that is timed is `cpu`'s."""
+    host, machine, planned = prepare(settings, threads)
+    on_gpu = (device := settings.find_devices()[0]).platform == "gpu"
+    settings = dataclasses.replace(settings, device="gpu" if on_gpu else "cpu")
     checks: list[Check] = []
     with jax.default_device(device):
-        devices = len(jax.local_devices(backend=device.platform)) if on_gpu else 1
-        planned = list(trials(settings, kernels, host, devices))
-        for trial in planned:
+        for trial in planned if checking else ():
             checks.append(trial.run())
             progress("Checking", len(checks), len(planned))
         if not all(check.ok for check in checks):
@@ -54,10 +65,10 @@ def examine(
         progress("Measuring", 0, 1)
         with RandomExperts(width, RoutedExperts(_POOL_EXPERTS, 8, expert_width)) as experts:
             held = dataclasses.replace(settings, device_memory="100%" if on_gpu else "0%")
-            hybrid = experts.engine(held, host)
+            hybrid = experts.executor(held, host)
             rates = {"exchange_s": measure.exchange_seconds(hybrid)}
             rates["host_bytes_per_s"] = measure.host_bandwidth(hybrid, host)
-            timed = hybrid if on_gpu else experts.engine(CpuBackend(host), host)
+            timed = hybrid if on_gpu else experts.executor(cpu_backend(host), host)
             latency, figures = measure.measure_layer(experts, timed)
             rates["host_products_per_s"] = measure.products_per_second(
                 experts, timed, on_device=False

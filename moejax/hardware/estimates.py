@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from moejax.engine.executor import CHUNKS
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
+from moejax.models.batch import CHUNKS
 from moejax.store.contents import Stored
 from moejax.umia.latency import Rates
 from moejax.umia.names import split_gate_name

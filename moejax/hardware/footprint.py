@@ -5,16 +5,20 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax
-
-from moejax.backends.cpu import CpuBackend
-from moejax.backends.hybrid.memory import MemoryPlan, held_stacks, plan_memory
+from moejax.backends.cpu import CpuOps
+from moejax.backends.hybrid.memory import (
+    Division,
+    MemoryPlan,
+    cache_bytes,
+    held_stacks,
+    plan_memory,
+    planned_entries,
+    planned_sequences,
+)
 from moejax.backends.hybrid.settings import Hybrid
-from moejax.engine.executor import capacity_for
-from moejax.engine.loading import choose_host
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
-from moejax.models.batch import PAGE
+from moejax.models.batch import CHUNKS, capacity_for
 from moejax.resplit.recipe import Recipe
 from moejax.store.contents import contents
 from moejax.store.manifest import stored_layouts
@@ -94,6 +98,9 @@ def _on_gpus(
 
 
 def _host_cache_bytes(architecture: Architecture, tokens: int) -> int:
-    count = capacity_for(min(tokens, architecture.context), 1024) // PAGE
-    pages = jax.eval_shape(lambda: CpuBackend(choose_host(1)).new_pages(architecture, count))
-    return pages.size * pages.dtype.itemsize
+    capacity, sequences = (
+        capacity_for(min(tokens, architecture.context)),
+        planned_sequences(capacity_for(tokens)),
+    )
+    entries = planned_entries(architecture, capacity, sequences, CHUNKS[-1])
+    return cache_bytes(architecture, Division(architecture.depth, 1), entries, CpuOps.entry)

@@ -15,8 +15,8 @@ from host_ffi import Host
 from host_ffi.exchange import Job
 from host_ffi.memory import memory_limit
 from host_ffi.timing import read_bandwidth
-from moejax.engine.executor import Engine
-from moejax.engine.hybrid_loading import free_bytes
+from moejax.engine.executor import Executor
+from moejax.engine.hybrid import free_bytes
 from moejax.errors import HostError
 from moejax.evaluation.speed import seconds
 from moejax.files import cache_folder
@@ -47,26 +47,28 @@ def median_seconds(*runs: Callable[[], Any]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
-def host_bandwidth(engine: Engine, host: Host) -> float:
-    pool = engine.params.layers.mixture.pool
+def host_bandwidth(executor: Executor, host: Host) -> float:
+    pool = executor.params.pool
     mappings = [stack.mapping for stack in (pool.refinement, pool.down_high)]
     return statistics.median(read_bandwidth(host, mappings) for _ in range(_ROUNDS))
 
 
-def products_per_second(experts: RandomExperts, engine: Engine, *, on_device: bool) -> float:
+def products_per_second(experts: RandomExperts, executor: Executor, *, on_device: bool) -> float:
     """In a step that is long enough to be bound by arithmetic."""
     architecture, tokens = experts.architecture, _PRODUCT_TOKENS
     chosen, x = jax.device_put((experts.choose(1, tokens), experts.inputs(tokens)))
     # Beside a GPU, the host's only work is to refine, which takes as many products as a base.
-    action = REFINE if engine.backend.name == "hybrid" and not on_device else BASE
+    action = REFINE if executor.backend.name == "hybrid" and not on_device else BASE
     actions = jnp.full(chosen.shape[1:], action)
-    [time] = median_seconds(functools.partial(repeated(engine), chosen, actions, x))
+    [time] = median_seconds(functools.partial(repeated(executor), chosen, actions, x))
     return chosen.size * 3 * architecture.width * architecture.experts.width / time
 
 
-def measure_layer(experts: RandomExperts, engine: Engine) -> tuple[LatencyModel, dict[str, Any]]:
+def measure_layer(
+    experts: RandomExperts, executor: Executor
+) -> tuple[LatencyModel, dict[str, Any]]:
     """Times a layer with each number of experts refined, and fits (σ, η, r*) to that."""
-    per_token, run = experts.architecture.experts.per_token, repeated(engine)
+    per_token, run = experts.architecture.experts.per_token, repeated(executor)
 
     def layer_seconds(tokens: int, layers: int, cases: list[np.ndarray]) -> list[float]:
         chosen, x = jax.device_put((experts.choose(layers, tokens), experts.inputs(tokens)))
@@ -79,22 +81,29 @@ def measure_layer(experts: RandomExperts, engine: Engine) -> tuple[LatencyModel,
     *decode, host_alone = layer_seconds(1, _LAYERS, [*curve, host_side])
     prefill = layer_seconds(_PREFILL_TOKENS, 1, curve)
     figures: dict[str, Any] = {"decode_layer_s": decode, "prefill_layer_s": prefill}
-    if engine.backend.name == "hybrid":
+    if executor.backend.name == "hybrid":
         # The host's side alone still has the base product and the exchange that start it.
         figures["layer_over_slower_side"] = decode[2] / max(decode[0], host_alone)
     return fit_latency(prefill, decode), figures
 
 
-def exchange_seconds(engine: Any) -> float:
+def exchange_seconds(executor: Any) -> float:
     """A submit and its wait, with a token's input and no expert to compute."""
-    link, shape = engine.backend.link, (1, engine.architecture.experts.per_token)
+    link, shape = executor.setup.link, (1, executor.architecture.experts.per_token)
 
     @jax.jit
     def run(params: Any, x: Array) -> Array:
-        pool, nothing = params.layers.mixture.pool, jnp.zeros(shape, jnp.int32)
+        pool, nothing = params.pool, jnp.zeros(shape, jnp.int32)
         stacks = [(each.handle, each.layout.describe()) for each in (pool.gate_up, pool.down)]
         job = Job(
-            [*stacks, None, None], False, nothing[0], nothing, nothing, nothing > 0, nothing * 1.0
+            [*stacks, None, None],
+            False,
+            pool.activation.describe(),
+            nothing[0],
+            nothing,
+            nothing,
+            nothing > 0,
+            nothing * 1.0,
         )
 
         def exchange(_: Array, x: Array) -> Array:
@@ -105,7 +114,7 @@ def exchange_seconds(engine: Any) -> float:
         return jax.lax.fori_loop(0, _EXCHANGES, exchange, x, unroll=10)
 
     once = functools.partial(
-        run, engine.params, np.ones((1, engine.architecture.width), np.float32)
+        run, executor.params, np.ones((1, executor.architecture.width), np.float32)
     )
     [time] = median_seconds(once)
     if not np.isfinite(once()).all():
@@ -113,10 +122,10 @@ def exchange_seconds(engine: Any) -> float:
     return time / _EXCHANGES
 
 
-def device_bandwidths(experts: RandomExperts, engine: Any) -> dict[str, float]:
+def device_bandwidths(experts: RandomExperts, executor: Any) -> dict[str, float]:
     """Bytes a second of plain reads, of the decode kernel, and of fetches from the pool."""
-    pool, backend = engine.params.layers.mixture.pool, engine.backend
-    held, layout = pool.held["gate_up"], pool.gate_up.layout
+    pool, setup = executor.params.pool, executor.setup
+    held, layout = pool.held.arrays()["gate_up"], pool.gate_up.layout
     chosen = jnp.asarray(experts.choose(_LAYERS, 1))
 
     @jax.jit
@@ -129,16 +138,14 @@ def device_bandwidths(experts: RandomExperts, engine: Any) -> dict[str, float]:
 
     @jax.jit
     def multiply(stack: Array, chosen: Array, x: Array) -> list[Array]:
-        call = functools.partial(
-            backend.kernels.multiply, layout.tiling, stack, distinct=len(stack)
-        )
+        call = functools.partial(setup.kernels.multiply, layout.tiling, stack, distinct=len(stack))
         return [call(matrices, x) for matrices in chosen]
 
     @jax.jit
     def fetch(handle: Array) -> Any:
         every = jnp.arange(len(held))
-        started = backend.link.start_fetch(jnp.zeros_like(held), handle, 0, every, every)
-        return backend.link.finish_fetch(*started)[1]
+        started = setup.link.start_fetch(jnp.zeros_like(held), handle, 0, every, every)
+        return setup.link.finish_fetch(*started)[1]
 
     reading, multiplying, fetching = median_seconds(
         functools.partial(read, held),
@@ -149,5 +156,5 @@ def device_bandwidths(experts: RandomExperts, engine: Any) -> dict[str, float]:
         "device_bytes_per_s": _LAYERS * held.nbytes / reading,
         "decode_kernel_bytes_per_s": chosen.size * layout.nbytes / multiplying,
         "upload_bytes_per_s": held.nbytes / fetching,
-        "device_products_per_s": products_per_second(experts, engine, on_device=True),
+        "device_products_per_s": products_per_second(experts, executor, on_device=True),
     }

@@ -1,10 +1,11 @@
 """Random experts on any backend, and one layer of them with the routing forced."""
 
+import dataclasses
 import functools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +14,13 @@ from jaxtyping import Array, Float, Int
 
 from host_ffi import Host
 from moejax.backends.hybrid.settings import Hybrid
-from moejax.engine.executor import Engine
-from moejax.engine.hybrid_loading import prepare, start_engine
+from moejax.engine.caches import Caches
+from moejax.engine.executor import Executor, Limits
+from moejax.engine.hybrid import HybridExecutor, prepare
 from moejax.models.architecture import RoutedExperts
 from moejax.models.backend import Backend, Choices, ExpertResult, ExpertTask
-from moejax.models.batch import Cache
 from moejax.models.decoder import Decoder
+from moejax.models.mixers import Mixer
 from moejax.resplit.recipe import load_recipe
 from moejax.store.manifest import stored_layouts
 from moejax.store.synthetic import map_experts, plain_architecture, random_dense, write_experts
@@ -28,9 +30,18 @@ class RandomExperts:
     """Their files last until the end of a `with` block."""
 
     def __init__(
-        self, width: int, experts: RoutedExperts, recipe: str = "default", depth: int = 1
+        self,
+        width: int,
+        experts: RoutedExperts,
+        recipe: str = "default",
+        depth: int = 1,
+        first: Mixer | None = None,
     ) -> None:
-        self.architecture = plain_architecture(width, experts, depth)
+        """`first` takes the place of attention in the first layer."""
+        plain = plain_architecture(width, experts, depth)
+        self.architecture = dataclasses.replace(
+            plain, mixers=(first or plain.mixers[0], *plain.mixers[1:])
+        )
         self.layouts = stored_layouts(self.architecture, load_recipe(recipe))
         self._folder = tempfile.TemporaryDirectory()
         write_experts(Path(self._folder.name), self.layouts, depth * experts.count)
@@ -41,15 +52,20 @@ class RandomExperts:
     def __exit__(self, *_: object) -> None:
         self._folder.cleanup()
 
-    def engine(self, backend: Backend | Hybrid, host: Host) -> Engine:
+    def executor(self, backend: Backend | Hybrid, host: Host) -> Executor:
         architecture, folder = self.architecture, Path(self._folder.name)
         dense = random_dense(architecture, self.layouts)
         if not isinstance(backend, Hybrid):
-            pool = map_experts(folder, self.layouts, backend)
-            return Engine(backend, Decoder(architecture, jax.device_put(dense), pool))
-        hybrid, plan = prepare(backend, host, architecture, self.layouts)
-        pool = map_experts(folder, self.layouts, hybrid)
-        return start_engine(hybrid, plan, architecture, dense, pool)
+            params = Decoder(
+                architecture,
+                jax.device_put(dense),
+                map_experts(folder, self.layouts, backend.experts),
+            )
+            return Executor(backend, params, Caches(architecture, backend.ops), Limits())
+        setup = prepare(backend, host, architecture, self.layouts)
+        return HybridExecutor(
+            setup, dense, map_experts(folder, self.layouts, setup.backend.experts)
+        )
 
     def choose(self, *leading: int, seed: int = 0) -> Int[np.ndarray, "... K"]:
         """Distinct experts for each token."""
@@ -72,29 +88,26 @@ def run_layer(
     *,
     norms: bool = False,
     shared: Callable[[Array], Array] | None = None,
-) -> tuple[ExpertResult, Int[Array, ""]]:
-    """The first layer's result and status. With `norms` the actions come after those."""
-    mixture, actions = params.layers.mixture, actions.astype(jnp.int8)
+) -> ExpertResult:
+    """The first layer's result. With `norms` the actions come after those."""
+    actions = actions.astype(jnp.int8)
     early = jnp.ones_like(actions) if norms else actions
     mixing = jnp.broadcast_to(1 / (2.0 + jnp.arange(experts.shape[1]))[None], experts.shape)
-    choices = Choices(mixture.location, jnp.int32(0), experts, early)
+    choices = Choices(params.location, jnp.int32(0), experts, early)
     task = ExpertTask(choices, x, mixing, (lambda _: actions) if norms else None, shared)
-    empty: Any = None
-    cache = Cache(empty, empty, empty, jnp.int32(0))
-    cache = backend.begin_step(mixture.pool, mixture.location, cache, len(x))
-    result, cache = backend.run_experts(mixture.pool, task, cache)
-    return result, cache.status
+    staging = backend.experts.stage(params.pool, params.location, len(x))
+    return backend.experts.run(params.pool, task, staging)[0]
 
 
-def repeated(engine: Engine) -> Callable[..., Array]:
+def repeated(executor: Executor) -> Callable[..., Array]:
     """A program that runs the layer once for each entry of `experts`, each after the one before."""
 
     @jax.jit
     def run(params: Decoder, experts: Array, actions: Array, x: Array) -> Array:
         def layer(x: Array, chosen: Array) -> tuple[Array, None]:
-            result, _ = run_layer(engine.backend, params, chosen, actions, x)
+            result = run_layer(executor.backend, params, chosen, actions, x)
             return x + 1e-3 * jnp.tanh(result.mixed), None
 
         return jax.lax.scan(layer, x, experts)[0]
 
-    return functools.partial(run, engine.params)
+    return functools.partial(run, executor.params)

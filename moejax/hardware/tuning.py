@@ -15,7 +15,7 @@ from kernels_pallas.blocks import Blocks
 from kernels_pallas.kernels import Kernels
 from moejax.hardware.checks import relative_error
 from moejax.hardware.measure import median_seconds
-from moejax.models.batch import PAGE
+from moejax.models.shapes import PAGE
 from moejax.progress import Progress
 from moejax.resplit.recipe import load_recipe
 from moejax.resplit.synthetic import random_matrices

@@ -1,6 +1,6 @@
-"""The backend protocol: how to multiply, attend and run experts.
+"""What a backend provides: the operations that every token takes, and a way to run experts.
 
-Weights reach a backend as whole stacks with an index, never as slices, which XLA would copy.
+Weights reach it as whole stacks with an index, never as slices, which XLA would copy.
 """
 
 import abc
@@ -12,20 +12,69 @@ from typing import Any, NamedTuple, Protocol
 import jax
 from jaxtyping import Array, Float, Int
 
-from moejax.models.architecture import Architecture
-from moejax.models.batch import Batch, Cache
-from moejax.resplit.formats import Layout, Packed
+from moejax.models.activation import SWIGLU, Activation
+from moejax.models.batch import Batch, Index
+from moejax.models.cache import LayerState
+from moejax.models.shapes import StateShape
+from moejax.resplit.formats import Layout
 from moejax.umia.base import REFINE
 
 # A stack of matrices [N, outputs, inputs]: packed, float32, or the bits of bfloat16 as uint16.
-Weights = Packed | Array
-Index = Int[Array, ""] | int
+Weights = Any
+EXPERT_STACKS = ("gate_up", "down", "gate_up_residual", "gate_up_high", "down_high")
+
+
+class Ops(Protocol):
+    """Products, norms and each mixer's kernel. Those that take a state return its new array."""
+
+    def entry(self, state: StateShape) -> jax.ShapeDtypeStruct:
+        """How one head's page, or its fixed-size value, is laid out."""
+
+    def embed(self, table: Weights, ids: Int[Array, " T"]) -> Float[Array, "T D"]:
+        """Rows of a stack of one matrix."""
+
+    def rms_norm(
+        self, gains: Float[Array, "L D"], index: Index, x: Float[Array, "T D"], epsilon: float
+    ) -> tuple[Float[Array, "T D"], Float[Array, " T"]]:
+        """Returns the normalised input, and the norm it had."""
+
+    def linear(self, weights: Weights, index: Index, x: Float[Array, "T *H N"]) -> Array:
+        """Multiplies by one matrix of a stack or, with heads, head h by matrix `index · H + h`."""
+
+    def attend(
+        self,
+        state: LayerState,
+        batch: Batch,
+        qkv: Float[Array, "T heads_and_kv head_dim"],
+        rotary: Float[Array, "T 2 half_dim"],
+        scale: float,
+    ) -> tuple[Float[Array, "T heads value_dim"], Array]:
+        """Applies rotary cosines and sines, stores keys and values, and attends causally.
+
+        If the pages have one plane, `qkv` has no values: the part of a key that is not turned
+        serves as its value.
+        """
+
+    def convolve(
+        self, state: LayerState, batch: Batch, x: Float[Array, "T C"], taps: Float[Array, "n C"]
+    ) -> tuple[Float[Array, "T C"], Array]:
+        """SiLU of a causal convolution on each channel. The state is the last n - 1 inputs."""
+
+    def delta_rule(
+        self,
+        state: LayerState,
+        batch: Batch,
+        qkv: Float[Array, "T C"],
+        decay: Float[Array, "T H"],
+        rate: Float[Array, "T H"],
+    ) -> tuple[Float[Array, "T H value_dim"], Array]:
+        """The recurrence of `DeltaRule`, one token after another."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ExpertPool:
-    """Every expert's weights, each stack as `Backend.map_experts` returned it.
+    """Every expert's weights, each stack as `Experts.open` returned it.
 
     Experts that are not split have only `gate_up` and `down`, and refining them changes nothing.
     Refined ones use `down_high`, and either add `gate_up_residual` or use `gate_up_high` instead.
@@ -36,6 +85,11 @@ class ExpertPool:
     gate_up_residual: Any = None
     gate_up_high: Any = None
     down_high: Any = None
+    activation: Activation = dataclasses.field(default=SWIGLU, metadata={"static": True})
+
+    @property
+    def stacks(self) -> dict[str, Any]:
+        return {name: each for name in EXPERT_STACKS if (each := getattr(self, name)) is not None}
 
     @property
     def refinement(self) -> Any:
@@ -63,9 +117,9 @@ class ExpertTask(NamedTuple):
     x: Float[Array, "T D"]
     mixing: Float[Array, "T K"]
     # From the norms of the base activations to the final actions, if the gate needs those.
-    regate: Callable[[Float[Array, "T K"]], Int[Array, "T K"]] | None = None
+    decide_by_norms: Callable[[Float[Array, "T K"]], Int[Array, "T K"]] | None = None
     shared: Callable[[Float[Array, "T D"]], Float[Array, "T D"]] | None = None  # Shared experts.
-    # If `regate` only refines the choices whose own norms reach some bounds: those bounds.
+    # If that only refines the choices whose own norms reach some bounds: those bounds.
     least_norms: Float[Array, "T K"] | None = None
 
 
@@ -73,91 +127,53 @@ class ExpertResult(NamedTuple):
     mixed: Float[Array, "T D"]
     actions: Int[Array, "T K"]
     norms: Float[Array, "T K"] | None
+    status: Int[Array, ""] | None = None  # Of the jobs that it gave the host.
 
 
-class Backend(Protocol):
-    @property
-    def name(self) -> str: ...
+class Experts(Protocol):
+    """Where experts are, and running them. `staging` goes from layer to layer within a step."""
 
-    def map_experts(self, path: Path, layout: Layout) -> Any:
+    def open(self, path: Path, layout: Layout) -> Any:
         """Maps a file of packed matrices, and returns a pytree for an `ExpertPool`."""
 
-    def new_pages(self, architecture: Architecture, count: int) -> Array:
-        """Empty pages for a `Cache`."""
+    def stage(self, pool: Any, location: Int[Array, "L E"], tokens: int) -> Any:
+        """Begins a step, and returns its staging."""
 
-    def embed(self, table: Weights, ids: Int[Array, " T"]) -> Float[Array, "T D"]:
-        """Rows of a stack of one matrix."""
-
-    def rms_norm(
-        self, gains: Float[Array, "L D"], index: Index, x: Float[Array, "T D"], epsilon: float
-    ) -> tuple[Float[Array, "T D"], Float[Array, " T"]]:
-        """Returns the normalised input, and the norm it had."""
-
-    def linear(self, weights: Weights, index: Index, x: Float[Array, "T N"]) -> Float[Array, "T M"]:
-        """Multiplies by one matrix of a stack."""
-
-    def linear_by_head(
-        self, weights: Weights, layer: Index, x: Float[Array, "T H N"]
-    ) -> Float[Array, "T H M"]:
-        """Multiplies head h by matrix `layer · H + h` of a stack."""
-
-    def attend(
-        self,
-        cache: Cache,
-        layer: Index,
-        batch: Batch,
-        qkv: Float[Array, "T heads_and_kv head_dim"],
-        rotary: Float[Array, "T 2 half_dim"],
-        scale: float,
-        window: Index | None = None,
-    ) -> tuple[Float[Array, "T heads value_dim"], Cache]:
-        """Applies rotary cosines and sines, stores keys and values, and attends causally.
-
-        A token sees `window` positions, its own included. If the cache has one plane, `qkv` has no
-        values: the part of a key that is not turned serves as its value.
-        """
-
-    def begin_step(self, pool: ExpertPool, location: Array, cache: Cache, tokens: int) -> Cache:
-        """May set the cache's `staging`."""
-
-    def run_experts(
-        self, pool: ExpertPool, task: ExpertTask, cache: Cache
-    ) -> tuple[ExpertResult, Cache]:
-        """Of the cache it changes only `status` and `staging`."""
+    def run(self, pool: Any, task: ExpertTask, staging: Any) -> tuple[ExpertResult, Any]: ...
 
 
-class InTurn(abc.ABC):
-    """Runs experts for a backend that has one side, and so nothing to overlap."""
+@dataclasses.dataclass(frozen=True)
+class Backend:
+    name: str
+    ops: Ops
+    experts: Experts
 
-    def begin_step(self, pool: ExpertPool, location: Array, cache: Cache, tokens: int) -> Cache:
-        return cache
 
-    def run_experts(
-        self, pool: ExpertPool, task: ExpertTask, cache: Cache
-    ) -> tuple[ExpertResult, Cache]:
-        choices, x, mixing, regate, shared, _ = task
+class OneSided(abc.ABC):
+    """`Experts` for a backend that has one processor, and so nothing to overlap."""
+
+    def stage(self, pool: ExpertPool, location: Array, tokens: int) -> None:
+        return None
+
+    def run(self, pool: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:
+        choices, x, mixing, decide_by_norms, shared, _ = task
         started = choices
-        if pool.gate_up_high and not regate:
+        if pool.gate_up_high and not decide_by_norms:
             started = choices._replace(actions=choices.actions * (choices.actions != REFINE))
-        gate_up, norms = self.start_experts(pool, started, x, norms=regate is not None)
-        if regate and norms is not None:
-            choices = choices._replace(actions=regate(norms))
-        mixed = self.finish_experts(pool, choices, x, gate_up, mixing)
-        return ExpertResult(mixed + shared(x) if shared else mixed, choices.actions, norms), cache
+        gate_up, norms = self.start(pool, started, x, norms=decide_by_norms is not None)
+        if decide_by_norms and norms is not None:
+            choices = choices._replace(actions=decide_by_norms(norms))
+        mixed = self.finish(pool, choices, x, gate_up, mixing)
+        return ExpertResult(mixed + shared(x) if shared else mixed, choices.actions, norms), None
 
     @abc.abstractmethod
-    def start_experts(
+    def start(
         self, pool: ExpertPool, choices: Choices, x: Float[Array, "T D"], *, norms: bool
     ) -> tuple[Float[Array, "T K gate_up"], Float[Array, "T K"] | None]:
-        """Base gate and up of the experts not skipped, and if asked the norms of their SwiGLU."""
+        """Base gate and up of the experts not skipped, and if asked their activations' norms."""
 
     @abc.abstractmethod
-    def finish_experts(
-        self,
-        pool: ExpertPool,
-        choices: Choices,
-        x: Float[Array, "T D"],
-        gate_up: Float[Array, "T K gate_up"],
-        mixing: Float[Array, "T K"],
+    def finish(
+        self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Float[Array, "T D"]:
-        """Refines the experts so marked, applies SwiGLU and down, and mixes."""
+        """Refines the experts so marked, applies the activation and down, and mixes."""

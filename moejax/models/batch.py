@@ -1,46 +1,24 @@
-"""What a step takes and returns: tokens, the cache of their sequences, and their routing."""
+"""What a step takes and returns: tokens, and their routing."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moejax.umia.base import DECODE, PREFILL, REFINE
 
-PAGE = 128
+if TYPE_CHECKING:
+    from moejax.models.cache import Cache
+
+Index = Int[Array, ""] | int
+CHUNKS = (32, 128, 512)  # Prompts run in steps of these sizes, so few programs are compiled.
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Cache:
-    """Keys and values of S sequences, in pages of `PAGE` positions."""
-
-    pages: Array  # [layers, kv_heads, pages, planes, ...]; the backend chooses the rest.
-    page_table: Int[Array, "S P"]
-    lengths: Int[Array, " S"]
-    status: Int[Array, ""]  # Not zero once a job on the host has failed; `Model.check` says why.
-    staging: Any = None  # What a backend carries from layer to layer, within a step.
-
-    @classmethod
-    def around(cls, pages: Array, sequences: int) -> "Cache":
-        """Empty sequences that share out the pages equally."""
-        table = np.arange(pages.shape[2], dtype=np.int32).reshape(sequences, -1)
-        return cls(pages, *jax.device_put((table, np.zeros(sequences, np.int32), np.int32(0))))
-
-    @property
-    def capacity(self) -> int:
-        """Positions that each sequence can hold."""
-        return self.page_table.shape[1] * PAGE
-
-    def page_of(self, batch: "Batch") -> tuple[Int[Array, " T"], Bool[Array, " T"]]:
-        """Each token's page, and whether it fits. Padding and misfits get one past the last."""
-        fits = (batch.position >= 0) & (batch.position < self.capacity)
-        fits &= batch.sequence < len(self.page_table)
-        page = self.page_table[batch.sequence, batch.position // PAGE]
-        return jnp.where((batch.sequence >= 0) & fits, page, self.pages.shape[2]), fits
+def capacity_for(length: int, least: int = 1024) -> int:
+    """A power of two, because each capacity is compiled for."""
+    return max(least, 1 << (length - 1).bit_length())
 
 
 @jax.tree_util.register_dataclass
@@ -53,8 +31,8 @@ class Batch:
     position: Int[Array, " T"]
     phase: Int[Array, " T"]  # PREFILL or DECODE; only gates look at it.
     outputs: Int[Array, " N"] | None = None  # The tokens whose logits are wanted; default all.
-    # Whether it is known to have one token for each sequence, which bounds a device's share of it.
-    one_each: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether it is known that no device of a mesh has more than its equal share of the tokens.
+    even: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def prompt(cls, ids: Int[Array, " T"]) -> "Batch":
@@ -63,16 +41,22 @@ class Batch:
         return cls(ids, zeros, jnp.arange(len(ids), dtype=jnp.int32), zeros + PREFILL)
 
     @classmethod
-    def continuing(cls, cache: Cache, ids: Int[Array, " S"]) -> "Batch":
-        """One decode token for each sequence of the cache."""
-        ids = jnp.asarray(ids, jnp.int32)
-        if ids.shape != cache.lengths.shape:
+    def continuing(cls, cache: "Cache", ids: Int[Array, " S"]) -> "Batch":
+        """One decode token for each sequence of a cache."""
+        ids, lengths = jnp.asarray(ids, jnp.int32), cache.lengths
+        if ids.shape != lengths.shape:
             raise ValueError(
-                f"expected one token for each of the cache's {len(cache.lengths)} sequences,"
+                f"expected one token for each of the cache's {len(lengths)} sequences,"
                 f" not an array of shape {ids.shape}"
             )
         sequences = jnp.arange(len(ids), dtype=jnp.int32)
-        return cls(ids, sequences, cache.lengths, jnp.full_like(ids, DECODE), one_each=True)
+        return cls(ids, sequences, lengths, jnp.full_like(ids, DECODE), even=True)
+
+    def take(self, rows: Int[Array, "*N"]) -> "Batch":
+        """Some of the tokens. A row past the last gives padding."""
+        fills = (self.ids, 0), (self.sequence, -1), (self.position, 0), (self.phase, 0)
+        fields: list[Any] = [jnp.take(field, rows, fill_value=fill) for field, fill in fills]
+        return Batch(*fields)
 
 
 @jax.tree_util.register_dataclass
@@ -86,6 +70,12 @@ class Routing:
     stream_norm: Float[Array, "L T"]
     activation_norms: Float[Array, "L T K"] | None  # If the gate asked for them.
     scale: Float[Array, "L T"]
+
+    @classmethod
+    def blank(cls, shape: tuple[int, int, int], *, norms: bool) -> "Routing":
+        floats, per_token = jnp.zeros(shape, jnp.float32), jnp.zeros(shape[:2], jnp.float32)
+        experts, actions = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int8)
+        return cls(experts, floats, actions, per_token, floats if norms else None, per_token)
 
     @property
     def mixing(self) -> Float[Array, "L T K"]:

@@ -1,77 +1,101 @@
 """The sparse block: route, gate, and run the experts."""
 
+import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from moejax.models.architecture import RoutedExperts
-from moejax.models.backend import Backend, Choices, ExpertPool, ExpertTask, Index
-from moejax.models.batch import Batch, Cache, Routing
-from moejax.models.layers import FeedForward, Linear
-from moejax.models.router import route
+from moejax.models.backend import Choices, ExpertTask
+from moejax.models.batch import Batch
+from moejax.models.layer import Layer
+from moejax.models.router import Routed, Router, route
+from moejax.models.shapes import StackShape, vectors
 from moejax.umia.base import Candidates, Gate, decide
 from moejax.umia.gates import Top
 
 
-class Mixture(nnx.Module):
-    def __init__(self, shape: RoutedExperts, weights: Mapping[str, Any], pool: ExpertPool) -> None:
-        self.shape = shape
-        self.router = Linear(weights["router"])
-        self.router_bias = nnx.data(weights.get("router_bias"))
-        if shape.shared_gate:
-            self.shared_gate = Linear(weights["shared_gate"])
-        if shape.shared_width:
-            self.shared = FeedForward(weights["shared_gate_up"], weights["shared_down"])
-        self.pool = nnx.data(pool)
-        count = len(weights["router"]) * shape.count
-        self.location = nnx.data(jnp.arange(count, dtype=jnp.int32).reshape(-1, shape.count))
+def feed_forward_stacks(prefix: str, width: int, inner: int) -> dict[str, StackShape]:
+    return {
+        f"{prefix}gate_up": StackShape("dense", (inner, inner), width),
+        f"{prefix}down": StackShape("dense", (width,), inner),
+    }
 
-    def __call__(
+
+@dataclasses.dataclass(frozen=True)
+class RoutedExperts:
+    """Feed-forward blocks, of which each token takes `per_token`."""
+
+    count: int
+    per_token: int
+    width: int
+    shared_width: int = 0  # Of a block that every token takes besides,
+    shared_gate: bool = False  # perhaps weighted by a sigmoid of its own.
+    router: Router = dataclasses.field(default_factory=Router)
+
+    def stacks(self, width: int) -> dict[str, StackShape]:
+        shared = feed_forward_stacks("shared_", width, self.shared_width)
+        shared |= {"shared_gate": StackShape("float", (1,), width)} if self.shared_gate else {}
+        return (shared if self.shared_width else {}) | {
+            "router": StackShape("float", (self.count,), width),
+            **vectors(self.router.sigmoid, router_bias=self.count),
+            "gate_up": StackShape("expert", (self.width,) * 2, width, self.count),
+            "down": StackShape("expert", (width,), self.width, self.count),
+        }
+
+    def problem(self) -> str | None:
+        router = self.router
+        if self.count % router.groups or router.kept_groups > router.groups:
+            return (
+                f"{self.count} experts cannot form n_group = {router.groups} equal groups, of"
+                f" which topk_group = {router.kept_groups} are kept"
+            )
+        if router.sigmoid and router.kept_groups < router.groups == self.count:
+            return f"n_group = {router.groups} leaves fewer than two experts in a group"
+        if self.per_token > (eligible := self.count // router.groups * router.kept_groups):
+            return f"a token cannot use {self.per_token} of {eligible} experts"
+        return None
+
+    def task(
         self,
-        backend: Backend,
-        index: Index,
+        layer: Layer,
+        location: Int[Array, "L E"],
         x: Float[Array, "T D"],
         stream_norm: Float[Array, " T"],
         batch: Batch,
         gate: Gate,
-        cache: Cache,
-    ) -> tuple[Float[Array, "T D"], Cache, Routing]:
-        shape, bias = self.shape, None if self.router_bias is None else self.router_bias[index]
-        logits = self.router(backend, index, x)
-        experts, weights, scale = route(shape.router, logits, bias, shape.per_token)
+    ) -> tuple[ExpertTask, Routed]:
+        """Routes the tokens and asks the gate. What is left is for a backend's `Experts`."""
+        bias = layer.floats("router_bias") if self.router.sigmoid else None
+        routed = route(self.router, layer.linear("router", x), bias, self.per_token)
+        index, where = jnp.asarray(layer.place("router")), (batch.position, batch.sequence)
         candidates = Candidates(
-            weights,
-            experts,
-            jnp.asarray(index),
+            routed.weights,
+            routed.experts,
+            index,
             batch.phase,
-            batch.position,
-            batch.sequence,
+            *where,
             stream_norm,
-            layers=len(self.location),
+            None,
+            len(location),
         )
 
-        def regate(norms: Float[Array, "T K"]) -> Int[Array, "T K"]:
+        def decide_by_norms(norms: Float[Array, "T K"]) -> Int[Array, "T K"]:
             return decide(gate, candidates.replace(activation_norms=norms))
 
         actions = decide(Top(0) if gate.needs_norms else gate, candidates)
-        task = ExpertTask(
-            Choices(self.location, index, experts, actions),
+        return ExpertTask(
+            Choices(location, index, routed.experts, actions),
             x,
-            weights * scale,
-            regate if gate.needs_norms else None,
-            functools.partial(self._shared, backend, index) if shape.shared_width else None,
+            routed.weights * routed.scale,
+            decide_by_norms if gate.needs_norms else None,
+            functools.partial(self._shared, layer) if self.shared_width else None,
             gate.least_norms(candidates) if gate.needs_norms else None,
-        )
-        (mixed, actions, norms), cache = backend.run_experts(self.pool, task, cache)
-        return mixed, cache, Routing(experts, weights, actions, stream_norm, norms, scale[:, 0])
+        ), routed
 
-    def _shared(self, backend: Backend, index: Index, x: Float[Array, "T D"]) -> Array:
-        output = self.shared(backend, index, x)
-        if self.shape.shared_gate:
-            output *= jax.nn.sigmoid(self.shared_gate(backend, index, x))
-        return output
+    def _shared(self, layer: Layer, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
+        output = layer.feed_forward("shared_", x)
+        return (
+            output * jax.nn.sigmoid(layer.linear("shared_gate", x)) if self.shared_gate else output
+        )

@@ -27,6 +27,11 @@ class Rotary:
         share = np.clip((pairs - low) / (high - low or 0.001), 0, 1)
         return plain / self.stretch * share + plain * (1 - share)
 
+    def problem(self) -> str | None:
+        if self.width % 2 or not self.width:
+            return f"the rotary part of a head must have an even, positive width, not {self.width}"
+        return None
+
     def pair_with(self, turns: float, positions: int) -> float:
         """The number of the pair, a fraction, that makes so many turns in so many positions."""
         return self.width / 2 * math.log(positions / (2 * math.pi * turns), self.theta)

@@ -3,13 +3,23 @@
 Sums are spelled out, because XLA orders a reduction by the shape of the whole batch.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from moejax.models.architecture import Router
+
+@dataclasses.dataclass(frozen=True)
+class Router:
+    """Scores experts by a softmax or, with a bias on the choice, by sigmoids."""
+
+    sigmoid: bool = False
+    renormalise: bool = True  # So that the chosen experts' scores sum to 1,
+    scale: float = 1.0  # before this multiplies them.
+    groups: int = 1  # Of consecutive experts. A token chooses only within its best `kept_groups`.
+    kept_groups: int = 1
 
 
 class Routed(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from moejax.engine.executor import checked_ids
+from moejax.engine.feeding import checked_ids
 from moejax.engine.requests import Request
 from moejax.engine.sampling import Sampling
 from moejax.errors import InputError

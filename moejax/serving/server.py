@@ -49,7 +49,7 @@ class Server:
         if jax.process_count() > 1:
             raise InputError("a server runs in one process; a job's others would hear no request")
         scheduler = Scheduler(
-            model.engine,
+            model.executor,
             sequences=settings.sequences,
             cache_tokens=settings.cache_tokens,
             context=settings.context,
@@ -65,6 +65,7 @@ class Server:
             create_app(model, settings, desk, self._worker),
             lifespan="off",
             ws="none",
+            log_config=None,  # Its own would close the handlers of a program that calls `running`.
             log_level="warning",
             timeout_keep_alive=75,  # Longer than clients', so that they close first.
             timeout_graceful_shutdown=settings.grace,

@@ -5,17 +5,19 @@ layer's weights may be mapped files: only one window's activations, and the mome
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moejax.backends.reference import ReferenceOps
 from moejax.models.architecture import Architecture
-from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask, Index
-from moejax.models.batch import PAGE, Batch, Cache, Routing
-from moejax.models.decoder import Layers, Step
+from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask
+from moejax.models.batch import Batch, Index, Routing
+from moejax.models.cache import empty_cache
+from moejax.models.decoder import Decoder
 from moejax.resplit.calibrated import Moments, Visits, add_moments
 from moejax.resplit.statistics import column_spans
 from moejax.umia.gates import Top
@@ -24,11 +26,10 @@ Stream = Float[np.ndarray, "windows size D"]
 
 
 class Sample(NamedTuple):
-    """Calibration text, and a backend that runs unquantized weights."""
+    """Calibration text."""
 
     windows: Callable[[], Int[np.ndarray, "windows size"]]  # Not called when a conversion resumes.
     shape: tuple[int, ...]
-    backend: Backend
 
 
 class Observed(NamedTuple):
@@ -44,38 +45,38 @@ class Observed(NamedTuple):
         return Visits(rows, self.mixing[rows, ranks])
 
 
-class _Recorder:
-    """A backend that notes each matrix's inputs, and for which routed experts add nothing."""
+class _Recorder(ReferenceOps):
+    """`Ops` that note each matrix's inputs, and `Experts` of which only the shared ones run."""
 
-    def __init__(self, backend: Backend, weights: Mapping[str, Array]) -> None:
-        self._backend = backend
+    def __init__(self, weights: Mapping[str, Array]) -> None:
         self._names = {id(matrix): name for name, matrix in weights.items()}
         self.inputs: dict[str, Array] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
     def linear(self, weights: Array, index: Index, x: Array) -> Array:
-        self.inputs[self._names[id(weights)]] = x
-        return self._backend.linear(weights, index, x)
+        if x.ndim == 2:  # Matrices for each head have other inputs each, and are rounded plainly.
+            self.inputs[self._names[id(weights)]] = x
+        return ReferenceOps().linear(weights, index, x)
 
-    def run_experts(self, _: ExpertPool, task: ExpertTask, cache: Cache) -> tuple[Any, Cache]:
+    def stage(self, *_: Any) -> None:
+        return None
+
+    def run(self, _: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:
         mixed = task.shared(task.x) if task.shared else jnp.zeros_like(task.x)
-        return ExpertResult(mixed, task.choices.actions, None), cache
+        return ExpertResult(mixed, task.choices.actions, None), None
 
 
-@jax.jit(static_argnums=(0, 1))
+@jax.jit(static_argnums=0)
 def _run_window(
-    single: Architecture, backend: Backend, weights: dict[str, Array], stream: Array
-) -> tuple[Array, dict[str, Array], Routing | None]:
-    layers, recorder = Layers(single, weights, ExpertPool(None, None)), _Recorder(backend, weights)
-    cache = Cache.around(backend.new_pages(single, -(-len(stream) // PAGE)), 1)
-    batch = Batch.prompt(jnp.zeros(len(stream), jnp.int32))
-    step = Step(batch, layers.attention.rotary(batch.position), Top(0))
-    (stream, _), routing = layers(
-        cast(Backend, recorder), step, (stream, cache), 0, 0, sparse="router" in weights
+    single: Architecture, weights: dict[str, Array], stream: Array
+) -> tuple[Array, dict[str, Array], Routing]:
+    recorder: Any = _Recorder(weights)
+    cache, batch = (
+        empty_cache(single, recorder, len(stream)),
+        Batch.prompt(jnp.zeros(len(stream), int)),
     )
-    return stream, recorder.inputs, routing
+    layer = Decoder(single, weights, ExpertPool(None, None))
+    flow = layer.layers(Backend("recorder", recorder, recorder), stream, cache, batch, Top(0))
+    return flow.stream, recorder.inputs, flow.routing
 
 
 class _Means:
@@ -99,7 +100,6 @@ class _Means:
 
 def observe_layer(
     architecture: Architecture,
-    backend: Backend,
     weights: Mapping[str, np.ndarray],
     stream: Stream,
     *,
@@ -115,25 +115,25 @@ def observe_layer(
     mixing = np.empty(experts.shape, np.float32)
     means: dict[str, _Means] = {}
     for index, window in enumerate(stream):
-        after[index], inputs, routing = _run_window(architecture, backend, stacks, window)
+        after[index], inputs, routing = _run_window(architecture, stacks, window)
         for name, each in inputs.items():
             if name not in means:
                 width = each.shape[1]
                 spans = [slice(0, width)] if name == "router" else column_spans(width)
                 means[name] = _Means(spans, stream)
             means[name].add(each)
-        if routing is not None:
+        if architecture.sparse_layers:
             x[index] = inputs["router"]
-            experts[index], mixing[index] = routing.experts, routing.mixing
+            experts[index], mixing[index] = routing.experts[0], routing.mixing[0]
     moments = {name: each.moments for name, each in means.items()}
     return Observed(moments, *(each.reshape(-1, each.shape[2]) for each in (experts, mixing)))
 
 
-def observe_head(
-    architecture: Architecture, backend: Backend, gains: np.ndarray, stream: Stream
-) -> list[Moments]:
+def observe_head(architecture: Architecture, gains: np.ndarray, stream: Stream) -> list[Moments]:
     stack = jnp.asarray(gains.astype(np.float32)[None])
     means = _Means(column_spans(len(gains)), stream)
     for window in stream:
-        means.add(backend.rms_norm(stack, 0, jnp.asarray(window), architecture.norm_epsilon)[0])
+        means.add(
+            ReferenceOps.rms_norm(stack, 0, jnp.asarray(window), architecture.norm_epsilon)[0]
+        )
     return means.moments

@@ -30,7 +30,7 @@ class _Source(NamedTuple):
     tensor: str
     shape: tuple[int, ...]
     expert: int | None = None  # Of a tensor that holds them all.
-    rows: slice = slice(None)
+    rows: slice | np.ndarray = slice(None)
     transposed: bool = False
 
 
@@ -72,13 +72,17 @@ class Checkpoint:
         for source in self._sources(stack, index):
             if source.transposed:
                 return self._read(source)[rows]
-            own = range(source.shape[source.expert is not None])[source.rows]
-            if wanted := own[max(start, 0) : max(stop, 0)]:
-                parts.append(self._read(source._replace(rows=slice(wanted.start, wanted.stop))))
+            own = np.arange(source.shape[source.expert is not None])[source.rows]
+            if len(wanted := own[max(start, 0) : max(stop, 0)]):
+                in_order = isinstance(source.rows, slice)  # A slice copies nothing.
+                chosen = slice(wanted[0], wanted[-1] + 1) if in_order else wanted
+                parts.append(self._read(source._replace(rows=chosen)))
             start, stop = start - len(own), stop - len(own)
         for head in self._tied if stack == "embedding" else ():
             if not np.array_equal(self._tensors[head].values[rows], parts[0]):
                 raise _unexpected(head)
+        if stack in self._settings.GAINS_FROM_ONE:
+            return 1 + parts[0].astype(np.float32)
         if len({part.dtype for part in parts}) > 1:
             parts = [part.astype(np.float32) for part in parts]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -101,7 +105,9 @@ class Checkpoint:
             sum(s.count * math.prod(s.shape) * dtypes[n].itemsize for n, s in self._stacks.items())
         )
         weights = {name: self._load_stack(name, dtype) for name, dtype in dtypes.items()}
-        pool = ExpertPool(weights.pop("gate_up"), weights.pop("down"))
+        pool = ExpertPool(
+            weights.pop("gate_up"), weights.pop("down"), activation=self.architecture.activation
+        )
         return Decoder(self.architecture, weights, pool)
 
     def _loaded_dtype(self, name: str) -> np.dtype:
@@ -130,12 +136,16 @@ class Checkpoint:
                 yield _Source(tensor, (stack.per_layer, *shape), member)
             elif name in ("key_up", "value_up"):
                 yield self._head_source(tensor, member, keys=name == "key_up")
+            elif name == "delta_taps":
+                yield _Source(tensor, (stack.columns, 1, shape[0]), transposed=True)
+            elif heads := self._settings.interleaved.get(name):
+                yield _Source(tensor, shape, rows=_by_part(stack.parts, heads))
             else:
                 yield _Source(tensor, shape)
 
     def _head_source(self, tensor: str, head: int, *, keys: bool) -> _Source:
         """One tensor has each head's key rows and then its value rows. Keys' act on queries."""
-        latent = self.architecture.attention
+        latent = self.architecture.mixers[0]
         assert isinstance(latent, Latent)
         size = latent.key_dim + latent.value_dim
         middle = head * size + latent.key_dim
@@ -157,7 +167,9 @@ class Checkpoint:
                 values[:, block * columns : (block + 1) * columns] *= scale[:, None]
         if not _finite(values):
             raise InputError(f"the tensor {source.tensor} holds NaN or infinite weights")
-        return np.ascontiguousarray(values.T) if source.transposed else values
+        return (
+            np.ascontiguousarray(values.reshape(len(values), -1).T) if source.transposed else values
+        )
 
     def _block(self, source: _Source) -> tuple[int, int]:
         if (quantization := self._settings.quantization_config) is None or not source.shape[1:]:
@@ -203,7 +215,14 @@ class Checkpoint:
             return True
         if name in self._tied:  # `read` compares the values.
             return tensor.dtype in DTYPES and tensor.shape == self._stacks["embedding"].shape
-        return name.endswith(".rotary_emb.inv_freq") or math.prod(tensor.shape) == 0
+        drafts = name.startswith("mtp.")  # Layers that guess further tokens.
+        return drafts or name.endswith(".rotary_emb.inv_freq") or math.prod(tensor.shape) == 0
+
+
+def _by_part(parts: tuple[int, ...], heads: int) -> np.ndarray:
+    """The rows of a tensor that has each head's share of every part, in the order of the parts."""
+    rows = np.arange(sum(parts)).reshape(heads, -1)
+    return np.concatenate(np.split(rows, np.cumsum(parts[:-1]) // heads, axis=1), axis=None)
 
 
 def _unexpected(tensor: str) -> InputError:

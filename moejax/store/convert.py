@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from host_ffi import Host
-from moejax.models.architecture import Architecture, StackShape
-from moejax.models.layers import swiglu
+from moejax.models.architecture import Architecture
+from moejax.models.shapes import StackShape
 from moejax.progress import Progress
 from moejax.resplit.calibrated import (
     Expert,
@@ -114,7 +114,7 @@ class _Step:
     def _round_outside(self, sample: Sample) -> None:
         stream = self._stream(sample, self._architecture.depth)
         gains = self._checkpoint.read("final_norm", 0)
-        moments = observe_head(self._architecture, sample.backend, gains, stream)
+        moments = observe_head(self._architecture, gains, stream)
         head = "embedding" if self._architecture.tied_head else "head"
         for name in self._stacks:
             self._round_stack(name, moments if name == head else None)
@@ -128,7 +128,6 @@ class _Step:
         dense = [name for name, stack in self._stacks.items() if stack.kind != "expert"]
         observed = observe_layer(
             self._architecture.alone(layer),
-            sample.backend,
             {name: self._mapped_weights(name) for name in dense},
             before,
             after=after,
@@ -166,8 +165,10 @@ class _Step:
     def _round_experts(
         self, observed: Observed, moments: Moments, x: np.ndarray, stream: np.ndarray
     ) -> None:
+        activation = self._architecture.activation
+
         def round_expert(index: int, expert: Expert) -> None:
-            self._write(index, self._rounder.expert(expert, swiglu, x, moments))
+            self._write(index, self._rounder.expert(expert, activation, x, moments))
 
         names, multiplier = ("gate_up", "down"), self._architecture.residual_multiplier
         rows = sum(self._stacks[name].shape[0] for name in names)
@@ -175,7 +176,7 @@ class _Step:
             # Here and not in the job, so that outputs are added in one order.
             gate_up, down = (self._checkpoint.read(name, index) for name in names)
             visits = observed.visits(number)
-            expert = run_expert(gate_up, down, swiglu, x, visits, stream, multiplier)
+            expert = run_expert(gate_up, down, activation, x, visits, stream, multiplier)
             self._schedule.submit(rows, functools.partial(round_expert, index, expert))
         self._schedule.wait()  # No commit may count this layer before its step does.
         unreached = self._architecture.experts.count - len(np.unique(observed.experts))

@@ -9,7 +9,7 @@ import jax
 from host_ffi.memory import mapping_on_demand, memory_limit
 from moejax.errors import InputError
 from moejax.files import read_json
-from moejax.models.backend import Backend, ExpertPool
+from moejax.models.backend import Backend, ExpertPool, Experts
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.resplit.formats import Packed
@@ -55,7 +55,7 @@ class SplitStore:
     def load(self, backend: Backend) -> Decoder:
         dense = self.read_dense()
         weights = {name: jax.device_put(dense.pop(name)) for name in list(dense)}
-        return Decoder(self.architecture, weights, self.map_experts(backend))
+        return Decoder(self.architecture, weights, self.map_experts(backend.experts))
 
     def read_dense(self) -> dict[str, Any]:
         """Every stack but the experts', in host memory."""
@@ -72,7 +72,7 @@ class SplitStore:
                 weights[name] = arrays[name] if layout is None else Packed(arrays[name], layout)
         return weights
 
-    def map_experts(self, backend: Backend, held: Mapping[str, float] | None = None) -> ExpertPool:
+    def map_experts(self, experts: Experts, held: Mapping[str, float] | None = None) -> ExpertPool:
         """With GPUs, which also have the dense weights, `held` is their share of each stack."""
         files = self.manifest.files
         pool = {name: files[f"{EXPERTS}/{name}.bin"] for name in self.manifest.experts}
@@ -80,8 +80,8 @@ class SplitStore:
         preloaded, stacks = stacks_to_preload(pool, held or {}, dense, memory_limit()), {}
         for name, layout in self.manifest.experts.items():
             with mapping_on_demand(name not in preloaded):
-                stacks[name] = backend.map_experts(self.folder / EXPERTS / f"{name}.bin", layout)
-        return ExpertPool(**stacks)
+                stacks[name] = experts.open(self.folder / EXPERTS / f"{name}.bin", layout)
+        return ExpertPool(**stacks, activation=self.architecture.activation)
 
     def _mismatch(self, name: str) -> InputError:
         return damaged(self.folder, f"its {name} weights do not match config.json")

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
-from moejax.models.backend import Backend, ExpertPool
+from moejax.models.backend import EXPERT_STACKS, ExpertPool, Experts
 from moejax.models.rotary import Rotary
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed
 from moejax.resplit.synthetic import random_matrices
@@ -24,7 +24,7 @@ _PIECE_ROWS = 64 * TILE_ROWS
 def plain_architecture(width: int, experts: RoutedExperts, depth: int) -> Architecture:
     """The given experts, with as little around them as a model can have."""
     attention = GroupedQuery(heads=2, kv_heads=1, head_dim=64, scale=0.125, rotary=Rotary(64, 1e4))
-    return Architecture(256, width, depth, 1024, attention, experts, 1e-6, tied_head=True)
+    return Architecture(256, width, 1024, (attention,) * depth, experts, 1e-6, tied_head=True)
 
 
 def random_dense(architecture: Architecture, layouts: Mapping[str, Layout]) -> dict[str, Any]:
@@ -61,9 +61,9 @@ def write_experts(folder: Path, layouts: Mapping[str, Layout], count: int) -> No
             os.fsync(file.fileno())  # Or writing back would disturb a benchmark.
 
 
-def map_experts(folder: Path, layouts: Mapping[str, Layout], backend: Backend) -> ExpertPool:
+def map_experts(folder: Path, layouts: Mapping[str, Layout], experts: Experts) -> ExpertPool:
     stacks = _experts(layouts).items()
-    return ExpertPool(**{name: backend.map_experts(folder / name, each) for name, each in stacks})
+    return ExpertPool(**{name: experts.open(folder / name, each) for name, each in stacks})
 
 
 def _floats(stored: Stored, seed: int) -> np.ndarray:
@@ -78,4 +78,4 @@ def _experts_of(name: str, layout: Layout, seed: int) -> Iterator[np.ndarray]:
 
 
 def _experts(layouts: Mapping[str, Layout]) -> dict[str, Layout]:
-    return {name: each for name, each in layouts.items() if name in ExpertPool.__annotations__}
+    return {name: each for name, each in layouts.items() if name in EXPERT_STACKS}

@@ -6,8 +6,10 @@ from typing import Self
 import numpy as np
 from jaxtyping import Int
 
-from moejax.engine.generation import Step
 from moejax.errors import InputError
+
+# A token, or None after the last, and how many experts each layer refined for the token before.
+Step = tuple[int | None, Int[np.ndarray, " L"]]
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -38,9 +40,14 @@ class Completion:
         self.stopped = False  # By a stop token or string, rather than at the length limit.
 
     def __iter__(self) -> Iterator[str]:
-        while not self.stopped and (step := next(self._steps, None)):
-            if piece := self.push(*step):
+        for token, refined in self._steps:
+            if self._refined:  # A token's text does not wait for its own step.
+                self._refined[-1] = refined
+            if self.stopped or token is None:
+                break
+            if piece := self.push(token, refined):
                 yield piece
+        self._steps = iter(())
         if piece := self.flush():
             yield piece
 

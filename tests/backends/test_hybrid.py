@@ -10,19 +10,20 @@ import numpy as np
 import pytest
 import tiny
 import tiny_families
+from by_layer import INT8, assert_layers_agree, layer_errors
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import mean_kl
 
 import moejax
 from host_ffi.exchange import host_held, outstanding_jobs
 from moejax import Hybrid, InputError
-from moejax.backends.hybrid.memory import plan_memory, size
+from moejax.backends.hybrid.memory import plan_memory
 from moejax.backends.hybrid.residency import add_uses, choose_slots
 from moejax.backends.reference import ReferenceBackend
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.rotary import Rotary
 from moejax.resplit.recipe import load_recipe
+from moejax.sizes import size
 from moejax.store.manifest import stored_layouts
 from moejax.store.split import SplitStore
 
@@ -44,28 +45,29 @@ def quarter(store):
     return hybrid(store, device_memory="25%", devices=2)
 
 
-def assert_agree(model, twin, gate, ids=IDS, bound=2.5e-4):
-    """Closer than refining one expert more or less makes them."""
-    expected, chosen = twin.engine.run(ids, twin.gate(gate))
-    hidden, routing = model.engine.run(ids, model.gate(gate))
-    assert mean_kl(twin.engine.logits(expected), model.engine.logits(hidden)) < bound
-    # Near-ties reorder experts or swap the last one, differently on each CPU. A swap counts once.
-    in_both = (chosen.experts[..., None] == routing.experts[..., None, :]).any(axis=-1)
-    assert np.mean(in_both) > 0.98
-    assert np.mean(routing.actions == chosen.actions) > 0.97
+def slots_of(model):
+    """Each expert's place on the device that has its layer, or -1."""
+    shape = model.params.location.shape
+    return np.array(model.params.pool.held.arrays()["slot"]).reshape(-1, *shape).max(axis=0)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize("share", ["0%", "25%", "100%"])
+@pytest.mark.parametrize(
+    ("share", "devices"),
+    [("25%", 1), ("100%", 2)]
+    + [
+        pytest.param(*case, marks=pytest.mark.exhaustive)
+        for case in [("0%", 1), ("100%", 1), ("0%", 2), ("25%", 2)]
+    ],
+)
 def test_it_agrees_with_the_reference(store, twin, share, devices):
     model = hybrid(store, device_memory=share, devices=devices)
-    slots = np.asarray(model.params.layers.mixture.pool.slot)
-    assert np.mean(slots >= 0) == pytest.approx(float(share[:-1]) / 100, abs=0.15)
-    assert_agree(model, twin, "top:2" if devices == 1 else IMPACT, IDS[:32])
+    assert np.mean(slots_of(model) >= 0) == pytest.approx(float(share[:-1]) / 100, abs=0.15)
+    assert_layers_agree(model, twin, IDS[:32], "top:2" if devices == 1 else IMPACT)
 
 
-def test_the_bound_of_agreement_tells_gates_apart(twin):
-    assert mean_kl(twin.logits(IDS[:32], "top:2"), twin.logits(IDS[:32], "top:3")) > 5e-4
+def test_the_bound_notices_one_missing_residual_in_any_layer(store, twin):
+    errors, _, _ = layer_errors(moejax.load(store, "cpu"), twin, IDS[:32], "top:2", "top:3")
+    assert (np.median(errors[1::2], axis=1) > INT8).all() and (errors[::2] < INT8).all()
 
 
 def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
@@ -73,10 +75,9 @@ def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
     tiny_families.save(tmp_path / "source", "qwen3_moe", **shape)
     folder = moejax.convert(tmp_path / "source", tmp_path / "store").folder
     model = hybrid(folder, device_memory="25%", devices=2, long_prompt=32)
-    assert model.engine.chunks == (32, 64)
+    assert model.executor.limits.chunks == (32, 64)
     twin = moejax.load(folder, ReferenceBackend(emulate_rounding=True))
-    one_more = mean_kl(twin.logits(IDS, "top:2"), twin.logits(IDS, "top:3"))
-    assert_agree(model, twin, "top:2", bound=one_more / 2)
+    assert_layers_agree(model, twin, IDS, "top:2")
 
 
 def test_shared_experts(tmp_path):
@@ -86,27 +87,28 @@ def test_shared_experts(tmp_path):
     np.testing.assert_allclose(moejax.load(tmp_path).logits(IDS[:32]), expected, atol=1e-3)
     model = hybrid(tmp_path)
     twin = moejax.load(model.folder, ReferenceBackend(emulate_rounding=True))
-    assert_agree(model, twin, "top:2", IDS[:32])
-    assert_agree(moejax.load(model.folder, "cpu"), twin, "top:2", IDS[:32])
+    assert_layers_agree(model, twin, IDS[:32], "top:2")
+    assert_layers_agree(moejax.load(model.folder, "cpu"), twin, IDS[:32], "top:2")
 
 
-def test_requests_refill_the_slots_with_the_most_used(quarter, model, compilations):
-    def slots():
-        return np.array(quarter.params.layers.mixture.pool.slot)
+def test_requests_refill_the_slots_with_the_most_used(quarter, compilations):
+    def reply(_=None):
+        return quarter.generate(IDS, gate="top:2", max_tokens=8)
 
-    expected, before = model.generate(IDS, gate="top:2", max_tokens=8), slots()
-    assert quarter.generate(IDS, gate="top:2", max_tokens=8) == expected
-    kept, compiled = quarter.params, len(compilations)
-    assert quarter.generate(IDS, gate="top:2", max_tokens=8) == expected
-    np.testing.assert_array_equal(slots(), before)
-    assert not any(leaf.is_deleted() for leaf in jax.tree.leaves(kept))
+    def first_token(params):
+        return int(step(params, quarter.new_cache(), np.int32([5]))[0].argmax())
 
-    del kept
+    # A user's loop holds the weights meanwhile, and its program serves before and after.
+    kept, step, before = quarter.params, jax.jit(quarter.step), slots_of(quarter)
+    token, expected, compiled = first_token(kept), reply(), len(compilations)
     with ThreadPoolExecutor(3) as threads:
-        replies = threads.map(lambda _: quarter.generate(IDS, gate="top:2", max_tokens=8), range(3))
-    assert list(replies) == [expected] * 3 and len(compilations) == compiled
-    experts = quarter.engine.run(IDS, quarter.gate("top:2"))[1].experts
-    hits = [np.mean(each[np.arange(3)[:, None, None], experts] >= 0) for each in (before, slots())]
+        assert list(threads.map(reply, range(3))) == [expected] * 3
+    assert first_token(kept) == token and len(compilations) == compiled
+    experts = quarter.routing(IDS, "top:2").experts
+    hits = [
+        np.mean(each[np.arange(3)[:, None, None], experts] >= 0)
+        for each in (before, slots_of(quarter))
+    ]
     assert hits[1] > hits[0] + 0.05
 
 
@@ -119,7 +121,7 @@ def test_a_failed_or_stalled_job_is_an_error(store):
     assert np.isfinite(model.logits(IDS[:9])).all()
 
     params = jax.tree.map(lambda leaf: leaf, model.params)
-    params.layers.mixture.location += 1000
+    params.location += 1000
     step = jax.jit(model.step, static_argnames="gate")
     logits, cache, _ = step(params, model.new_cache(), np.int32([5]), "all")
     assert np.isnan(logits).all()
@@ -132,25 +134,27 @@ def test_a_small_budget_is_refused_before_loading_with_the_size_needed(store, mo
         patch.delattr(SplitStore, "read_dense")
         hybrid(store, device_memory="100 kB")
     model = hybrid(store, device_memory=re.search(r"needs (\S+ \w+)", str(error.value))[1])
-    assert model.engine.plan.share < 0.1
+    assert model.executor.setup.plan.share < 0.1
     with pytest.raises(InputError, match="raise the cache tokens"):
         model.new_cache(sequences=4)
 
 
 def test_the_plan_counts_what_is_placed(quarter):
-    plan, device = quarter.engine.plan, jax.devices()[1]
+    plan, device = quarter.executor.setup.plan, jax.devices()[1]
     arrays = [leaf for leaf in jax.tree.leaves(quarter.params) if leaf.dtype != np.int32]
     shards = [s.data for array in arrays for s in array.addressable_shards if s.device == device]
     assert sum(shard.nbytes for shard in shards) == plan.dense_bytes + plan.expert_bytes
-    assert quarter.new_cache(1, 2048).pages.nbytes / 2 * 1.5 == plan.cache_bytes
+    assert (
+        sum(each.nbytes for each in quarter.new_cache(1, 2048).arrays.values()) / 2 * 1.5
+        == plan.cache_bytes
+    )
 
 
 LARGE = Architecture(
     129280,
     7168,
-    58,
     163840,
-    GroupedQuery(64, 4, 128, 1, Rotary(128, 1e4)),
+    (GroupedQuery(64, 4, 128, 1, Rotary(128, 1e4)),) * 58,
     RoutedExperts(256, 8, 2048),
     1,
     False,
@@ -173,18 +177,17 @@ def test_plans_keep_within_their_budget_and_fill_it(gigabytes, devices):
 @given(st.integers(0, 2**32), st.integers(0, 12))
 def test_slots_go_to_the_most_used_and_stay_put(seed, slots):
     uses = np.random.default_rng(seed).permutation(18).reshape(3, 6) * 100.0
-    spans, empty = [range(2), range(2, 3), range(3, 3)], np.full((3, 6), -1)
-    first = choose_slots(empty, uses[::-1], spans, slots)
-    second = choose_slots(first, uses, spans, slots)
-    for span in spans:
-        held = second[span] >= 0
-        assert len(set(second[span][held])) == held.sum() == min(slots, held.size)
-        assert second[span].max(initial=-1) < slots
-        assert uses[span][held].min(initial=math.inf) > uses[span][~held].max(initial=-1)
-    stayed = (first >= 0) & (second >= 0)
-    np.testing.assert_array_equal(first[stayed], second[stayed])
+    spans = [range(2), range(2, 3), range(3, 3)]
+    first = choose_slots(np.full((3, slots), -1), uses[::-1], spans)
+    second = choose_slots(first, uses, spans)
+    for span, before, after in zip(spans, first, second, strict=True):
+        own, held = set(range(6 * span.start, 6 * span.stop)), set(after) - {-1}
+        assert held <= own and len(held) == np.sum(after >= 0) == min(slots, len(own))
+        assert all(uses.flat[one] > uses.flat[other] for one in held for other in own - held)
+        stayed = np.isin(before, list(held))
+        np.testing.assert_array_equal(before[stayed], after[stayed])
     slightly = add_uses(np.zeros((3, 6)), np.full((3, 2, 1), 5))
-    np.testing.assert_array_equal(choose_slots(second, slightly, spans, slots), second)
+    np.testing.assert_array_equal(choose_slots(second, slightly, spans), second)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """One layer of the hybrid backend against the reference, on equal inputs with forced actions."""
 
-import dataclasses
 import functools
 
 import jax
@@ -12,7 +11,7 @@ from host_ffi import Host
 from host_ffi.exchange import DONE, STALLED, host_held, outstanding_jobs, release_host
 from kernels_pallas.kernels import Kernels
 from moejax import BASE, REFINE, SKIP, Hybrid
-from moejax.backends.cpu import CpuBackend
+from moejax.backends.cpu import cpu_backend
 from moejax.hardware.checks import TWIN, relative_error
 from moejax.hardware.random_experts import RandomExperts, run_layer
 from moejax.models.architecture import RoutedExperts
@@ -28,20 +27,23 @@ class Case:
         self.chosen, self.x = self.experts.choose(TOKENS), self.experts.inputs(TOKENS)
         self.actions = np.random.default_rng(2).choice([SKIP, BASE, REFINE], (TOKENS, 3))
         self.actions[:3] = [[SKIP], [BASE], [REFINE]]
-        self._twin = self.program(self.engine(TWIN), norms=True)
+        self._twin = self.program(self.executor(TWIN), norms=True)
 
-    def engine(self, backend=None, **settings):
-        return self.experts.engine(backend or Hybrid(device="cpu", **settings), HOST)
+    def executor(self, backend=None, **settings):
+        return self.experts.executor(backend or Hybrid(device="cpu", **settings), HOST)
 
-    def program(self, engine, **options):
-        run = jax.jit(functools.partial(run_layer, engine.backend, **options))
+    def program(self, executor, **options):
+        run = jax.jit(functools.partial(run_layer, executor.backend, **options))
         return lambda actions=self.actions: jax.device_get(
-            run(engine.params, self.chosen, actions, self.x)
+            run(executor.params, self.chosen, actions, self.x)
         )
 
-    def check(self, result, status):
-        expected, _ = self._twin(result.actions)
-        assert status == DONE and relative_error(result.mixed, expected.mixed) < TOLERANCE
+    def check(self, result):
+        expected = self._twin(result.actions)
+        assert (
+            result.status in (None, DONE)
+            and relative_error(result.mixed, expected.mixed) < TOLERANCE
+        )
         if result.norms is not None:
             assert relative_error(result.norms, expected.norms) < TOLERANCE
 
@@ -63,11 +65,11 @@ case_of = functools.cache(Case)
 )
 def test_split_experts_at_any_share(settings, norms):
     case = case_of("default")
-    run = case.program(case.engine(**settings), norms=norms)
+    run = case.program(case.executor(**settings), norms=norms)
     for actions in (case.actions, np.full_like(case.actions, BASE)):
-        result, status = run(actions)
+        result = run(actions)
         np.testing.assert_array_equal(result.actions, actions)
-        case.check(result, status)
+        case.check(result)
 
 
 @pytest.mark.parametrize(
@@ -82,10 +84,10 @@ def test_split_experts_at_any_share(settings, norms):
 )
 def test_baselines(baseline, share, norms):
     case = case_of(Hybrid(baseline=baseline).recipe)
-    engine = case.engine(baseline=baseline, device_memory=share)
-    result, status = case.program(engine, norms=norms)()
-    case.check(result, status)
-    held = np.asarray(engine.params.layers.mixture.pool.slot)[0][case.chosen] >= 0
+    executor = case.executor(baseline=baseline, device_memory=share)
+    result = case.program(executor, norms=norms)()
+    case.check(result)
+    held = np.asarray(executor.params.pool.held.arrays()["slot"])[0][case.chosen] >= 0
     promoted = held & (case.actions == BASE) & baseline.startswith("apex")
     assert promoted.any() == baseline.startswith("apex")
     np.testing.assert_array_equal(result.actions, np.where(promoted, REFINE, case.actions))
@@ -94,7 +96,7 @@ def test_baselines(baseline, share, norms):
 @pytest.mark.parametrize("norms", [False, True])
 def test_separate_precisions_on_the_cpu_backend(norms):
     case = case_of("separate")
-    case.check(*case.program(case.engine(CpuBackend(HOST)), norms=norms)())
+    case.check(case.program(case.executor(cpu_backend(HOST)), norms=norms)())
 
 
 @pytest.mark.parametrize(
@@ -112,9 +114,9 @@ def test_separate_precisions_on_the_cpu_backend(norms):
 )
 def test_exchanges_in_a_layer(settings, norms, exchanges):
     case = case_of(Hybrid(**settings).recipe)
-    engine = case.engine(**settings)
-    run = functools.partial(run_layer, engine.backend, norms=norms)
-    program = str(jax.make_jaxpr(run)(engine.params, case.chosen, case.actions, case.x))
+    executor = case.executor(**settings)
+    run = functools.partial(run_layer, executor.backend, norms=norms)
+    program = str(jax.make_jaxpr(run)(executor.params, case.chosen, case.actions, case.x))
     assert program.count("moejax_submit") == program.count("moejax_wait") == exchanges
 
 
@@ -133,22 +135,23 @@ def test_the_device_works_while_the_host_has_a_job():
             is_down = tiling.rows == case.experts.architecture.width
             return io_callback(witness, products, products) if is_down else products
 
-    engine = case.engine(deadline=30)
-    kernels = Watched("twin", engine.backend.kernels.blocks)
-    engine.backend = dataclasses.replace(engine.backend, kernels=kernels)
+    executor = case.executor(deadline=30)
+    executor.backend = executor.setup._replace(
+        kernels=Watched("twin", executor.setup.kernels.blocks)
+    ).backend
     with host_held():
-        outcome = case.program(engine)()
-    case.check(*outcome)
+        outcome = case.program(executor)()
+    case.check(outcome)
     assert seen == [1]
 
 
 @pytest.mark.parametrize("settings", [{}, {"long_prompt": 16}], ids=str)
-def test_a_stalled_host_gives_a_status_and_no_numbers(settings):
+def test_a_stalled_host_gives_a_status(settings):
     case = case_of("default")
-    run = case.program(case.engine(device_memory="0%", deadline=0.2, **settings))
+    run = case.program(case.executor(device_memory="0%", deadline=0.2, **settings))
     with host_held():
-        result, status = run()
-    assert status == STALLED and np.isnan(result.mixed).all()
-    while (outcome := run())[1] == STALLED:  # Until the host has caught up.
+        result = run()
+    assert result.status == STALLED
+    while (outcome := run()).status == STALLED:  # Until the host has caught up.
         pass
-    case.check(*outcome)
+    case.check(outcome)

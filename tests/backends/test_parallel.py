@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import tiny_families
+from by_layer import FLOAT32, assert_layers_agree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parallel_case import PROMPTS, restless
@@ -37,21 +38,18 @@ class Largest(moejax.Gate):
 
 def parallel(store, **options):
     loaded = moejax.load(store, mesh=moejax.distributed.init(), threads=1, **options)
-    loaded.engine.placements.history = []
+    loaded.executor.placements.history = []
     return loaded
 
 
 def assert_agree(divided, single, gate, steps=3):
-    """Only the order of a sum differs, but that can settle a near-tie of the next rounding."""
-    expected, routing = single.engine.run(IDS, single.gate(gate))
+    """Only the order of a sum differs. The placement may change from each step to the next."""
     for _ in range(steps):
-        hidden, found = divided.engine.run(IDS, divided.gate(gate))
-        assert np.median(np.abs(hidden - expected)) < 1e-5 and np.abs(hidden - expected).max() < 0.1
-        assert np.mean(found.actions == routing.actions) > 0.99
+        assert_layers_agree(divided, single, IDS, gate, FLOAT32)
 
 
 def assert_loads_as_replayed(divided, policy, **options):
-    counts, loads = map(np.stack, zip(*divided.engine.placements.history, strict=True))
+    counts, loads = map(np.stack, zip(*divided.executor.placements.history, strict=True))
     np.testing.assert_array_equal(loads, moejax.replay(counts, policy, devices=2, **options).tokens)
 
 
@@ -87,7 +85,7 @@ def test_many_prompts_of_unequal_length_compile_nothing_new(store, model, compil
     assert divided.generate(prompts, **options) == replies and len(compilations) == compiled
     assert replies[-4:] == model.generate(prompts[-4:], **options)
     assert_loads_as_replayed(divided, "waterfill")
-    counts = np.stack([each for each, _ in divided.engine.placements.history])
+    counts = np.stack([each for each, _ in divided.executor.placements.history])
     unbalanced = moejax.replay(counts, "vanilla", devices=2).balance
     assert divided.describe()["balance"] > unbalanced + 0.02
 
@@ -170,7 +168,7 @@ def test_a_failed_copy_or_plan_gives_a_warning_and_the_right_result(store, model
     monkeypatch.setattr(Link, "start_fetch", out_of_range)
     with pytest.warns(UserWarning) as caught:
         assert_agree(divided, model, "top:2", steps=4)
-        divided.engine.placements.upcoming()
+        divided.executor.placements.upcoming()
     messages = " ".join(str(each.message) for each in caught)
     assert "keeping the old placement: ZeroDivisionError" in messages
     assert "a copy to the slots of device" in messages

@@ -61,10 +61,10 @@ def test_bench_reports_what_ran(run, store):
 def test_the_breakdown_counts_the_bytes_that_a_gate_reads(run, store, model):
     sizes = ["--prompt-tokens", 8, "--decoded-tokens", 4, "--depth", 200, "--repeats", 1]
     stages = run("bench", store, "--gate", "top:1", "--breakdown", *sizes, "--json")["breakdown"]
-    pool, decode = model.params.layers.mixture.pool, stages["decode"]
+    pool, decode = model.params.pool, stages["decode"]
     assert decode["base gate and up"]["bytes_read"] == 3 * 4 * pool.gate_up.layout.nbytes
     assert decode["residual gate and up"]["bytes_read"] == 3 * pool.gate_up_residual.layout.nbytes
-    assert decode["attention"]["bytes_read"] == 3 * 2 * 32 * 4 * 203.5
+    assert decode["attention"]["bytes_read"] == 3 * 2 * 32 * 4 * 202.5
     assert {"qkv", "attention out", "head"} <= stages["prefill"].keys()
     assert "a token of decode" in run("bench", store, "--breakdown", *sizes)
 

@@ -91,17 +91,20 @@ def test_every_named_stop_token_ends_a_reply(model, store, tmp_path, file):
 
 
 def test_a_context_reuses_its_prefix_and_gives_the_same_replies(model, monkeypatch):
-    context, fed, feed = model.new_context(), [], model.engine.feed
+    context, fed, run = model.new_context(), [], model.executor.run
     first = tiny.tokens(50).tolist()
     reply = model.generate(first, max_tokens=5, ignore_stop=True)
     prompts = [first, [*first, *reply, 7, 8], [*first[:20], 9], [*first[:20], 9]]
     expected = [model.generate(ids, max_tokens=5, ignore_stop=True) for ids in prompts]
-    monkeypatch.setattr(
-        model.engine, "feed", lambda c, ids, *a, **k: fed.append(len(ids)) or feed(c, ids, *a, **k)
-    )
+
+    def counting(cache, batch, gate):
+        fed.append(np.sum(batch.sequence >= 0))
+        return run(cache, batch, gate)
+
+    monkeypatch.setattr(model.executor, "run", counting)
     replies = [model.generate(p, gate=context, max_tokens=5, ignore_stop=True) for p in prompts]
     assert replies == expected
-    assert fed == [50, 2, 1, 1]
+    assert fed == [32, 18, 2, 1, 1]
 
 
 def test_an_overtaken_reply_fails_rather_than_mixing_sequences(model):

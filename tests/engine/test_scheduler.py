@@ -1,6 +1,6 @@
 import dataclasses
-import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,11 +11,9 @@ from hypothesis import strategies as st
 
 import moejax
 from moejax.engine.gate_keys import reads_phase
-from moejax.engine.pages import PagePool
 from moejax.engine.requests import Request
-from moejax.engine.sampling import Sampling
+from moejax.engine.sampling import Sampling, sample
 from moejax.engine.scheduler import Scheduler
-from moejax.models.batch import PAGE
 from moejax.text.completion import Completion
 
 BY_PHASE = moejax.Top([[4, 0]])
@@ -23,7 +21,7 @@ BY_PHASE = moejax.Top([[4, 0]])
 
 @pytest.fixture
 def scheduler(model):
-    return Scheduler(model.engine, sequences=4, cache_tokens=1024, chunk=32)
+    return Scheduler(model.executor, sequences=4, cache_tokens=1024, chunk=32)
 
 
 @pytest.fixture
@@ -36,9 +34,17 @@ def ask(model):
 
 
 def alone(model, request):
-    """By the loop for one sequence, which shares nothing with the scheduler but the step."""
-    options = {"gate": request.gate, "max_tokens": request.max_tokens, "ignore_stop": True}
-    return model.generate(request.prompt, **options, **vars(request.sampling))
+    """By a plain loop, which shares nothing with the scheduler but the step and the sampler."""
+    ids, gate = request.prompt.tolist(), request.gate
+    logits, cache = model.prefill(model.new_cache(1, 1024), [request.prompt], gate)
+    for _ in range(request.max_tokens):
+        ids.append(int(_sample(logits[0], len(ids), request.sampling.arrays())))
+        logits, cache = _step(model, model.params, cache, np.int32(ids[-1:]), gate)
+    return ids[len(request.prompt) :]
+
+
+_sample = jax.jit(sample)
+_step = jax.jit(lambda model, *rest: model.step(*rest)[:2], static_argnums=0, donate_argnums=2)
 
 
 def finish(scheduler, *requests):
@@ -131,7 +137,7 @@ def test_a_full_cache_sets_requests_back_without_changing_them(model, scheduler,
     with pytest.raises(moejax.InputError, match="more than the context of 1024"):
         scheduler.add(ask(tiny.tokens(1020), 5))
     with pytest.raises(moejax.InputError, match="more than 128 cache tokens"):
-        Scheduler(model.engine, cache_tokens=128, context=129)
+        Scheduler(model.executor, cache_tokens=128, context=129)
 
 
 def test_a_run_of_steps_ends_at_any_of_many_stop_tokens(model, scheduler, ask):
@@ -140,10 +146,6 @@ def test_a_run_of_steps_ends_at_any_of_many_stop_tokens(model, scheduler, ask):
         request = ask([1], 40, stops=[*others, reply[20]])
         expected = reply[: reply.index(reply[20]) + 1]
         assert tokens_of(*finish(scheduler, request)) == expected
-        steps = model.new_context("top:2").generate(
-            request.prompt, 40, request.sampling, request.stops
-        )
-        assert [token for token, _ in steps] == expected
 
 
 def test_a_failure_stays_with_its_request(model, scheduler, ask):
@@ -201,30 +203,3 @@ def test_stop_strings_across_tokens(pieces, strings):
     end = min((whole.index(each) for each in strings if each in whole), default=None)
     assert "".join(completion) == completion.text == whole[:end]
     assert completion.stopped == (end is not None)
-
-
-@given(st.integers(0, 2**16))
-def test_a_pool_never_claims_what_a_page_does_not_hold(seed):
-    """Against a plain record of the gate and the whole history behind each position."""
-    generator, pool, leases, reused = np.random.default_rng(seed), PagePool(range(7)), [], 0
-    memory = [[None] * PAGE for _ in range(7)]
-    history = functools.cache(lambda gate, fork, end: (gate, min(fork, end), end))
-    for _ in range(60):
-        gate, fork, length = generator.integers([2, 4, 400]) * [1, 90, 1] + [0, 0, 2]
-        keys = (np.arange(length) >= fork).astype(np.int64)
-        if opened := pool.open(gate, keys[:-1], length, can_copy=True):
-            lease, source = opened
-            if source is not None:
-                memory[lease.pages[lease.length // PAGE]] = list(memory[source])
-            for at in range(lease.length, length):
-                memory[lease.pages[at // PAGE]][at % PAGE] = history(gate, fork, at + 1)
-            reused += lease.length
-            pool.record(lease, keys[lease.length :])
-            leases.append((lease, gate, fork))
-        for lease, gate, fork in leases:
-            found = [entry for page in lease.pages for entry in memory[page]][: lease.length]
-            assert found == [history(gate, fork, at + 1) for at in range(lease.length)]
-        assert pool.held == len({page for lease, _, _ in leases for page in lease.pages})
-        if not opened or (generator.random() < 0.5 and leases):
-            pool.close(leases.pop(generator.integers(len(leases)))[0])
-    assert reused

@@ -28,7 +28,7 @@ def test_figures_follow_the_protocol(model, original):
 def test_the_reference_runs_once_for_all_gates(model, original, monkeypatch):
     ids = tiny.tokens(512, seed=5)
     first = moejax.evaluate(model, ids, gate="all", reference=original)
-    monkeypatch.setattr(original.engine, "run", None)
+    monkeypatch.setattr(original.executor, "run", None)
     again, worse = (
         moejax.evaluate(model, ids, gate=g, reference=original) for g in ("all", "none")
     )

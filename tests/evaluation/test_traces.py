@@ -162,7 +162,7 @@ def test_trace_records_what_the_model_routes(run, checkpoint, original, tmp_path
     (text := tmp_path / "text.txt").write_text(tiny.text(250))
     options = ["--windows", 2, "--window-size", 16, "--backend", "reference", "--json"]
     assert run("trace", checkpoint, "--text", text, "-o", tmp_path / "t", *options)["tokens"] == 32
-    _, routing = original.engine.run(original.windows(tiny.text(250), 2, 16)[1], original.gate())
+    routing = original.routing(original.windows(tiny.text(250), 2, 16)[1], original.gate())
     (trace,) = read_traces(tmp_path / "t")
     assert trace.experts == original.architecture.experts.count
     assert np.array_equal(trace.topk_ids[16:], routing.experts.swapaxes(0, 1))

@@ -1,6 +1,7 @@
-"""Whole models at real shapes, as engines with no weights."""
+"""Whole models at real shapes, as programs with no weights."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -11,23 +12,24 @@ from host_ffi import Host
 from host_ffi.exchange import Link
 from kernels_pallas.kernels import Kernels
 from moejax.backends.cpu import Mapped
-from moejax.backends.hybrid.backend import HybridBackend
 from moejax.backends.hybrid.block_table import blocks_for
-from moejax.backends.hybrid.memory import page_shape, plan_memory
-from moejax.backends.hybrid.weights import AXIS, DIVIDED, WHOLE, arrange, partitioning, words_shape
-from moejax.backends.parallel import weights as parallel
-from moejax.backends.parallel.program import CACHE
-from moejax.distributed import job
-from moejax.engine.decode_loop import stop_table
-from moejax.engine.hybrid import HybridEngine
-from moejax.engine.mesh import ParallelEngine
-from moejax.engine.mesh_loading import parallel_backend, parallel_params
-from moejax.engine.placements import Placements
+from moejax.backends.hybrid.memory import Division, device_entry, held_stacks, plan_memory
+from moejax.backends.hybrid.slots import DIVIDED, WHOLE, Held, fill
+from moejax.backends.hybrid.weights import DevicePool, arrange, partitioning
+from moejax.backends.parallel import program
+from moejax.engine.decode_loop import Decoding, stop_table
+from moejax.engine.executor import Executor
+from moejax.engine.hybrid import HybridExecutor, Setup
+from moejax.engine.mesh_loading import mesh_parts
 from moejax.engine.sampling import Sampling, stacked
 from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts, Router
-from moejax.models.backend import ExpertPool
-from moejax.models.batch import Batch, Cache
+from moejax.models.backend import EXPERT_STACKS, ExpertPool
+from moejax.models.batch import Batch
+from moejax.models.cache import Cache
+from moejax.models.decoder import Decoder
+from moejax.models.families import family_of
 from moejax.models.rotary import Rotary
+from moejax.models.shapes import FIXED, PAGE
 from moejax.resplit.formats import Packed
 from moejax.resplit.recipe import load_recipe
 from moejax.store.manifest import stored_layouts
@@ -35,9 +37,8 @@ from moejax.store.manifest import stored_layouts
 GRANITE = Architecture(
     vocabulary=49155,
     width=1024,
-    depth=24,
     context=131072,
-    attention=GroupedQuery(16, 8, 64, 1 / 64, Rotary(64, 1.5e6)),
+    mixers=(GroupedQuery(16, 8, 64, 1 / 64, Rotary(64, 1.5e6)),) * 24,
     experts=RoutedExperts(32, 8, 512),
     norm_epsilon=1e-6,
     tied_head=True,
@@ -45,16 +46,24 @@ GRANITE = Architecture(
 DEEPSEEK = Architecture(
     vocabulary=129280,
     width=7168,
-    depth=61,
     context=163840,
-    attention=Latent(128, 512, 1536, 128, 128, 192**-0.5, Rotary(64, 1e4)),
+    mixers=(Latent(128, 512, 1536, 128, 128, 192**-0.5, Rotary(64, 1e4)),) * 61,
     experts=RoutedExperts(256, 8, 2048, 2048, router=Router(True, True, 2.5, 8, 4)),
     norm_epsilon=1e-6,
     tied_head=False,
     dense_layers=(0, 1, 2),
     dense_width=18432,
 )
+_NEXT = {"model_type": "qwen3_next", "vocab_size": 151936, "hidden_size": 2048}
+_NEXT |= {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2}
+_NEXT |= {"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512}
+_NEXT |= {"intermediate_size": 5120, "max_position_embeddings": 262144}
+QWEN3_NEXT = family_of(_NEXT).architecture(_NEXT)
 PAGES = 64
+
+
+def words_shape(layout, count):
+    return count, layout.tiles, layout.tile_bytes // 4
 
 
 def unloaded(architecture, layouts):
@@ -65,7 +74,7 @@ def unloaded(architecture, layouts):
             dense[name] = Packed(np.empty(shape, np.uint8), layouts[name])  # Never touched.
         elif stack.kind == "float":
             dense[name] = jax.ShapeDtypeStruct((stack.count, *stack.shape), jnp.float32)
-    names = layouts.keys() & {field.name for field in dataclasses.fields(ExpertPool)}
+    names = layouts.keys() & set(EXPERT_STACKS)
     stacks = {name: Mapped(np.ones(1, np.int32), layouts[name], None) for name in names}
     return dense, ExpertPool(**stacks)
 
@@ -74,36 +83,66 @@ class Programs:
     def __init__(self, architecture, settings, mesh, capability):
         layouts = stored_layouts(architecture, load_recipe(settings.recipe))
         self.plan = plan = plan_memory(architecture, layouts, settings, math.inf)
-        kernels, link = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
-        backend = HybridBackend(kernels, link, mesh, plan.long_prompt, settings.misses == "fetch")
+        kernels, self._link = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
         dense, pool = unloaded(architecture, layouts)
-        self._mesh, arranged = mesh, arrange(architecture, dense, pool, plan)
-        self.params = jax.tree.map(self._described, arranged, partitioning(arranged))
-        self.engine = HybridEngine(backend, self.params, plan)
-        heads = plan.division.layers * mesh.size, architecture.attention.kv_heads
-        pages = jax.ShapeDtypeStruct((*heads, PAGES, *page_shape(architecture)), jnp.float16)
-        rest = self._whole([np.zeros(shape, np.int32) for shape in [(1, PAGES), (1,), ()]])
-        self.cache = Cache(self._described(pages, DIVIDED), *rest)
+        pool, self._mesh = DevicePool(**vars(pool), complete=plan.share == 1), mesh
+        self._describe(
+            Decoder(architecture, arrange(architecture, dense, plan.division), pool), plan.slots
+        )
+        self.cache = self._cache(architecture, plan.division, DIVIDED, 1)
+        # Its own constructor would put weights on the devices.
+        self._executor = executor = object.__new__(HybridExecutor)
+        executor.setup = Setup(
+            architecture, kernels, self._link, mesh, plan, settings.misses == "fetch"
+        )
+        Executor.__init__(executor, executor.setup.backend, self.params, None, None)
 
     def prefill(self, gate, tokens):
         batch = Batch(*[np.zeros(tokens, np.int32)] * 4)
-        forward = jax.jit(self.engine.forward, donate_argnames="cache")
-        return forward, self.params, self.cache, *self._whole([batch, gate])
+        return self._executor._run, self.params, self.cache, *self._whole([batch, gate])
 
     def decode(self, gate):
         settings, stops = stacked([Sampling().arrays()]), stop_table([()])
-        rest = [np.zeros(1, np.int32), gate, settings, stops, np.int32(1)]
-        return self.engine.decode_program, self.params, self.cache, *self._whole(rest)
+        rows = Decoding(np.zeros(1, np.int32), settings, stops, np.int32(1))
+        return self._executor._decode, self.params, self.cache, *self._whole([rows, gate])
 
     def refill(self):
-        pool = self.params.layers.mixture.pool
-        handles = {name: pool.stacks[name].handle for name in pool.held}
+        pool = self.params.pool
+        buffers = {name: each for name, each in pool.held.arrays().items() if name != "slot"}
+        handles = {name: pool.stacks[name].handle for name in buffers}
+        matrices = self._whole(np.zeros(self.plan.slots, np.int32))
         return (
-            self.engine._refill,
-            pool.held,
+            jax.jit(functools.partial(fill, self._link), donate_argnums=0),
+            buffers,
             handles,
-            self._whole(np.zeros(self.plan.slots, np.int32)),
+            matrices,
         )
+
+    def _describe(self, params, slots):
+        stacks, devices = params.pool.stacks, self._mesh.size
+        held = {
+            name: jax.ShapeDtypeStruct(
+                words_shape(stacks[name].layout, devices * slots), jnp.uint32
+            )
+            for name in held_stacks(stacks)
+        }
+        held["slot"] = np.tile(np.int32(params.location), (devices, 1))
+        params.pool = dataclasses.replace(params.pool, held=Held(lambda: held))
+        self.params = jax.tree.map(self._described, params, partitioning(params))
+
+    def _cache(self, architecture, division, spec, sequences):
+        arrays = {}
+        for name, state in architecture.states.items():
+            entry, layers = device_entry(state), division.devices * division.most(state.layers)
+            shape = layers, state.heads, 4 if state.window == FIXED else PAGES, *entry.shape
+            arrays[name] = self._described(jax.ShapeDtypeStruct(shape, entry.dtype), spec)
+        pages = PAGES // sequences
+        tables = {
+            w: np.zeros((sequences, 1 if w == FIXED else pages), np.int32)
+            for w in architecture.windows
+        }
+        rest = self._whole([tables, np.zeros(sequences, np.int32), np.int32(0)])
+        return Cache(arrays, *rest, pages * PAGE)
 
     def _described(self, leaf, spec):
         return jax.ShapeDtypeStruct(
@@ -116,36 +155,16 @@ class Programs:
 
 class ParallelPrograms(Programs):
     def __init__(self, architecture, settings, mesh, capability):
-        self._mesh = mesh = jax.sharding.Mesh(mesh.devices, (job.AXIS,))
-        layouts, planner = (
-            stored_layouts(architecture, load_recipe("default")),
-            settings.planner(architecture, mesh.size, 1),
-        )
-        kernels, link = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
-        local = HybridBackend(kernels, link, jax.sharding.Mesh(mesh.devices[:1], (AXIS,)))
-        backend = parallel_backend(local, planner, settings.overlap)
-        params = parallel_params(backend, architecture, *unloaded(architecture, layouts), planner)
-        count, mixture = planner.placement.resident.size, params.layers.mixture
-        mixture.pool = dataclasses.replace(
-            mixture.pool,
-            held={
-                name: jax.ShapeDtypeStruct(words_shape(layouts[name], count), jnp.uint32)
-                for name in parallel.BASE_STACKS
-            },
-            slot=np.zeros(
-                (mesh.size * len(architecture.sparse_layers), architecture.experts.count), np.int32
-            ),
-        )
-        self.params = jax.tree.map(self._described, params, parallel.partitioning(params))
-        self.engine = ParallelEngine(backend, mesh, self.params, Placements(planner), None)
-        heads = architecture.depth, architecture.attention.kv_heads
-        pages = jax.ShapeDtypeStruct((*heads, PAGES, *page_shape(architecture)), jnp.float16)
-        rest = self._whole([np.zeros(shape, np.int32) for shape in [(16, 4), (16,), ()]])
-        self.cache = Cache(self._described(pages, CACHE.pages), *rest)
+        self._mesh, planner = mesh, settings.planner(architecture, mesh.size, 1)
+        weights = unloaded(architecture, stored_layouts(architecture, load_recipe("default")))
+        sides = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
+        self._backend, params = mesh_parts(architecture, *weights, sides, planner, settings.overlap)
+        self._describe(params, planner.placement.resident.size // mesh.size)
+        self.cache = self._cache(architecture, Division(architecture.depth, 1), program.ENTRIES, 16)
 
     def decode(self, gate):
-        def step(*arguments):
-            return self.engine.step_program(*arguments, 16 // self._mesh.size)
-
-        rest = [Batch(*[np.zeros(16, np.int32)] * 4), gate]
-        return jax.jit(step, donate_argnums=1), self.params, self.cache, *self._whole(rest)
+        step = jax.jit(
+            functools.partial(program.forward, self._backend, self._mesh), donate_argnums=1
+        )
+        rest = [Batch(*[np.zeros(16, np.int32)] * 4, even=True), gate]
+        return step, self.params, self.cache, *self._whole(rest)

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from programs import DEEPSEEK, GRANITE, ParallelPrograms, Programs
+from programs import DEEPSEEK, GRANITE, QWEN3_NEXT, ParallelPrograms, Programs, words_shape
 from targets import GPUS, compile_for, gpu_mesh, spilled_bytes
 
 import moejax
@@ -13,7 +13,6 @@ from host_ffi.library import library
 from kernels_pallas.attention import Attending
 from kernels_pallas.kernels import Kernels
 from moejax.backends.hybrid.block_table import blocks_for
-from moejax.backends.hybrid.weights import words_shape
 from moejax.engine.mesh_loading import Parallel
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Layout
@@ -115,8 +114,11 @@ def check_program(programs, compiled, capability):
     )
 
     assert_nothing_large_is_copied(text)
-    memory, pages = compiled.executable.memory_analysis(), programs.cache.pages
-    assert memory.alias_size_in_bytes >= pages.size * 2 / programs.plan.division.devices
+    memory, arrays = compiled.executable.memory_analysis(), programs.cache.arrays.values()
+    assert (
+        memory.alias_size_in_bytes
+        >= sum(a.size * a.dtype.itemsize for a in arrays) / programs.plan.division.devices
+    )
     assert memory.temp_size_in_bytes <= programs.plan.working_bytes
 
     names = [ours or kernel for ours, kernel in layer_schedule(text)]
@@ -152,6 +154,18 @@ def test_whole_programs(architecture, phase, capability):
     expected = [*start, "submit", *["multiply"] * meanwhile, "wait"]
     assert check_program(programs, compiled, capability) == expected
     assert set(compiled.parents_of("kCustomCall")) == {"kCommandBuffer"}
+
+
+@pytest.mark.parametrize("tokens", [1, pytest.param(512, marks=pytest.mark.exhaustive)])
+def test_fixed_size_state_is_updated_in_place(tokens):
+    mesh, gate = gpu_mesh(90), moejax.Top(2)
+    programs = Programs(QWEN3_NEXT, moejax.Hybrid(long_prompt=0), mesh, 90)
+    program = programs.decode(gate) if tokens == 1 else programs.prefill(gate, tokens)
+    compiled, state = compile_for(mesh, *program), programs.cache.arrays["delta_matrices"]
+    assert_no_spills(compiled, 90, "attend")
+    shape = ",".join(map(str, state.shape))
+    assert not re.search(rf"= f32\[{shape}\]\S* copy\(", compiled.executable.as_text())
+    assert compiled.executable.memory_analysis().temp_size_in_bytes <= programs.plan.working_bytes
 
 
 def test_a_long_prompt_streams_on_two_gpus():

@@ -67,9 +67,10 @@ def test_doctor_and_tune_refuse(run, tmp_path):
 
 def test_the_measurements_of_a_gpu_run_on_a_cpu():
     with RandomExperts(64, RoutedExperts(4, 2, 32)) as experts:
-        engine = experts.engine(Hybrid(device="cpu"), Host.choose(threads=1))
+        executor = experts.executor(Hybrid(device="cpu"), Host.choose(threads=1))
         figures = (
-            measure.device_bandwidths(experts, engine) | measure.measure_layer(experts, engine)[1]
+            measure.device_bandwidths(experts, executor)
+            | measure.measure_layer(experts, executor)[1]
         )
     assert len(figures) == 7 and all(0 < each < math.inf for each in jax.tree.leaves(figures))
 

@@ -36,7 +36,7 @@ def test_a_random_store_runs_and_takes_the_bytes_that_were_planned(random_store)
     pool = sum(size for name, size in files.items() if name.endswith(".bin"))
     assert plan.host_bytes == files["gate_up_residual.bin"] + files["down_high.bin"]
     assert plan.disk_bytes == pytest.approx(sum(files.values()), rel=0.01)
-    held = pool + nbytes(model.params) + model.new_cache(1, 8192).pages.nbytes
+    held = pool + nbytes(model.params) + nbytes(model.new_cache(1, 8192).arrays)
     assert plan.memory_bytes == pytest.approx(held, rel=1e-4)
 
 

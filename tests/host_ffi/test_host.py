@@ -43,9 +43,9 @@ def test_hardware_threads_of_one_core_count_once(tmp_path, monkeypatch):
 
 
 def test_an_instruction_set_runs_or_raises(store, monkeypatch):
-    assert moejax.load(store).engine.backend.host.isa == instruction_sets()[0]
+    assert moejax.load(store).executor.backend.ops.host.isa == instruction_sets()[0]
     monkeypatch.setenv("MOEJAX_ISA", "portable")
-    assert moejax.load(store).engine.backend.host.isa == "portable"
+    assert moejax.load(store).executor.backend.ops.host.isa == "portable"
     monkeypatch.setenv("MOEJAX_ISA", "mmx")
     with pytest.raises(moejax.InputError, match="cannot run the instruction set 'mmx'"):
         moejax.load(store)

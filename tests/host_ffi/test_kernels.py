@@ -11,18 +11,16 @@ import pytest
 from packing import random_stack, unpack
 
 from host_ffi import Host, instruction_sets
-from moejax import BASE, REFINE, SKIP, Batch
-from moejax.backends.cpu import CpuBackend
+from moejax import BASE, REFINE, SKIP
+from moejax.backends.cpu import cpu_backend
 from moejax.backends.reference import ReferenceBackend
-from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts
+from moejax.models.activation import SWIGLU, TANH_GELU, Activation
 from moejax.models.backend import Choices, ExpertPool
-from moejax.models.batch import Cache
-from moejax.models.rotary import Rotary
 from moejax.resplit.codebooks import codebooks
 from moejax.resplit.formats import Packed
 from moejax.resplit.rotation import rotate
 
-BACKENDS = [CpuBackend(Host(isa, 3)) for isa in instruction_sets()]
+BACKENDS = [cpu_backend(Host(isa, 3)) for isa in instruction_sets()]
 FASTEST, PLAIN, ROUNDING = BACKENDS[0], ReferenceBackend(), ReferenceBackend(emulate_rounding=True)
 TOKENS = [1, 2, 31, 33, 513]
 # Rounding to int8 adds noise of peak / 127 / sqrt(12), and a rotated group's peak is under 4 rms.
@@ -44,12 +42,12 @@ def assert_rows_close(actual, expected, share, backend):
 
 
 def check_linear(stack, x):
-    expected = jax.jit(ROUNDING.linear)(stack, 1, x)
+    expected = jax.jit(ROUNDING.ops.linear)(stack, 1, x)
     # The twin rounds alike, except that a near-tie may fall the other way and move an input a step.
     step = np.abs(rotate(x)).max(axis=1, keepdims=True) / 127
     flip = step * np.abs(rotate(unpack(stack.layout, stack.data[1]))).max()
     for backend in BACKENDS:
-        miss = np.abs(jax.jit(backend.linear)(stack, 1, x) - expected)
+        miss = np.abs(jax.jit(backend.ops.linear)(stack, 1, x) - expected)
         assert (miss <= 3 * flip).all(), backend
         assert np.median(miss / np.maximum(flip, 1e-30)) < 0.01, backend
 
@@ -66,11 +64,11 @@ def test_every_format_decodes_alike_in_both_kernels(name):
     check_linear(stack, x)
     for backend in BACKENDS:
         np.testing.assert_array_equal(
-            backend.linear(stack, 1, x[:1])[0], backend.linear(stack, 1, x)[0]
+            backend.ops.linear(stack, 1, x[:1])[0], backend.ops.linear(stack, 1, x)[0]
         )
         ids = jnp.array([0, 17, 39])
         expected = unpack(stack.layout, stack.data[0])[np.asarray(ids)]
-        np.testing.assert_allclose(backend.embed(stack, ids), expected, atol=1e-5)
+        np.testing.assert_allclose(backend.ops.embed(stack, ids), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["2", "6", "8"])
@@ -95,16 +93,21 @@ def test_norm_and_router(tokens, width):
     router = activations(2 * 11, width, 2).reshape(2, 11, width)
     for backend in BACKENDS:
         for actual, expected in zip(
-            backend.rms_norm(gains, 1, x, 1e-6), PLAIN.rms_norm(gains, 1, x, 1e-6), strict=True
+            backend.ops.rms_norm(gains, 1, x, 1e-6),
+            PLAIN.ops.rms_norm(gains, 1, x, 1e-6),
+            strict=True,
         ):
             np.testing.assert_allclose(actual, expected, rtol=1e-5)
-        assert_rows_close(backend.linear(router, 0, x), PLAIN.linear(router, 0, x), 1e-5, backend)
+        assert_rows_close(
+            backend.ops.linear(router, 0, x), PLAIN.ops.linear(router, 0, x), 1e-5, backend
+        )
 
 
 class Experts:
     """Two layers of six experts, stored in shuffled order. Expert 5 is never chosen."""
 
-    def __init__(self, folder, tokens, width, inner):
+    def __init__(self, folder, tokens, width, inner, activation=SWIGLU):
+        self.activation = activation
         self.folder, generator = folder, np.random.default_rng(tokens)
         self.stacks = {
             "gate_up": random_stack(12, 2 * inner, width, "2+2", seed=1),
@@ -124,8 +127,8 @@ class Experts:
         for name, stack in self.stacks.items():
             (path := self.folder / name).unlink(missing_ok=True)
             stack.data.tofile(path)
-            mapped[name] = backend.map_experts(path, stack.layout)
-        return ExpertPool(**mapped)
+            mapped[name] = backend.experts.open(path, stack.layout)
+        return ExpertPool(**mapped, activation=self.activation)
 
     def run(self, backend, pool=None):
         return _run_experts(backend, pool or self.pool(backend), self.choices, self.x, self.mixing)
@@ -133,8 +136,8 @@ class Experts:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _run_experts(backend, pool, choices, x, mixing):
-    gate_up, norms = backend.start_experts(pool, choices, x, norms=True)
-    return gate_up, norms, backend.finish_experts(pool, choices, x, gate_up, mixing)
+    gate_up, norms = backend.experts.start(pool, choices, x, norms=True)
+    return gate_up, norms, backend.experts.finish(pool, choices, x, gate_up, mixing)
 
 
 @pytest.mark.parametrize("tokens", TOKENS)
@@ -145,6 +148,15 @@ def test_experts(tmp_path, tokens, width, inner):
     for backend in BACKENDS:
         for actual, wanted in zip(case.run(backend), expected, strict=True):
             assert_rows_close(actual, wanted, 2 * INT8_NOISE, backend)
+
+
+@pytest.mark.parametrize("activation", [TANH_GELU, Activation(1.702, limit=0.5, offset=1.0)])
+def test_other_activations(tmp_path, activation):
+    case = Experts(tmp_path, 33, 96, 33, activation)
+    expected = case.run(ROUNDING)
+    for backend in BACKENDS:
+        for actual, wanted in zip(case.run(backend), expected, strict=True):
+            assert_rows_close(actual[:-2], wanted[:-2], 2 * INT8_NOISE, backend)
 
 
 def test_reference_experts_follow_the_paper(tmp_path):
@@ -205,7 +217,7 @@ def test_a_pool_stays_mapped_exactly_as_long_as_its_programs(tmp_path):
     case = Experts(tmp_path, 2, 96, 33)
     pool = case.pool(FASTEST)
     handle = np.array(pool.gate_up.handle)
-    program = jax.jit(lambda pool: FASTEST.start_experts(pool, case.choices, case.x, norms=False))
+    program = jax.jit(lambda pool: FASTEST.experts.start(pool, case.choices, case.x, norms=False))
     expected, structure = np.array(program(pool)[0]), jax.tree.structure(pool)
     del pool
     gc.collect()
@@ -220,82 +232,3 @@ def test_a_pool_stays_mapped_exactly_as_long_as_its_programs(tmp_path):
     jax.clear_caches()
     gc.collect()
     assert not is_mapped()
-
-
-def grouped(heads, kv_heads, head_dim, turned=None, **others):
-    return GroupedQuery(heads, kv_heads, head_dim, 0.2, Rotary(turned or head_dim, 1e4), **others)
-
-
-def attend(backend, shape, steps, capacity=768):
-    """Runs steps of (sequence, position) tokens over two sequences whose pages are shuffled."""
-    architecture = Architecture(1, 1, 2, 1, shape, RoutedExperts(1, 1, 1), 1e-6, True)
-    table = np.random.default_rng(0).permutation(2 * capacity // 128).reshape(2, -1)
-    cache = Cache(
-        backend.new_pages(architecture, table.size), jnp.array(table), jnp.zeros(2, int), 0
-    )
-    outputs = []
-    for seed, (sequence, position) in enumerate(steps):
-        qkv = activations(
-            len(position) + 2, (shape.heads + shape.planes * shape.kv_heads) * shape.head_dim, seed
-        )
-        angles = np.outer(position, np.linspace(0, 1, shape.rotary.width // 2)).astype(np.float32)
-        heads, cache = jax.jit(backend.attend, static_argnums=5)(
-            cache,
-            1,
-            Batch(position, sequence, position, position),
-            qkv[:-2].reshape(len(position), -1, shape.head_dim),
-            np.stack([np.cos(angles), np.sin(angles)], axis=1),
-            shape.scale,
-            *shape.windows,
-        )
-        outputs.append(heads)
-    return np.concatenate(outputs)
-
-
-@pytest.mark.parametrize(
-    ("tokens", "shape"),
-    [
-        (2, grouped(3, 3, 6)),
-        (31, grouped(5, 1, 80, turned=22)),
-        (33, grouped(40, 1, 24)),
-        (513, grouped(4, 2, 64)),
-        (300, grouped(3, 1, 6, windows=(150,))),
-        (140, grouped(2, 2, 6, windows=(1,))),
-        (140, Latent(3, 29, None, 1, 1, 0.2, Rotary(18, 1e4))),
-        (9, Latent(40, 512, None, 1, 1, 0.05, Rotary(64, 1e4))),
-    ],
-)
-def test_attention(tokens, shape):
-    steps = [
-        (np.ones(tokens, int), np.arange(tokens)),
-        (np.array([1, -1, 0, 0, 1]), np.array([tokens, 9999, 0, 1, tokens + 1])),
-    ]
-    expected = attend(ROUNDING, shape, steps)
-    for backend in BACKENDS:
-        actual = attend(backend, shape, steps)
-        assert_rows_close(actual, expected, 4 * 2.0**-11, backend)  # A few steps of float16.
-        for threads in (1, 16):
-            other = CpuBackend(Host(backend.host.isa, threads))
-            np.testing.assert_array_equal(attend(other, shape, steps), actual)
-
-
-@pytest.mark.parametrize("size", [0.0, 1e6])
-def test_attention_stays_finite_on_extreme_activations(size):
-    architecture = Architecture(1, 1, 1, 1, grouped(2, 1, 8), None, 1e-6, True)
-    position = np.arange(130)
-    rotary = np.stack([np.ones((130, 4)), np.zeros((130, 4))], axis=1).astype(np.float32)
-    for backend in [ROUNDING, *BACKENDS]:
-        cache = Cache(backend.new_pages(architecture, 2), jnp.array([[0, 1]]), jnp.zeros(1, int), 0)
-        batch = Batch(position, 0 * position, position, position)
-        heads, _ = backend.attend(cache, 0, batch, jnp.full((130, 4, 8), size), rotary, 1.0)
-        np.testing.assert_allclose(heads, min(size, 65504), rtol=1e-5)
-
-
-@pytest.mark.parametrize(
-    ("sequence", "position", "message"), [(2, 0, "not in the cache"), (0, 128, "capacity")]
-)
-def test_attention_refuses_tokens_outside_the_cache(sequence, position, message):
-    shape, steps = grouped(2, 1, 8), [(np.array([sequence]), np.array([position]))]
-    with pytest.raises(Exception, match=message):
-        attend(FASTEST, shape, steps, capacity=128)
-    assert np.isnan(attend(PLAIN, shape, steps, capacity=128)).all()

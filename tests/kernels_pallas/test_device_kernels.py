@@ -51,7 +51,7 @@ def test_every_format_at_odd_widths(name):
     matrices = [[2, -1, 0], [0, 2, -1], [2, 0, -1], [-1, -1, -1], [0, 2, 2]]  # Matrix 1 is idle.
     expected = multiply(TWIN, stack, matrices, x)
     assert_alike(
-        expected[:, 0][[0, 2]], jax.jit(ReferenceBackend(True).linear)(stack, 2, x)[::2][:2]
+        expected[:, 0][[0, 2]], jax.jit(ReferenceBackend(True).ops.linear)(stack, 2, x)[::2][:2]
     )
     assert_alike(multiply(INTERPRETED, stack, matrices, x), expected)
     assert_alike(multiply(INTERPRETED, stack, matrices[:1], x[:1]), expected[:1])

@@ -12,9 +12,9 @@ import pytest
 import tiny
 import tiny_families
 import torch
+from by_layer import assert_layers_agree, layer_errors
 from hypothesis import given
 from hypothesis import strategies as st
-from test_model import mean_kl
 from tiny_families import CONFIGS, YARN
 
 import moejax
@@ -22,7 +22,7 @@ from moejax import Batch, InputError
 from moejax.backends.reference import ReferenceBackend
 from moejax.models.architecture import Router
 from moejax.models.backend import ExpertPool
-from moejax.models.batch import Cache
+from moejax.models.cache import empty_cache
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.models.router import route
@@ -62,6 +62,7 @@ def test_decoding_matches_transformers(saved, family):
 
 
 _OPTIONS = [
+    ("qwen3_next", {"num_hidden_layers": 8, "mlp_only_layers": [2], "attention_bias": True}),
     ("deepseek_v3", {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False}),
     ("deepseek_v2", {"topk_method": "greedy", "first_k_dense_replace": 0, "attention_bias": True}),
     ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "rope_parameters": YARN}),
@@ -71,6 +72,16 @@ _OPTIONS = [
     ("olmoe", {"clip_qkv": None, "attention_bias": True, "tie_word_embeddings": True}),
 ]
 _MORE_OPTIONS = [
+    (
+        "qwen3_next",
+        {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "norm_topk_prob": False},
+    ),
+    (
+        "qwen3_next",
+        {"layer_types": ["full_attention", "linear_attention"] * 2, "rope_parameters": YARN},
+    ),
+    ("qwen3_next", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+    ("olmoe", {"hidden_act": "gelu_pytorch_tanh"}),
     ("deepseek_v3", {"q_lora_rank": None, "n_shared_experts": 0, "n_group": 1, "topk_group": 1}),
     ("deepseek_v3", {"rope_parameters": None, "n_shared_experts": 2, "first_k_dense_replace": 2}),
     ("deepseek_v2", {"q_lora_rank": 19, "rope_parameters": YARN | {"mscale_all_dim": 0.7}}),
@@ -96,11 +107,13 @@ def test_prefill_matches_transformers_with_other_options(tmp_path, family, chang
     np.testing.assert_allclose(found, tiny.logits_of(theirs, IDS), atol=1e-3)
 
 
-# These two have between them all that the backends do differently for any family.
+# These three have between them all that the backends do differently for any family.
 @pytest.mark.parametrize(
     "family",
     [
-        name if name in ("deepseek_v3", "qwen2_moe") else pytest.param(name, marks=exhaustive)
+        name
+        if name in ("deepseek_v3", "qwen2_moe", "qwen3_next")
+        else pytest.param(name, marks=exhaustive)
         for name in CONFIGS
     ],
 )
@@ -109,20 +122,16 @@ def test_a_store_agrees_between_backends(saved, tmp_path, family):
     cpu, twin = moejax.load(store, "cpu"), moejax.load(store, ReferenceBackend(True))
     shape = len(cpu.architecture.sparse_layers), cpu.architecture.experts.count
     gate = moejax.Impact(gains=np.ones(shape, np.float32), level=0.1)
-    expected, routing = twin.engine.run(IDS, twin.gate(gate))
-    assert 0.1 < routing.refined.mean() < 0.9
-    assert mean_kl(tiny.logits_of(tiny_families.make(family), IDS), cpu.logits(IDS, "all")) < 0.06
-    np.testing.assert_array_equal(token_by_token(cpu, IDS, gate), cpu.logits(IDS, gate))
     for model in [
         cpu,
         moejax.load(store, moejax.Hybrid(device="cpu", device_memory="50%", devices=2)),
         moejax.load(store, mesh=moejax.distributed.init(), threads=1),
     ]:
-        hidden, found = model.engine.run(IDS, model.gate(gate))
-        # A near-tie that falls the other way changes a token by much, and later ones by little.
-        errors = np.linalg.norm(hidden - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        assert np.median(errors) < 0.03
-        assert np.mean(found.experts == routing.experts) > 0.9
+        assert 0.1 < assert_layers_agree(model, twin, IDS, gate).refined.mean() < 0.9
+    # At 4 bits a matrix errs by under 9%, and an expert has three. A misplaced one errs by 100%.
+    errors, _, _ = layer_errors(moejax.load(store), moejax.load(saved(family)), IDS, "all")
+    assert (errors.mean(axis=1) < 0.09 * 3**0.5).all()
+    np.testing.assert_array_equal(token_by_token(cpu, IDS, gate), cpu.logits(IDS, gate))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +213,7 @@ def traced_step(architecture):
     def build():
         weights = {n: jnp.zeros((s.count, *s.shape)) for n, s in architecture.stacks.items()}
         pool = ExpertPool(weights.pop("gate_up"), weights.pop("down"))
-        cache = Cache.around(backend.new_pages(architecture, 1), 1)
+        cache = empty_cache(architecture, backend.ops, 1)
         return Decoder(architecture, weights, pool), cache
 
     def step(params, cache):
@@ -229,7 +238,7 @@ def test_full_sizes(name, billions, cached):
     params, cache, _ = traced_step(architecture)
     count = sum(leaf.size for leaf in jax.tree.leaves(params) if leaf.dtype == np.float32)
     assert count == architecture.parameters and round(count / 1e9) == billions
-    assert cache.pages.size == architecture.depth * 128 * cached
+    assert sum(each.size for each in cache.arrays.values()) == architecture.depth * 128 * cached
 
 
 @pytest.mark.parametrize(("name", "step"), [("deepseek-v3", 1), ("qwen3-235b", 2)])
@@ -261,12 +270,15 @@ def test_routers_keep_their_promises_to_gates(seed, size, sigmoid):
     np.testing.assert_allclose(weights * scale, expected, rtol=1e-4, atol=1e-30)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen2_moe", marks=exhaustive)])
+@pytest.mark.parametrize(
+    "family",
+    ["deepseek_v3", *(pytest.param(n, marks=exhaustive) for n in ("qwen2_moe", "qwen3_next"))],
+)
 def test_calibration_follows_the_original_through_every_layer(saved, tmp_path, monkeypatch, family):
     ids, seen = tiny.tokens(400), []
     (tmp_path / "ids.txt").write_text(",".join(map(str, ids)))
     observe = convert.observe_head
-    monkeypatch.setattr(convert, "observe_head", lambda *a: seen.append(a[3].copy()) or observe(*a))
+    monkeypatch.setattr(convert, "observe_head", lambda *a: seen.append(a[2].copy()) or observe(*a))
     moejax.convert(saved(family), tmp_path / "store", calibration=tmp_path / "ids.txt")
     theirs = tiny_families.make(family)
     with torch.no_grad():

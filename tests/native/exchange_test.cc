@@ -88,6 +88,7 @@ struct Exchange {
       words.insert(words.end(), values.begin(), values.end());
     };
     append(Ints{true, false});
+    append(std::bit_cast<std::array<int32_t, 4>>(Nonlinearity{}));
     for (int i = 0; const RandomStack* stack : {&job.base, &job.low, &job.residual, &job.high}) {
       words.push_back(handles[i++]);
       append(stack->description);

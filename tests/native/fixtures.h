@@ -146,7 +146,7 @@ struct ExpertCase {
     const Stack residuals = residual.stack(), highs = high.stack();
     Floats gate_up(kTokens * 4 * kInner), norms(kTokens * 2), outputs(kTokens * kWidth);
     Workspace workspace(isa, threads);
-    base_gate_up(workspace, base.stack(), choices, inputs.data(), gate_up.data(), norms.data());
+    base_gate_up(workspace, base.stack(), choices, inputs.data(), gate_up.data(), {}, norms.data());
     finish_experts(workspace, {low.stack(), &residuals, &highs}, choices, mixing.data(),
                    inputs.data(), gate_up.data(), outputs.data());
     return outputs;

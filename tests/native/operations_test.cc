@@ -4,6 +4,7 @@
 #include "dense.h"
 #include "fixtures.h"
 #include "isa.h"
+#include "recurrence.h"
 
 namespace {
 
@@ -86,6 +87,58 @@ void test_attention(bool latent, int window) {
   }
   table[1] = 2;
   expect_refusal("a page outside the cache", [&] { run("portable", 3); });
+}
+
+// One sequence, in the second entry of a state that holds rubbish at first.
+void test_recurrences() {
+  constexpr int kTokens = 9, kHeads = 2, kKey = 5, kValue = 37, kRow = 2 * kKey + kHeads * kValue;
+  const Floats qkv = gaussian(kTokens * kRow, 7), taps = gaussian(3 * kRow, 8);
+  const Floats decays(kTokens * kHeads, 0.9f), rates(kTokens * kHeads, 0.6f);
+  Floats convolved(qkv.size()), read(kTokens * kHeads * kValue), matrices(kHeads * kValue * kKey);
+  for (int t = 0; t < kTokens; ++t) {
+    for (int c = 0; c < kRow; ++c) {
+      float sum = 0;
+      for (int n = std::max(0, 2 - t); n < 3; ++n)
+        sum += taps[n * kRow + c] * qkv[(t + n - 2) * kRow + c];
+      convolved[t * kRow + c] = sum / (1 + std::exp(-sum));
+    }
+    const float *query = &qkv[t * kRow], *key = query + kKey, *values = key + kKey;
+    const auto dot = [](const float* a, const float* b) {
+      return std::inner_product(a, a + kKey, b, 0.f);
+    };
+    const float key_length = std::sqrt(dot(key, key) + 1e-6f);
+    for (int c = 0; c < kHeads * kValue; ++c) {
+      float* column = &matrices[c * kKey];
+      const float change = 0.6f * (values[c] - 0.9f * dot(column, key) / key_length);
+      for (int k = 0; k < kKey; ++k) column[k] = 0.9f * column[k] + change * key[k] / key_length;
+      read[t * kHeads * kValue + c] =
+          dot(column, query) / std::sqrt((dot(query, query) + 1e-6f) * kKey);
+    }
+  }
+  std::vector<int32_t> sequences(kTokens), positions(kTokens), table = {1};
+  std::iota(positions.begin(), positions.end(), 0);
+  const auto run = [&](const char* isa, int threads) {
+    Workspace workspace(isa, threads);
+    Floats inputs(2 * 2 * round_up(kRow, kStrip), NAN),
+        state(kHeads * 2 * kKey * round_up(kValue, kStrip), NAN);
+    std::pair results{Floats(convolved.size()), Floats(read.size())};
+    convolve(workspace,
+             {kTokens, sequences.data(), positions.data(), table, inputs.data(), 1, 2, 2, kRow},
+             taps.data(), qkv.data(), results.first.data());
+    delta_rule(
+        workspace,
+        {kTokens, sequences.data(), positions.data(), table, state.data(), kHeads, 2, kKey, kValue},
+        1, qkv.data(), decays.data(), rates.data(), results.second.data());
+    return results;
+  };
+  for (const InstructionSet& set : instruction_sets()) {
+    const auto found = run(set.name, 3);
+    expect(relative_error(found.first, convolved) < 1e-5, std::string("convolution: ") + set.name);
+    expect(relative_error(found.second, read) < 1e-5, std::string("delta rule: ") + set.name);
+    expect(run(set.name, 1) == found, std::string("recurrences on one thread: ") + set.name);
+  }
+  table[0] = 2;
+  expect_refusal("an entry outside the state", [&] { run("portable", 3); });
 }
 
 void test_norm_and_encoder() {
@@ -176,6 +229,7 @@ int main(int count, char** arguments) {
   test_attention(false, 1000);
   test_attention(false, 3);
   test_attention(true, 1000);
+  test_recurrences();
   test_norm_and_encoder();
   test_pool();
   test_mapping();

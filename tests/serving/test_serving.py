@@ -50,8 +50,8 @@ def client(url):
 @pytest.fixture
 def steps(model, monkeypatch):
     """While this is clear, the engine waits before its next step."""
-    allowed, run = threading.Event(), model.engine.run_batch
-    monkeypatch.setattr(model.engine, "run_batch", lambda *a: allowed.wait() and run(*a))
+    allowed, run = threading.Event(), model.executor.run
+    monkeypatch.setattr(model.executor, "run", lambda *a: allowed.wait() and run(*a))
     allowed.set()
     yield allowed
     allowed.set()
@@ -296,7 +296,7 @@ def test_a_failed_step_fails_only_its_requests(url, client, model, monkeypatch):
     ask = {"model": "tiny", "prompt": "Hi", "max_tokens": 5, "seed": 1}
     expected = client.completions.create(**ask).choices
     with monkeypatch.context() as patch:
-        patch.setattr(model.engine, "check", lambda cache: 1 / 0)
+        patch.setattr(model.executor, "check", lambda cache: 1 / 0)
         with pytest.raises(openai.InternalServerError, match="division by zero"):
             client.completions.create(**ask)
         with pytest.raises(openai.APIError, match="division by zero"):
@@ -405,7 +405,9 @@ def test_the_lm_eval_class_on_its_own(model):
 def test_the_hybrid_backend(store, model):
     hybrid = moejax.load(store, moejax.Hybrid(device="cpu", device_memory="25%"))
     body = {"prompt": [[1, 2, 3], [1, 2, 4]], "temperature": 0, "max_tokens": 4, "logprobs": 0}
-    hybrid.engine.chunks = (32,)  # One program less to compile.
+    hybrid.executor.limits = hybrid.executor.limits._replace(
+        chunks=(32,)
+    )  # One program less to compile.
     with running(hybrid, sequences=1, cache_tokens=128) as url:
         _, reply = call(url, TEXT, body | {"return_token_ids": True})
     for prompt, choice in zip(body["prompt"], reply["choices"], strict=True):

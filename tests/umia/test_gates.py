@@ -145,7 +145,7 @@ def test_any_gate_fits_a_budget_and_runs_in_the_loop(model, gate):
     held_out = moejax.evaluate(model, tiny.text(200, 1), gate=fitted, reference=model, windows=1)
     assert held_out.mean_refined == pytest.approx(2, abs=0.4)
     reply = model.stream([1, 2], gate=fitted, max_tokens=6, ignore_stop=True).finish()
-    _, routing = model.engine.run(np.array([1, 2, *reply.token_ids]), fitted, decode_from=2)
+    routing = model.routing(np.array([1, 2, *reply.token_ids]), fitted, decode_from=2)
     np.testing.assert_array_equal(reply.refined, routing.refined.sum(axis=-1).T[2:])
     assert tiny.snapshot(model.folder) == before
 

@@ -59,7 +59,8 @@ void run_job(Workspace& workspace, std::span<std::byte> payload) {
   for (size_t i = 0; i < actions.size(); ++i) actions[i] = std::clamp(wanted[i], -1, kRefine + 1);
   const auto refinement = open(header.refinement), high = open(header.down_high);
   const FinishingWeights weights{low->stack, refinement ? &refinement->stack : nullptr,
-                                 high ? &high->stack : nullptr, header.replaces != 0};
+                                 high ? &high->stack : nullptr, header.replaces != 0,
+                                 header.activation};
   finish_experts(workspace, weights, choices, mixing, inputs, gate_up,
                  floats(shape.outputs_offset()));
 }

@@ -36,6 +36,7 @@ struct JobHeader {
   JobShape shape;
   int32_t finish;    // Otherwise the job ends after base gate and up.
   int32_t replaces;  // The third stack holds whole matrices, not residuals.
+  Nonlinearity activation;
   struct {
     int32_t handle;  // Zero if the pool has no such stack.
     int32_t description[5 + 64];

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with MOEJAX_ISA naming it.
 #include "attend.h"
 #include "multiply.h"
+#include "recur.h"
 #include "trellis.h"
 
 namespace moejax::MOEJAX_ISA {
@@ -21,11 +22,13 @@ const Kernels kKernels = {
     .decode_row = decode_row,
     .multiply_floats = multiply_floats,
     .rms_norm = rms_norm,
-    .swiglu = swiglu,
+    .activate = activate,
     .to_halves = store_halves,
     .attend_page = attend_page,
     .attend_latent_page = attend_latent_page,
     .merge_attention = merge_attention,
+    .convolve = convolve,
+    .delta_rule = delta_rule,
     .read_lines = read_lines,
     .round_tile = round_tile,
 };

@@ -1,4 +1,4 @@
-// Kernels over one token's row of floats: rotation, rounding, norms and SwiGLU.
+// Kernels over one token's row of floats: rotation, rounding, norms and the activation.
 #pragma once
 
 #include "vector.h"
@@ -68,7 +68,8 @@ inline void quantize(const float* input, int width, Activations* output) {
   }
 }
 
-inline float swiglu(const float* gate_up, int width, Activations* output) {
+inline float activate(Nonlinearity function, const float* gate_up, int width, Activations* output) {
+  const F32 limit = splat(function.limit);
   F32 squares{};
   for (int start = 0; start < width; start += kGroup) {
     F32 x[kGroupVectors];
@@ -77,8 +78,10 @@ inline float swiglu(const float* gate_up, int width, Activations* output) {
       // In prefill the next row comes next, from memory.
       __builtin_prefetch(ahead(gate_up + column, 2 * width * sizeof(float)));
       __builtin_prefetch(ahead(gate_up + column, 3 * width * sizeof(float)));
-      const F32 gate = load_up_to(gate_up + column, width - column);
-      x[v] = gate / (1.0f + exp(-gate)) * load_up_to(gate_up + width + column, width - column);
+      const F32 gate = min(limit, load_up_to(gate_up + column, width - column));
+      const F32 up = max(-limit, min(limit, load_up_to(gate_up + width + column, width - column)));
+      const F32 slope = fma(function.cubic * gate, gate, splat(function.slope));
+      x[v] = gate / (1.0f + exp(-slope * gate)) * (up + function.offset);
       squares = fma(x[v], x[v], squares);
     }
     if (output) quantize_group(x, *output++);

@@ -7,6 +7,7 @@ The device finishes a choice if it has every matrix that the choice needs: in it
 layer ahead, or fetched on demand. The host finishes the rest.
 """
 
+import dataclasses
 from typing import Protocol
 
 import jax.numpy as jnp
@@ -14,9 +15,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from host_ffi.exchange import Buffer, Job, Link, Pending
 from kernels_pallas.layout import Tiling
-from moejax.backends.hybrid.weights import HybridPool, words_shape
-from moejax.models.backend import Choices, ExpertResult, ExpertTask, Index
-from moejax.models.layers import swiglu
+from moejax.backends.cpu import Mapped
+from moejax.backends.hybrid.memory import Division
+from moejax.backends.hybrid.slots import empty_buffer
+from moejax.backends.hybrid.weights import DevicePool
+from moejax.models.backend import Choices, ExpertResult, ExpertTask
+from moejax.models.batch import Index
+from moejax.models.shapes import Layers
 from moejax.umia.base import BASE, REFINE, SKIP
 
 Mask = Bool[Array, "T K"]
@@ -30,52 +35,90 @@ class Multiplier(Protocol):
         """See `Kernels.multiply`."""
 
 
+@dataclasses.dataclass(frozen=True)
+class HybridExperts:
+    """`Experts`, as one device sees them."""
+
+    kernels: Multiplier
+    link: Link
+    division: Division
+    layers: Layers  # That have experts.
+    long_prompt: int = 0  # A step of more tokens streams its weights, unless this is 0.
+    fetch_misses: bool = False
+
+    open = staticmethod(Mapped.open)
+
+    def stage(self, pool: DevicePool, location: Array, tokens: int) -> Staging | None:
+        if not 0 < self.long_prompt < tokens:
+            return None
+        count, first = 2 * location.shape[1], self.division.own(self.layers)[0]
+        staging = {name: empty_buffer(pool.stacks[name].layout, count) for name in _lacking(pool)}
+        return self._fetch_layer(pool, location, staging, first, jnp.int32(0))[0]
+
+    def run(
+        self, pool: DevicePool, task: ExpertTask, staging: Staging | None
+    ) -> tuple[ExpertResult, Staging | None]:
+        """In streaming: waits for this layer's weights, and starts on the next's before it runs."""
+        choices, streams = task.choices, staging is not None
+        misses = None if streams else "fetch" if self.fetch_misses else "host"
+        layer = ExpertLayer(self.kernels, self.link, pool, choices, misses)
+        if staging is not None:
+            staging = {name: layer.finish_fetch(each, task.x) for name, each in staging.items()}
+            staging, x = self._fetch_layer(
+                pool, choices.location, staging, choices.layer + 1, task.x
+            )
+            task, first = task._replace(x=x), choices.layer % 2 * choices.location.shape[1]
+            for name, buffer in staging.items():
+                layer.add_source(name, buffer, first + choices.experts)
+        return layer.run(task), staging
+
+    def _fetch_layer(
+        self, pool: DevicePool, location: Array, staging: Staging, layer: Index, x: Array
+    ) -> tuple[Staging, Array]:
+        """Past the device's last layer nothing is started."""
+        started, held, end = {}, pool.held.arrays(), self.division.own(self.layers)[1]
+        for name, buffer in staging.items():
+            handle = pool.stacks[name].handle * (layer < end)
+            matrices = jnp.where((held["slot"][layer] >= 0) & (name in held), -1, location[layer])
+            first = layer % 2 * len(matrices)
+            started[name], x = self.link.start_fetch(buffer, handle, first, matrices, x)
+        return started, x
+
+
 class ExpertLayer:
-    """Traces one layer. `status` collects how its exchanges and fetches ended."""
+    """Traces one layer. `misses` leaves what the device lacks to the "host", or to a "fetch"."""
 
     def __init__(
         self,
         kernels: Multiplier,
         link: Link,
-        pool: HybridPool,
+        pool: DevicePool,
         choices: Choices,
-        fetch_misses: bool,
+        misses: str | None,
     ) -> None:
         self._kernels, self._link, self._pool, self._choices = kernels, link, pool, choices
-        self._locations, self._fetch_misses = choices.location[choices.layer], fetch_misses
-        slots = pool.slot[choices.layer][choices.experts]
+        self._locations, held = choices.location[choices.layer], pool.held.arrays()
+        slots = held["slot"][choices.layer][choices.experts]
         self._is_held = slots >= 0
         # For each stack, buffers on the device and each choice's place in them, or -1.
         self._sources: dict[str, list[tuple[Buffer, Int[Array, "T K"]]]] = {
-            name: [(pool.held[name], slots)] if name in pool.held else [] for name in pool.stacks
+            name: [(held[name], slots)] if name in held else [] for name in pool.stacks
         }
-        self._uses_host = bool(_lacking(pool)) and not fetch_misses
-        self.status = jnp.int32(0)
+        self._uses_host = bool(_lacking(pool)) and misses == "host"
+        self._fetch_misses = misses == "fetch"
+        self._status = jnp.int32(0)  # The worst of its exchanges and fetches.
 
     def add_source(self, name: str, buffer: Buffer, places: Int[Array, "T K"]) -> None:
         """Matrices of one stack, for the choices that have none on the device yet."""
         self._sources[name].append((buffer, jnp.where(self._has(name), -1, places)))
 
-    def stream(self, staging: Staging, x: Array) -> tuple[Staging, Array]:
-        """Waits for this layer's weights, and starts to fetch the next one's before `x` is used."""
-        self._uses_host = self._fetch_misses = False
-        layer, staging = self._choices.layer, dict(staging)
-        for name in staging:
-            staging[name] = self._finish_fetch(staging[name], x)
-        location = self._choices.location
-        staging, x = _fetch_layer(self._link, self._pool, location, staging, layer + 1, x)
-        places = layer % 2 * len(self._locations) + self._choices.experts
-        for name, buffer in staging.items():
-            self.add_source(name, buffer, places)
-        return staging, x
-
     def run(self, task: ExpertTask) -> ExpertResult:
         pool, x, actions = self._pool, task.x, task.choices.actions
         gate_up = norms = None
-        if task.regate:
+        if task.decide_by_norms:
             gate_up = self._whole_base(x, actions != SKIP)
-            norms = jnp.linalg.norm(swiglu(gate_up), axis=-1)
-            actions = task.regate(norms)
+            norms = jnp.linalg.norm(pool.activation(gate_up), axis=-1)
+            actions = task.decide_by_norms(norms)
         replaces = pool.gate_up_high is not None
         if replaces:  # What a device holds is then the higher precision, which costs no more.
             actions = jnp.where(self._is_held & (actions == BASE), jnp.int8(REFINE), actions)
@@ -84,25 +127,25 @@ class ExpertLayer:
         based = plain if replaces else plain | refined
         refinement = "gate_up_high" if replaces else "gate_up_residual"
         needs = {"down": plain, refinement: refined, "down_high": refined}
-        self._fetch(needs if task.regate else needs | {"gate_up": based})
+        self._fetch(needs if task.decide_by_norms else needs | {"gate_up": based})
 
         own = plain & self._has("down") | refined & self._has("down_high")
         if self._uses_host:
             hosts = (plain | refined) & ~own
-            given = hosts & based & (self._has("gate_up") | bool(task.regate))
+            given = hosts & based & (self._has("gate_up") | bool(task.decide_by_norms))
             sent = gate_up
             if sent is None and self._sources["gate_up"] and pool.refinement:
                 sent = self._multiply("gate_up", given, x)
             job = self._job(actions * hosts, hosts & based & ~given, task.mixing)
             pending, x, sent = self._link.submit(job, x, sent, None if sent is None else given)
-            gate_up = sent if task.regate else None
+            gate_up = sent if task.decide_by_norms else None
 
         if gate_up is None:
             gate_up = self._multiply("gate_up", own & based, x)
         if pool.refinement:
             gate_up = jnp.where(based[..., None], gate_up, 0)
             gate_up += self._multiply(refinement, own & refined, x)
-        hidden = swiglu(gate_up)
+        hidden = pool.activation(gate_up)
         outputs = self._multiply("down", own & plain, hidden)
         if pool.refinement:
             outputs += self._multiply("down_high", own & refined, hidden)
@@ -111,7 +154,7 @@ class ExpertLayer:
             mixed += task.shared(x)
         if self._uses_host:
             mixed += self._wait(pending, mixed)
-        return ExpertResult(mixed, actions, norms)
+        return ExpertResult(mixed, actions, norms, self._status)
 
     def _whole_base(self, x: Array, wanted: Mask) -> Float[Array, "T K gate_up"]:
         """For a gate that needs norms. Those of experts that the device lacks cost an exchange."""
@@ -149,8 +192,9 @@ class ExpertLayer:
             (stack.handle, stack.layout.describe()) if stack else None
             for stack in (pool.gate_up, pool.down, pool.refinement, pool.down_high)
         ]
-        replaces, experts = pool.gate_up_high is not None, self._choices.experts
-        return Job(stacks, replaces, self._locations, experts, actions, lacks_base, mixing)
+        choices = self._locations, self._choices.experts, actions, lacks_base
+        replaces = pool.gate_up_high is not None
+        return Job(stacks, replaces, pool.activation.describe(), *choices, mixing)
 
     def _fetch(self, needs: dict[str, Mask]) -> None:
         """Copies what some choices need to the device, if that is how misses are served."""
@@ -160,8 +204,8 @@ class ExpertLayer:
             asked = jnp.zeros(count, bool).at[experts].max(missing)
             [chosen] = jnp.nonzero(asked, size=min(count, experts.size), fill_value=-1)
             matrices = jnp.where(chosen < 0, -1, self._locations[chosen])
-            buffer = jnp.zeros(words_shape(stack.layout, len(chosen)), jnp.uint32)
-            buffer = self._finish_fetch(
+            buffer = empty_buffer(stack.layout, len(chosen))
+            buffer = self.finish_fetch(
                 *self._link.start_fetch(buffer, stack.handle, 0, matrices, asked)
             )
             places = jnp.where(missing, jnp.cumsum(asked)[experts] - 1, -1)
@@ -169,37 +213,15 @@ class ExpertLayer:
 
     def _wait(self, pending: Pending, after: Array) -> Array:
         reply, status = self._link.wait(pending, after)
-        self.status = jnp.maximum(self.status, status)
+        self._status = jnp.maximum(self._status, status)
         return reply
 
-    def _finish_fetch(self, buffer: Buffer, after: Array) -> Buffer:
+    def finish_fetch(self, buffer: Buffer, after: Array) -> Buffer:
         buffer, status = self._link.finish_fetch(buffer, after)
-        self.status = jnp.maximum(self.status, status)
+        self._status = jnp.maximum(self._status, status)
         return buffer
 
 
-def _lacking(pool: HybridPool) -> list[str]:
+def _lacking(pool: DevicePool) -> list[str]:
     """The stacks of which a device does not hold every expert."""
-    return [name for name in pool.stacks if not (pool.complete and name in pool.held)]
-
-
-def start_streaming(link: Link, pool: HybridPool, location: Int[Array, "L E"]) -> Staging:
-    """Starts to fetch this device's first layer."""
-    staging = {
-        name: jnp.zeros(words_shape(pool.stacks[name].layout, 2 * location.shape[1]), jnp.uint32)
-        for name in _lacking(pool)
-    }
-    return _fetch_layer(link, pool, location, staging, pool.span[0, 0], jnp.int32(0))[0]
-
-
-def _fetch_layer(
-    link: Link, pool: HybridPool, location: Array, staging: Staging, layer: Index, x: Array
-) -> tuple[Staging, Array]:
-    """Past the device's last layer nothing is started."""
-    started = {}
-    for name, buffer in staging.items():
-        held = (pool.slot[layer] >= 0) & (name in pool.held)
-        handle = pool.stacks[name].handle * (layer < pool.span[0, 1])
-        matrices = jnp.where(held, -1, location[layer])
-        started[name], x = link.start_fetch(buffer, handle, layer % 2 * len(matrices), matrices, x)
-    return started, x
+    return [name for name in pool.stacks if not (pool.complete and name in pool.held.arrays())]

@@ -2,13 +2,19 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
 
 from moejax.backends.hybrid.settings import LONG_PROMPT, Hybrid
-from moejax.engine.executor import CHUNKS, capacity_for
+from moejax.distributed.job import AXIS
 from moejax.errors import InputError
-from moejax.models.architecture import Architecture, Latent, StackShape
-from moejax.models.batch import PAGE
+from moejax.models.architecture import Architecture
+from moejax.models.backend import EXPERT_STACKS
+from moejax.models.batch import CHUNKS, Index, capacity_for
+from moejax.models.cache import entries_needed
+from moejax.models.shapes import FIXED, PAGE, Fixed, Layers, StateShape
 from moejax.resplit.formats import Layout
 from moejax.sizes import size
 from moejax.store.contents import Stored
@@ -28,17 +34,24 @@ class Division:
         """For each device; the last may have fewer."""
         return -(-self.depth // self.devices)
 
-    def spans(self, stack: StackShape) -> list[range]:
-        """The layers that each device has of a stack, counting only those that have the stack."""
+    def spans(self, layers: Layers) -> list[range]:
+        """The places in a list of layers that are each device's."""
         starts = [
-            sum(layer is not None and layer < device * self.layers for layer in stack.layers)
+            sum(layer is not None and layer < device * self.layers for layer in layers)
             for device in range(self.devices + 1)
         ]
         return list(map(range, starts, starts[1:]))
 
-    def most(self, stack: StackShape) -> int:
-        """Entries on the device that has the most. Every device has what is outside the layers."""
-        return 1 if stack.layers == (None,) else max(map(len, self.spans(stack))) * stack.per_layer
+    def most(self, layers: Layers) -> int:
+        """On the device that has the most. Every device has what is outside the layers."""
+        return 1 if layers == (None,) else max(map(len, self.spans(layers)))
+
+    def own(self, layers: Layers) -> tuple[Index, Index]:
+        """In a program: the start and the end of the span of the device that runs it."""
+        if self.devices == 1 or layers == (None,):
+            return 0, len(layers)
+        spans = jnp.array([(span.start, span.stop) for span in self.spans(layers)], jnp.int32)
+        return tuple(spans[jax.lax.axis_index(AXIS)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +62,8 @@ class MemoryPlan:
     slots: int  # Experts that a device holds,
     needed_slots: int  # and would need for all of its layers'.
     long_prompt: int  # 0 if no step streams.
+    cache_tokens: int
+    sequences: int  # That there is fixed-size state for.
     dense_bytes: int
     expert_bytes: int
     working_bytes: int  # An estimate: activations, and weights that are streamed or fetched.
@@ -78,16 +93,52 @@ def kernel_width(width: int) -> int:
     return max(16, 1 << (width - 1).bit_length())
 
 
-def page_shape(architecture: Architecture) -> tuple[int, int, int]:
-    """Of one head's page: keys and values, or latents beside their rotary keys."""
-    shape = architecture.attention
-    parts = (shape.rank, shape.rotary.width) if isinstance(shape, Latent) else (shape.head_dim,)
-    return shape.planes, PAGE, sum(map(kernel_width, parts))
+def device_entry(state: StateShape) -> jax.ShapeDtypeStruct:
+    """`Ops.entry` on a GPU."""
+    if isinstance(state, Fixed):
+        return jax.ShapeDtypeStruct(state.shape, jnp.float32)
+    width = sum(map(kernel_width, state.widths))
+    return jax.ShapeDtypeStruct((state.planes, PAGE, width), jnp.float16)
 
 
-def cache_bytes(architecture: Architecture, division: Division, pages: int) -> int:
-    heads = division.layers * architecture.attention.kv_heads
-    return heads * pages * math.prod(page_shape(architecture)) * 2
+def cache_bytes(
+    architecture: Architecture,
+    division: Division,
+    entries: Mapping[int, int],
+    entry: Callable[[StateShape], jax.ShapeDtypeStruct] = device_entry,
+) -> int:
+    """On each device, for so many entries of each window."""
+    return sum(
+        division.most(state.layers)
+        * state.heads
+        * entries[state.window]
+        * entry(state).size
+        * entry(state).dtype.itemsize
+        for state in architecture.states.values()
+    )
+
+
+def peak_bytes(architecture: Architecture, division: Division, entries: Mapping[int, int]) -> int:
+    """Pages grow by doubling, and for a moment the old ones are there too."""
+    pages = {window: count * (window != FIXED) for window, count in entries.items()}
+    return sum(cache_bytes(architecture, division, each) for each in (entries, entries, pages)) // 2
+
+
+def planned_entries(
+    architecture: Architecture, tokens: int, sequences: int, step: int
+) -> dict[int, int]:
+    """For sequences that have so many tokens together, with a snapshot for each."""
+    return {
+        window: 2 * sequences
+        if window == FIXED
+        else min(-(-tokens // PAGE), sequences * entries_needed(window, tokens, step))
+        for window in architecture.windows
+    }
+
+
+def planned_sequences(tokens: int) -> int:
+    """How many a budget for a cache of so many tokens has fixed-size state for."""
+    return min(tokens // 512, 16)
 
 
 def plan_memory(
@@ -106,38 +157,29 @@ def plan_memory(
     budget = _DEFAULT_SHARE * available if asked is None else asked
 
     dense = sum(
-        (division.most(stack) if stack.kind == "dense" else stack.count)
+        (division.most(stack.layers) * stack.per_layer if stack.kind == "dense" else stack.count)
         * Stored(stack, layouts.get(name)).entry_bytes
         for name, stack in stacks.items()
         if stack.kind != "expert"
     )
-    pages = capacity_for(min(settings.cache_tokens, architecture.context), 1024) // PAGE
-    # A cache grows by doubling, and for a moment the old one is there too.
-    cache = cache_bytes(architecture, division, pages) * 3 // 2
-    needed, held = division.most(stacks["gate_up"]), held_stacks(layouts)
+    tokens = capacity_for(min(settings.cache_tokens, architecture.context))
+    needed = division.most(architecture.sparse_layers) * architecture.experts.count
+    held = held_stacks(layouts)
     slot = sum(layouts[name].nbytes for name in held)
-    whole = sum(
-        each.nbytes for name, each in layouts.items() if name.startswith(("gate_up", "down"))
-    )
+    whole = sum(each.nbytes for name, each in layouts.items() if name in EXPERT_STACKS)
 
     def attempt(long_prompt: int, complete: bool) -> MemoryPlan:
         copies = 2 if long_prompt else 1 if settings.misses == "fetch" else 0
         staging = copies * architecture.experts.count * (whole - slot * complete)
         working = staging + _activation_bytes(architecture, _chunks(long_prompt)[-1])
+        sequences = planned_sequences(capacity_for(settings.cache_tokens))
+        entries = planned_entries(architecture, tokens, sequences, _chunks(long_prompt)[-1])
+        cache = peak_bytes(architecture, division, entries)
         room = budget - dense - cache - working
         fitting = int(min(needed, max(room, 0) // slot)) if math.isfinite(room) else needed
         slots = needed if complete else fitting if share is None else math.ceil(share * needed)
-        return MemoryPlan(
-            division,
-            slots,
-            needed,
-            long_prompt,
-            dense,
-            slots * slot,
-            working,
-            cache,
-            room - slots * slot,
-        )
+        sizes = dense, slots * slot, working, cache, room - slots * slot
+        return MemoryPlan(division, slots, needed, long_prompt, tokens, sequences, *sizes)
 
     def best(long_prompt: int) -> MemoryPlan:
         complete = attempt(long_prompt, complete=True)
@@ -154,8 +196,8 @@ def plan_memory(
         raise InputError(
             f"a device needs {size(plan.device_bytes, up=True)}, but"
             f" the{' default' * (asked is None)} budget is {size(budget)}: dense weights"
-            f" take {size(dense)}, a cache of {pages * PAGE} tokens {size(cache)}, working memory"
-            f" {size(plan.working_bytes)} and experts {size(plan.expert_bytes)}"
+            f" take {size(dense)}, a cache of {tokens} tokens {size(plan.cache_bytes)}, working"
+            f" memory {size(plan.working_bytes)} and experts {size(plan.expert_bytes)}"
         )
     return plan
 
@@ -169,8 +211,11 @@ def _chunks(long_prompt: int) -> tuple[int, ...]:
 
 def _activation_bytes(architecture: Architecture, tokens: int) -> int:
     experts, width = architecture.experts, architecture.width
-    widest = max(sum(s.parts) for s in architecture.stacks.values() if s.layers != (None,))
-    widest = max(widest, architecture.attention.heads * page_shape(architecture)[2])
+    widest = max(
+        sum(s.parts) * s.per_layer
+        for s in architecture.stacks.values()
+        if s.kind == "dense" and s.layers != (None,)
+    )
     floats = experts.per_token * (8 * experts.width + 4 * width + 4 * architecture.depth)
     return 4 * (
         tokens * (floats + 4 * widest + 8 * width) + 3 * CHUNKS[1] * architecture.vocabulary

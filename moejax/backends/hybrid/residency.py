@@ -12,19 +12,19 @@ _COPY_COST = 8
 
 
 def choose_slots(
-    slot: Int[np.ndarray, "L E"], uses: Float[np.ndarray, "L E"], spans: Sequence[range], slots: int
-) -> Int[np.ndarray, "L E"]:
-    """Each expert's slot on its layer's device, or -1. One that stays keeps its slot."""
-    chosen = np.full_like(slot, -1)
-    for span in spans:
-        # Experts run along the first axis, so that ties spread evenly over the layers.
-        old, worth = (each[span.start : span.stop].T.ravel() for each in (slot, uses))
-        best = np.argsort(-(worth + _COPY_COST * (old >= 0)), kind="stable")[:slots]
-        new = np.full_like(old, -1)
-        new[best] = old[best]
-        arriving = best[old[best] < 0]
-        new[arriving] = np.setdiff1d(np.arange(slots), new)[: len(arriving)]
-        chosen[span.start : span.stop] = new.reshape(slot.shape[1], -1).T
+    contents: Int[np.ndarray, "devices slots"],
+    uses: Float[np.ndarray, "L E"],
+    spans: Sequence[range],
+) -> Int[np.ndarray, "devices slots"]:
+    """Each slot's expert, as layer · E + expert or -1. One that stays keeps its slot."""
+    chosen, numbers = np.full_like(contents, -1), np.arange(uses.size).reshape(uses.shape)
+    for old, new, span in zip(contents, chosen, spans, strict=True):
+        own = numbers[span.start : span.stop].T.ravel()  # So that ties spread over the layers.
+        worth = uses.flat[own] + _COPY_COST * np.isin(own, old)
+        best = own[np.argsort(-worth, kind="stable")[: len(old)]]
+        stays, arriving = np.isin(old, best), best[~np.isin(best, old)]
+        new[stays] = old[stays]
+        new[np.flatnonzero(~stays)[: len(arriving)]] = arriving
     return chosen
 
 

@@ -4,10 +4,9 @@ Each collective depends on the one before: on CPUs they are matched only by thei
 be free to overtake another.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,17 +14,15 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from moejax.backends.hybrid.weights import WHOLE
-from moejax.backends.parallel.backend import ParallelBackend
-from moejax.backends.parallel.weights import partitioning
+from moejax.backends.hybrid.slots import WHOLE
+from moejax.backends.hybrid.weights import partitioning
 from moejax.distributed.job import AXIS
-from moejax.models.architecture import Run
-from moejax.models.backend import Backend
-from moejax.models.batch import Batch, Cache, Routing
-from moejax.models.decoder import Decoder, RunLayer, State
+from moejax.models.batch import Batch, Routing
+from moejax.models.cache import Cache
+from moejax.models.decoder import Decoder, Flow
 from moejax.umia.base import Gate
 
-CACHE: Any = Cache(jax.P(None, None, AXIS), WHOLE, WHOLE, WHOLE)  # type: ignore[arg-type]
+ENTRIES = jax.P(None, None, AXIS)  # How a cache's arrays are divided.
 
 
 class Report(NamedTuple):
@@ -35,49 +32,43 @@ class Report(NamedTuple):
 
 
 def forward(
-    backend: ParallelBackend,
+    backend: Any,
     mesh: Mesh,
     params: Decoder,
     cache: Cache,
     batch: Batch,
     gate: Gate,
-    most: int | None = None,
 ) -> tuple[Float[Array, "N D"], Cache, Routing, Report]:
-    """A token runs on the device that has its sequence's pages. Each device has `most`, at most."""
-    if most is None:
-        most = -(-len(cache.lengths) // mesh.size) if batch.one_each else len(batch.ids)
+    """A token runs on the device that has its sequence's state."""
+    most = -(-len(batch.ids) // mesh.size) if batch.even else len(batch.ids)
+    specs = cache.divided(ENTRIES)
     return jax.shard_map(
         functools.partial(_on_device, backend, most),
         mesh=mesh,
-        in_specs=(partitioning(params), CACHE, WHOLE, WHOLE),
-        out_specs=(WHOLE, CACHE, WHOLE, WHOLE),
+        in_specs=(partitioning(params), specs, WHOLE, WHOLE),
+        out_specs=(WHOLE, specs, WHOLE, WHOLE),
         check_vma=False,
     )(params, cache, batch, gate)
 
 
 def _on_device(
-    backend: ParallelBackend, most: int, params: Decoder, cache: Cache, batch: Batch, gate: Gate
+    backend: Any, most: int, params: Decoder, cache: Cache, batch: Batch, gate: Gate
 ) -> tuple[Array, Cache, Routing, Report]:
-    me, pages, tokens = jax.lax.axis_index(AXIS), cache.pages.shape[2], len(batch.ids)
-    mine = (batch.sequence >= 0) & (cache.page_table[batch.sequence, 0] // pages == me)
+    me, tokens = jax.lax.axis_index(AXIS), len(batch.ids)
+    counts = {
+        s.window: cache.arrays[name].shape[2] for name, s in params.architecture.states.items()
+    }
+    is_mine = cache.tables[min(counts)][:, 0] // counts[min(counts)] == me
+    mine = (batch.sequence >= 0) & is_mine[batch.sequence]
     [rows] = jnp.nonzero(mine, size=most, fill_value=tokens)
+    local = cache.replace(tables={w: table % counts[w] for w, table in cache.tables.items()})
+    flows: list[Flow] = []
 
-    def picked(field: Array, fill: int = 0) -> Array:
-        return field.at[rows].get(mode="fill", fill_value=fill)
+    def walk(*arguments: Any) -> Flow:
+        flows.append(backend.experts.by_groups(params.pool, *arguments))
+        return flows[0]
 
-    own = Batch(
-        picked(batch.ids), picked(batch.sequence, -1), picked(batch.position), picked(batch.phase)
-    )
-    local = dataclasses.replace(cache, page_table=cache.page_table % pages)
-
-    slots = []
-
-    def schedule(layer: RunLayer, runs: list[Run], state: State) -> tuple[State, Routing]:
-        state, routing = backend.by_groups(params.layers.mixture.pool, layer, runs, state)
-        slots.append(state[1].staging)
-        return state, routing
-
-    hidden, local, routing = params(cast(Backend, backend), local, own, gate, schedule)
+    hidden, local, routing = params(backend, local, batch.take(rows), gate, walk)
 
     def in_order(values: Array, axis: int) -> Array:
         whole = jnp.zeros((tokens, *jnp.moveaxis(values, axis, 0).shape[1:]), values.dtype)
@@ -85,16 +76,14 @@ def _on_device(
 
     hidden = in_order(hidden, 0) if batch.outputs is None else in_order(hidden, 0)[batch.outputs]
     routing = jax.tree.map(lambda each: in_order(each, 1), routing)
-    lengths = jnp.where(cache.page_table[:, 0] // pages == me, local.lengths, 0)
+    lengths = jnp.where(is_mine, local.lengths, 0)
     report = jax.tree.map(
         lambda own: jnp.zeros((jax.lax.axis_size(AXIS), *own.shape), own.dtype).at[me].set(own),
-        Report(slots[0].loads, slots[0].copy_status, local.status),
+        Report(flows[0].staging.loads, flows[0].staging.copy_status, local.status),
     )
     hidden, routing, lengths, report = _merged((hidden, routing, lengths, report))
-    cache = dataclasses.replace(
-        cache, pages=local.pages, lengths=lengths, status=report.status.max()
-    )
-    return hidden, cache, routing, report
+    cache = cache.replace(arrays=local.arrays, lengths=lengths, status=report.status.max())
+    return jnp.where(cache.status == 0, hidden, jnp.nan), cache, routing, report
 
 
 def _merged(tree: Any) -> Any:

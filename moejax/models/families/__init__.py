@@ -13,6 +13,7 @@ from moejax.models.families.mixtral import MIXTRAL
 from moejax.models.families.olmoe import OLMOE
 from moejax.models.families.qwen2_moe import QWEN2_MOE
 from moejax.models.families.qwen3_moe import QWEN3_MOE
+from moejax.models.families.qwen3_next import QWEN3_NEXT
 
 FAMILIES = {
     family.model_type: family
@@ -27,6 +28,7 @@ FAMILIES = {
         OLMOE,
         QWEN2_MOE,
         QWEN3_MOE,
+        QWEN3_NEXT,
     ]
 }
 

@@ -1,14 +1,16 @@
 """What a family must state, and the config keys and tensor names that most families share."""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Literal
 
 import pydantic
 
 from moejax.errors import InputError, validated
-from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts
+from moejax.models.activation import SWIGLU, TANH_GELU
+from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.families.rope import Positive, RopeConfig
+from moejax.models.mixers import Mixer
 
 Count = Annotated[int, pydantic.Field(gt=0, le=4096)]
 CountOrZero = Annotated[int, pydantic.Field(ge=0, le=4096)]
@@ -78,9 +80,11 @@ class HubConfig(RopeConfig):
     num_experts_per_tok: Count
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
-    hidden_act: Literal["silu", "swish"] = "silu"
+    hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh"] = "silu"
     attention_bias: bool = False
     quantization_config: BlockScales | None = None
+
+    GAINS_FROM_ONE: ClassVar[tuple[str, ...]] = ()  # Norms that multiply by 1 + their weight.
 
     def architecture(self) -> Architecture:
         raise NotImplementedError
@@ -90,19 +94,28 @@ class HubConfig(RopeConfig):
         """Layers after the last that a checkpoint may have, for multi-token prediction."""
         return 0
 
+    @property
+    def interleaved(self) -> dict[str, int]:
+        """Stacks whose one tensor has so many blocks of rows, each with its share of every part."""
+        return {}
+
     def decoder(
-        self, attention: GroupedQuery | Latent, experts: RoutedExperts, **others: Any
+        self, attention: Mixer | Sequence[Mixer], experts: RoutedExperts, **others: Any
     ) -> Architecture:
+        """`attention` is the mixer of all layers, or one for each."""
+        mixers = (
+            attention if isinstance(attention, Sequence) else [attention] * self.num_hidden_layers
+        )
         return Architecture(
             vocabulary=self.vocab_size,
             width=self.hidden_size,
-            depth=self.num_hidden_layers,
             context=self.context,
-            attention=attention,
+            mixers=tuple(mixers),
             experts=experts,
             norm_epsilon=self.rms_norm_eps,
             tied_head=self.tie_word_embeddings,
             dense_width=self.intermediate_size,
+            activation=TANH_GELU if self.hidden_act == "gelu_pytorch_tanh" else SWIGLU,
             **others,
         )
 
@@ -138,29 +151,6 @@ class Family:
 
     def architecture(self, config: Mapping[str, Any]) -> Architecture:
         architecture = self.settings(config).architecture()
-        if problem := _problem(architecture):
+        if problem := architecture.problem():
             raise InputError(f"config.json: {problem}")
         return architecture
-
-
-def _problem(architecture: Architecture) -> str | None:
-    attention, experts = architecture.attention, architecture.experts
-    router, turned = experts.router, attention.rotary.width
-    if attention.heads % attention.kv_heads:
-        return f"{attention.heads} heads cannot share {attention.kv_heads} key-value heads"
-    if isinstance(attention, GroupedQuery) and (attention.head_dim % 2 or attention.head_dim > 512):
-        return f"a head's width must be even and at most 512, not {attention.head_dim}"
-    if turned % 2 or not turned:
-        return f"the rotary part of a head must have an even, positive width, not {turned}"
-    if not architecture.sparse_layers:
-        return f"none of the {architecture.depth} layers has experts"
-    if experts.count % router.groups or router.kept_groups > router.groups:
-        return (
-            f"{experts.count} experts cannot form n_group = {router.groups} equal groups, of"
-            f" which topk_group = {router.kept_groups} are kept"
-        )
-    if router.sigmoid and router.kept_groups < router.groups == experts.count:
-        return f"n_group = {router.groups} leaves fewer than two experts in a group"
-    if experts.per_token > (eligible := experts.count // router.groups * router.kept_groups):
-        return f"a token cannot use {experts.per_token} of {eligible} experts"
-    return None

@@ -5,6 +5,7 @@ from typing import Literal
 from moejax.models.architecture import Architecture, RoutedExperts
 from moejax.models.families.base import COMMON_TENSORS, LAYER, Count, Family, HubConfig, either
 from moejax.models.families.rope import Positions, Positive, Theta
+from moejax.models.shapes import UNLIMITED
 
 
 class MixtralConfig(HubConfig):
@@ -15,9 +16,8 @@ class MixtralConfig(HubConfig):
     attention_bias: Literal[False] = False
 
     def architecture(self) -> Architecture:
-        windows = (self.sliding_window,) * self.num_hidden_layers if self.sliding_window else ()
         return self.decoder(
-            self.grouped_query(windows=windows),
+            self.grouped_query(window=self.sliding_window or UNLIMITED),
             RoutedExperts(self.num_local_experts, self.num_experts_per_tok, self.intermediate_size),
         )
 

@@ -4,8 +4,10 @@ from typing import Annotated, Any
 
 import pydantic
 
-from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts, Router
+from moejax.models.architecture import Architecture, RoutedExperts, Router
 from moejax.models.families.base import Count, Family, HubConfig, Width, either
+from moejax.models.mixers import Mixer
+from moejax.models.shapes import UNLIMITED
 
 
 class Qwen3MoeConfig(HubConfig):
@@ -18,14 +20,13 @@ class Qwen3MoeConfig(HubConfig):
     sliding_window: Annotated[int, pydantic.Field(ge=0, lt=2**31)] | None = 4096
 
     @property
-    def window(self) -> int | None:
-        return self.sliding_window if self.use_sliding_window else None
+    def window(self) -> int:
+        return (self.use_sliding_window and self.sliding_window) or UNLIMITED
 
     def architecture(self) -> Architecture:
-        windows = (self.window,) * self.num_hidden_layers if self.window else ()
-        return self.qwen(self.grouped_query(norms="head", windows=windows))
+        return self.qwen(self.grouped_query(norms="head", window=self.window))
 
-    def qwen(self, attention: GroupedQuery, **shared: Any) -> Architecture:
+    def qwen(self, attention: Mixer | list[Mixer], **shared: Any) -> Architecture:
         sizes = self.num_experts, self.num_experts_per_tok, self.moe_intermediate_size
         experts = RoutedExperts(*sizes, router=Router(renormalise=self.norm_topk_prob), **shared)
         dense = tuple(

@@ -7,9 +7,8 @@ one row for each token and device is enough for any routing, and kernels skip wh
 """
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,19 +16,23 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from host_ffi.exchange import Link
+from moejax.backends.cpu import Mapped
 from moejax.backends.hybrid.experts import ExpertLayer, Multiplier, Staging
-from moejax.backends.parallel.weights import BASE_STACKS, ParallelPool, empty_buffer
+from moejax.backends.hybrid.slots import empty_buffer
 from moejax.distributed.job import AXIS
-from moejax.models.architecture import Run
-from moejax.models.backend import Backend, ExpertResult, ExpertTask
-from moejax.models.batch import Cache, Routing
-from moejax.models.decoder import RunLayer, State
+from moejax.models.architecture import LayerKind
+from moejax.models.backend import ExpertResult, ExpertTask
+from moejax.models.batch import Index
+from moejax.models.decoder import Flow
+from moejax.models.walker import Visit, walk
 from moejax.umia.base import BASE, REFINE, SKIP
 from moejax.vexpert.copies import assign
 from moejax.vexpert.dispatch import count_choices, destinations, pack_slots, places_of
 
+BASE_STACKS = ("gate_up", "down")
 
-class Slots(NamedTuple):
+
+class Copies(NamedTuple):
     """What a device carries from layer to layer."""
 
     buffers: Staging  # Two groups' slots.
@@ -40,61 +43,50 @@ class Slots(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class ParallelBackend:
-    """Implements `Backend` inside `shard_map`. All but the experts is the `local` backend's."""
+class MeshExperts:
+    """`Experts`, inside `shard_map`."""
 
-    local: Backend
     kernels: Multiplier
     link: Link
     group: int
     late_slots: int  # Slots that are filled from each layer's own routing, and not ahead of it.
     overlap: bool
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.local, name)
+    open = staticmethod(Mapped.open)
 
-    def begin_step(self, pool: ParallelPool, location: Array, cache: Cache, tokens: int) -> Cache:
+    def stage(self, pool: Any, location: Array, tokens: int) -> Copies:
         own = pool.plan.slots[:, jax.lax.axis_index(AXIS)]
         names, size = BASE_STACKS if own.size else (), own.shape[1]
         buffers = {name: empty_buffer(pool.stacks[name].layout, 2 * size) for name in names}
         places, matrices = pack_slots(own, location, self.group) if own.size else (own, own)
-        slots = Slots(buffers, places, matrices, jnp.int32(0), jnp.zeros(len(own), jnp.int32))
+        slots = Copies(buffers, places, matrices, jnp.int32(0), jnp.zeros(len(own), jnp.int32))
         if not self.late_slots:
             slots, _ = self._start_copy(pool, slots, jnp.int32(0), jnp.int32(0))
-        return dataclasses.replace(cache, staging=slots)
+        return slots
 
     def by_groups(
-        self, pool: Any, layer: RunLayer, runs: list[Run], state: State
-    ) -> tuple[State, Routing]:
-        """A `Schedule` in which each group waits for its slots, and starts to copy the next's."""
-        size, routings = self.group, []
+        self, pool: Any, kinds: Sequence[LayerKind], visit: Visit[Flow], flow: Flow
+    ) -> Flow:
+        """A `Walk` in which each group waits for its slots, and starts to copy the next's."""
+        items: list[tuple[LayerKind | None, int]] = []  # A layer, or None and the next group.
+        for number, kind in enumerate(kinds):
+            group, place = divmod(sum(each.sparse for each in kinds[:number]), self.group)
+            if kind.sparse and not place and not self.late_slots:
+                items.append((None, group + 1))
+            items.append((kind, number))
+        numbers = jnp.array([number for _, number in items], jnp.int32)
 
-        def group(run: Run, length: int, state: State, offset: Array) -> tuple[State, Any]:
-            offsets = offset + jnp.arange(length, dtype=jnp.int32)
-            return jax.lax.scan(functools.partial(layer, run), state, offsets)
+        def visit_item(kind: LayerKind | None, index: Index, flow: Flow) -> Flow:
+            if kind:
+                return visit(kind, numbers[index], flow)
+            slots = self._finish_copy(flow.staging, flow.stream)
+            slots, stream = self._start_copy(pool, slots, numbers[index], flow.stream)
+            return flow._replace(stream=stream, staging=slots)
 
-        def turn(run: Run, length: int, state: State, offset: Array) -> tuple[State, Any]:
-            (stream, cache), number = state, (run.first_of_kind + offset) // size
-            slots = self._finish_copy(cache.staging, stream)
-            slots, stream = self._start_copy(pool, slots, number + 1, stream)
-            return group(run, length, (stream, dataclasses.replace(cache, staging=slots)), offset)
+        return walk([kind for kind, _ in items], visit_item, flow)
 
-        for run in runs:
-            for opens, length, offsets in _pieces(
-                run, size if run.sparse and not self.late_slots else 0
-            ):
-                body = functools.partial(turn if opens else group, run, length)
-                state, routing = jax.lax.scan(body, state, jnp.array(offsets, jnp.int32))
-                if routing is not None:
-                    routings.append(
-                        jax.tree.map(lambda each: jax.lax.collapse(each, 0, 2), routing)
-                    )
-        return state, jax.tree.map(lambda *each: jnp.concatenate(each), *routings)
-
-    def run_experts(
-        self, pool: ParallelPool, task: ExpertTask, cache: Cache
-    ) -> tuple[ExpertResult, Cache]:
-        (location, layer, experts, actions), slots = task.choices, cache.staging
+    def run(self, pool: Any, task: ExpertTask, staging: Copies) -> tuple[ExpertResult, Copies]:
+        (location, layer, experts, actions), slots = task.choices, staging
         me, live = jax.lax.axis_index(AXIS), actions != SKIP
         counts = jax.lax.all_gather(count_choices(experts, live, location.shape[1]), AXIS)
         plan = jax.tree.map(lambda table: table[layer], pool.plan)
@@ -106,34 +98,32 @@ class ParallelBackend:
         if self.late_slots:
             wanted = jnp.where(own < 0, -1, location[layer][own])[None]
             slots, _ = self._start_copy(pool, slots._replace(matrices=wanted), jnp.int32(0), own)
-            slots = self._finish_copy(slots, own)._replace(matrices=cache.staging.matrices)
+            slots = self._finish_copy(slots, own)._replace(matrices=staging.matrices)
             places = jnp.arange(len(own))
         places = jnp.where(slots.copy_status == 0, places, -1)
 
-        needs_every_norm = task.regate and task.least_norms is None
+        needs_every_norm = task.decide_by_norms and task.least_norms is None
         middle = len(experts) // 2 if self.overlap and not needs_every_norm else 0
         halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
         swap = _Swaps()
         trips = [_Trip(task, target, len(counts), rows, swap) for rows in halves]
-        status, load, results = cache.status, jnp.int32(0), []
+        status, load, results = jnp.int32(0), jnp.int32(0), []
         for trip in trips:
             arrived = trip.arrived
-            work = ExpertLayer(self.kernels, self.link, pool, arrived.choices, fetch_misses=False)
+            work = ExpertLayer(self.kernels, self.link, pool, arrived.choices, "host")
             for name, buffer in slots.buffers.items():
                 work.add_source(name, buffer, places_of(arrived.choices.experts, own, places))
             result = work.run(arrived)
-            status = jnp.where(status == 0, work.status, status)
+            assert result.status is not None
+            status = jnp.where(status, status, result.status)
             load += jnp.sum(arrived.choices.actions != SKIP)
-            results.append(trip.bring_back(result, failed=status != 0))
+            results.append(trip.bring_back(result))
         result = jax.tree.map(lambda *each: jnp.concatenate(each), *results)
         if task.shared:
             result = result._replace(mixed=result.mixed + task.shared(task.x))
-        slots = slots._replace(loads=slots.loads.at[layer].set(load))
-        return result, dataclasses.replace(cache, status=status, staging=slots)
+        return result._replace(status=status), slots._replace(loads=slots.loads.at[layer].set(load))
 
-    def _start_copy(
-        self, pool: ParallelPool, slots: Slots, group: Array, x: Array
-    ) -> tuple[Slots, Array]:
+    def _start_copy(self, pool: Any, slots: Copies, group: Array, x: Array) -> tuple[Copies, Array]:
         """Past the last group nothing is started."""
         buffers = {}
         for name, buffer in slots.buffers.items():
@@ -146,24 +136,12 @@ class ParallelBackend:
             )
         return slots._replace(buffers=buffers), x
 
-    def _finish_copy(self, slots: Slots, after: Array) -> Slots:
+    def _finish_copy(self, slots: Copies, after: Array) -> Copies:
         buffers, worst = {}, slots.copy_status
         for name, buffer in slots.buffers.items():
             buffers[name], status = self.link.finish_fetch(buffer, after)
             worst = jnp.maximum(worst, status)
         return slots._replace(buffers=buffers, copy_status=worst)
-
-
-def _pieces(run: Run, group: int) -> Iterator[tuple[bool, int, list[int]]]:
-    """Cuts a run at the starts of groups, if there are any, and joins like pieces for one `scan`.
-
-    Yields whether they open a group, their length, and their offsets.
-    """
-    starts = [n for n in range(run.length) if group and (run.first_of_kind + n) % group == 0]
-    cuts = sorted({0, *starts, run.length})
-    pieces = [(start in starts, end - start, start) for start, end in itertools.pairwise(cuts)]
-    for (opens, length), alike in itertools.groupby(pieces, lambda piece: piece[:2]):
-        yield opens, length, [piece[2] for piece in alike]
 
 
 class _Trip:
@@ -189,21 +167,21 @@ class _Trip:
         def by_bounds(norms: Array) -> Array:
             return jnp.where(norms >= least[0], REFINE, BASE).astype(jnp.int8) * (actions != SKIP)
 
-        regate = by_bounds if least else self._ask_source if task.regate else None
-        self.arrived = ExpertTask(choices, x, mixing, regate)
+        decide = by_bounds if least else self._ask_source if task.decide_by_norms else None
+        self.arrived = ExpertTask(choices, x, mixing, decide)
 
     def _ask_source(self, norms: Float[Array, "NT K"]) -> Int[Array, "NT K"]:
         """For a gate that needs all of a token's norms."""
-        assert self._task.regate
-        return self._swap(self._marks * self._task.regate(self._returned(norms)[0])[None])[0]
+        assert self._task.decide_by_norms
+        return self._swap(self._marks * self._task.decide_by_norms(self._returned(norms)[0])[None])[
+            0
+        ]
 
-    def bring_back(self, result: ExpertResult, failed: Array) -> ExpertResult:
-        mixed = jnp.where(failed, jnp.nan, result.mixed)
+    def bring_back(self, result: ExpertResult) -> ExpertResult:
         if result.norms is None:
-            return ExpertResult(
-                self._returned(mixed)[0], self._task.choices.actions[self._rows], None
-            )
-        return ExpertResult(*self._returned(mixed, result.actions, result.norms))
+            actions = self._task.choices.actions[self._rows]
+            return ExpertResult(self._returned(result.mixed)[0], actions, None)
+        return ExpertResult(*self._returned(result.mixed, result.actions, result.norms))
 
     def _returned(self, *fields: Array) -> list[Array]:
         """Each field's sum over the devices, back where its tokens came from."""

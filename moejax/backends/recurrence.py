@@ -1,0 +1,64 @@
+"""The operations on fixed-size state in plain JAX, which `reference` and a GPU both run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from moejax.models.batch import Batch
+from moejax.models.cache import LayerState
+
+
+def convolve(state: LayerState, batch: Batch, x: Array, taps: Array) -> tuple[Array, Array]:
+    def advance(earlier: Array, x: Array) -> tuple[Array, Array]:
+        inputs = jnp.concatenate([earlier[0], x[None]])
+        return inputs[None, 1:], jnp.sum(inputs * taps, axis=0)
+
+    outputs, array = _token_by_token(advance, state, batch, x)
+    return jax.nn.silu(outputs), array
+
+
+def delta_rule(
+    state: LayerState, batch: Batch, qkv: Array, decay: Array, rate: Array
+) -> tuple[Array, Array]:
+    (tokens, heads), (key_dim, value_dim) = decay.shape, state.array.shape[3:]
+    pairs, values = jnp.split(qkv, [qkv.shape[1] - heads * value_dim], axis=1)
+    pairs = pairs.reshape(tokens, 2, -1, key_dim)
+    pairs *= jax.lax.rsqrt(jnp.sum(pairs * pairs, axis=3, keepdims=True) + 1e-6)
+    pairs = jnp.repeat(pairs, heads // pairs.shape[2], axis=2)[..., None]
+
+    def advance(matrices: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
+        (query, key), value, decay, rate = token
+        matrices *= decay[:, None, None]
+        change = (value - jnp.sum(matrices * key, axis=1)) * rate[:, None]
+        matrices += key * change[:, None]
+        return matrices, jnp.sum(matrices * query, axis=1) * key_dim**-0.5
+
+    inputs = pairs, values.reshape(tokens, heads, value_dim), decay, rate
+    return _token_by_token(advance, state, batch, inputs)
+
+
+def _token_by_token(
+    advance: Callable[[Array, Any], tuple[Array, Array]],
+    state: LayerState,
+    batch: Batch,
+    inputs: Any,
+) -> tuple[Array, Array]:
+    """Gives `advance` each token's inputs, and the state of its sequence with heads first."""
+    entries, _ = state.entry_of(batch)
+    _, heads, count, *shape = state.array.shape
+
+    def visit(array: Array, token: tuple[Array, Array, Any]) -> tuple[Array, Array]:
+        entry, position, own = token
+        corner = [jnp.int32(n) for n in (state.layer, 0, entry, 0, 0)]
+        old = jax.lax.dynamic_slice(array, corner, (1, heads, 1, *shape))
+        new, output = advance(jnp.where(position == 0, 0, old[0, :, 0]), own)
+        new = jnp.where(entry < count, new[None, :, None], old)
+        return jax.lax.dynamic_update_slice(array, new, corner), output
+
+    array, outputs = jax.lax.scan(visit, state.array, (entries, batch.position, inputs))
+    return jax.vmap(jnp.where)(
+        entries < count, outputs, jnp.where(batch.sequence < 0, 0, jnp.nan)
+    ), array

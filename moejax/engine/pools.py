@@ -1,0 +1,195 @@
+"""Who holds which entry of the cache, and what each entry could save a later prompt.
+
+An entry is a page of positions, or a fixed-size value. Once nobody holds it, it keeps what it has
+until it is needed for something else; a fixed-size value that is kept so is a snapshot.
+"""
+
+import collections
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Mapping
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from moejax.models.shapes import FIXED, PAGE, UNLIMITED
+
+Keys = Int[np.ndarray, " T"]  # Each token's id and phase, as one number.
+Prefix = tuple[Hashable, bytes]  # The gate, and a hash of the keys of all earlier pages.
+Copy = tuple[int, int, int]  # A window, and two of its entries: the source and the target.
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    count = min(len(first), len(second))
+    return int(np.append(first[:count] == second[:count], False).argmin())
+
+
+class Lease:
+    """One sequence's entries, by window. They have the state of its first `length` tokens."""
+
+    def __init__(self, gate: Hashable, keys: Callable[[int, int], Keys]) -> None:
+        self.keys, self._prefixes = keys, [(gate, b"")]
+        self.entries: dict[int, list[int]] = {}  # -1 for a page that has left the window.
+        self.length = 0
+
+    def prefix(self, page: int) -> Prefix:
+        while (known := len(self._prefixes)) <= page:
+            gate, earlier = self._prefixes[-1]
+            keys = self.keys((known - 1) * PAGE, known * PAGE)
+            self._prefixes.append((gate, hashlib.sha256(earlier + keys.tobytes()).digest()))
+        return self._prefixes[page]
+
+
+class Pool:
+    """The entries of one window."""
+
+    def __init__(self, window: int) -> None:
+        self.window, self.size = window, 0
+        self.idle = collections.OrderedDict[int, None]()  # The first is the next to go.
+        self._holders = collections.Counter[int]()
+        self._labels: dict[int, Prefix] = {}
+        self._after: dict[
+            Prefix, dict[int, Keys]
+        ] = {}  # The keys that each entry adds to a prefix.
+
+    def enlarge(self, size: int) -> None:
+        self.idle = collections.OrderedDict.fromkeys([*range(self.size, size), *self.idle])
+        self.size = size
+
+    def find(self, lease: Lease, end: int) -> Int[np.ndarray, " end"]:
+        """For each position: the page that has it, or the snapshot that ends with it, or -1."""
+        found = np.full(end, -1)
+        for start in range(0, end, PAGE):
+            known = self._after.get(lease.prefix(start // PAGE), {})
+            keys = lease.keys(start, min(start + PAGE, end))
+            for count, entry in sorted((common_length(own, keys), e) for e, own in known.items()):
+                if self.window != FIXED:
+                    found[start : start + count] = entry
+                elif count == len(known[entry]):
+                    found[start + count - 1] = entry
+        return found
+
+    def first_needed(self, length: int | np.ndarray) -> np.ndarray:
+        """The first position whose entry the token after `length` others reads."""
+        return np.maximum(length - (1 if self.window == FIXED else self.window - 1), 0)
+
+    def resumable(self, found: np.ndarray) -> Bool[np.ndarray, " end+1"]:
+        """The lengths from which a sequence could go on."""
+        gaps = np.append(0, np.cumsum(found < 0))
+        return gaps == gaps[self.first_needed(np.arange(len(gaps)))]
+
+    def label(self, entry: int, lease: Lease, end: int) -> None:
+        """The entry has the lease's state up to `end`, which is in its page."""
+        page = (end - 1) // PAGE
+        self._labels[entry] = prefix = lease.prefix(page)
+        self._after.setdefault(prefix, {})[entry] = lease.keys(page * PAGE, end)
+
+    def hold(self, entry: int) -> int:
+        self.idle.pop(entry, None)
+        self._holders[entry] += 1
+        return entry
+
+    def take(self) -> int:
+        self.forget(entry := next(iter(self.idle)))
+        return self.hold(entry)
+
+    def release(self, entry: int) -> None:
+        self._holders[entry] -= 1
+        if not self._holders[entry]:
+            self.idle[entry] = None
+            self.idle.move_to_end(entry, last=entry in self._labels)
+
+    def forget(self, entry: int) -> None:
+        if (prefix := self._labels.pop(entry, None)) is not None:
+            del self._after[prefix][entry]
+            if not self._after[prefix]:
+                del self._after[prefix]
+
+
+class Partition:
+    """A pool for each window. Full pages are shared. A step has at most `step` tokens."""
+
+    def __init__(self, windows: Iterable[int], step: int) -> None:
+        self.pools, self._step = {window: Pool(window) for window in windows}, step
+        self.paged = [pool for pool in self.pools.values() if pool.window != FIXED]
+
+    def enlarge(self, entries: Mapping[int, int]) -> None:
+        for window, pool in self.pools.items():
+            pool.enlarge(entries[window])
+
+    def open(self, lease: Lease, reusable: int, positions: int) -> tuple[list[Copy], int] | None:
+        """Entries for `positions`, with up to `reusable` already filled. None if too few are idle.
+
+        Returns copies to make before any step, and the length that pages alone would have allowed.
+        """
+        found = {window: pool.find(lease, reusable) for window, pool in self.pools.items()}
+
+        def longest(pools: Iterable[Pool]) -> int:
+            each = [pool.resumable(found[pool.window]) for pool in pools]
+            return int(np.flatnonzero(np.all(each, axis=0))[-1]) if each else 0
+
+        lease.length = length = longest(self.pools.values())
+        sources = {}
+        for window, pool in self.pools.items():
+            whole = 0 if window == FIXED else length // PAGE
+            gone = min(int(pool.first_needed(length)) // PAGE, whole)
+            shared = found[window][gone * PAGE : whole * PAGE : PAGE].tolist()
+            lease.entries[window] = [-1] * gone + list(map(pool.hold, shared))
+            if length > whole * PAGE and (source := int(found[window][length - 1])) >= 0:
+                sources[window, whole] = source
+                pool.release(pool.hold(source))  # It is now the last to go.
+        if not self.extend(lease, positions):
+            self.close(lease, keep=False)
+            return None
+        self._label_pages(lease, length // PAGE * PAGE)
+        copies = [(w, source, lease.entries[w][page]) for (w, page), source in sources.items()]
+        return copies, longest(self.paged)
+
+    def extend(self, lease: Lease, positions: int) -> bool:
+        """Adds entries for `positions` or, in a window, for a step, if enough are idle."""
+        missing = {}
+        for window, pool in self.pools.items():
+            end = positions if window == UNLIMITED else min(positions, lease.length + self._step)
+            missing[pool] = (1 if window == FIXED else -(-end // PAGE)) - len(lease.entries[window])
+        if any(count > len(pool.idle) for pool, count in missing.items()):
+            return False
+        for pool, count in missing.items():
+            lease.entries[pool.window] += [pool.take() for _ in range(count)]
+        return True
+
+    def advance(self, lease: Lease, length: int) -> None:
+        """Its tokens have run up to there."""
+        start, lease.length = lease.length, length
+        self._label_pages(lease, start)
+        for pool in self.paged:
+            pages = lease.entries[pool.window]
+            for page in range(pool.first_needed(start) // PAGE, pool.first_needed(length) // PAGE):
+                pool.release(pages[page])
+                pages[page] = -1
+
+    def snapshot(self, lease: Lease) -> Copy:
+        """Keeps the lease's fixed-size state as it is now, once the caller has made the copy."""
+        pool = self.pools[FIXED]
+        pool.label(entry := pool.take(), lease, lease.length)
+        pool.release(entry)
+        return FIXED, lease.entries[FIXED][0], entry
+
+    def close(self, lease: Lease, *, keep: bool) -> None:
+        """With `keep`, its fixed-size state becomes a snapshot."""
+        if keep and lease.length and FIXED in self.pools:
+            self.pools[FIXED].label(lease.entries[FIXED][0], lease, lease.length)
+        for window, entries in lease.entries.items():
+            for entry in reversed(entries):  # A later page is useless without the earlier ones.
+                if entry >= 0:
+                    self.pools[window].release(entry)
+        lease.entries, lease.length = {}, 0
+
+    def forget_all(self) -> None:
+        for pool in self.pools.values():
+            for entry in range(pool.size):
+                pool.forget(entry)
+
+    def _label_pages(self, lease: Lease, start: int) -> None:
+        for page in range(start // PAGE, -(-lease.length // PAGE)):
+            for pool in self.paged:
+                end = min(lease.length, (page + 1) * PAGE)
+                pool.label(lease.entries[pool.window][page], lease, end)

@@ -1,0 +1,131 @@
+"""From a model's name to a model that runs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from host_ffi import Host, available_cores
+from moejax.backends.cpu import choose_host, cpu_backend, host_devices
+from moejax.backends.hybrid.memory import held_stacks
+from moejax.backends.hybrid.settings import Hybrid
+from moejax.backends.reference import ReferenceBackend
+from moejax.distributed import job
+from moejax.engine.caches import Caches
+from moejax.engine.executor import Executor, Limits
+from moejax.engine.hybrid import HybridExecutor, prepare
+from moejax.engine.mesh_loading import Parallel, load_on_mesh
+from moejax.errors import InputError
+from moejax.files import cache_folder, digest
+from moejax.model import Model
+from moejax.models.backend import Backend
+from moejax.models.decoder import Decoder
+from moejax.progress import Progress, quietly
+from moejax.resplit.recipe import load_recipe
+from moejax.store.cached import cached_store, origin_of
+from moejax.store.calibration import RECORD, read_calibration
+from moejax.store.checkpoint import Checkpoint
+from moejax.store.hub import locate
+from moejax.store.manifest import is_store, stored_layouts
+from moejax.store.split import SplitStore
+
+
+def load(
+    model: str | Path,
+    backend: str | Hybrid | Backend | None = None,
+    *,
+    threads: int | None = None,
+    progress: Progress = quietly,
+    mesh: Mesh | None = None,
+    **parallel: Any,
+) -> Model:
+    """Loads a split store, a Hugging Face folder or a hub id.
+
+    A store runs by default on `hybrid` if JAX has a GPU, and otherwise on `cpu`. A checkpoint runs
+    unquantized on `reference`; on any other backend it is first converted, into the cache.
+
+    With a `mesh`, experts are divided among its devices; `parallel` may then have `policy`,
+    `slots`, `group`, `pool`, `cluster` and `overlap`.
+    """
+    settings, converting_threads = Parallel(**parallel), threads
+    if mesh is None and parallel:
+        raise InputError(f"{next(iter(parallel))} needs a mesh, as from moejax.distributed.init()")
+    if mesh is not None:
+        backend = backend or default_backend()
+        threads = max(1, available_cores() // job.current().sharers) if threads is None else threads
+    chosen = _backend(backend, threads) if isinstance(backend, str) else backend
+    hybrid = chosen if isinstance(chosen, Hybrid) else None
+    converts = chosen is not None and not isinstance(chosen, ReferenceBackend)
+    if mesh is not None and not converts:
+        raise InputError("a mesh needs the cpu or the hybrid backend")
+    if hybrid:
+        hybrid.find_devices()  # Before a download.
+    recipe = load_recipe(hybrid.recipe if hybrid else "default")
+    folder = locate(model, (recipe, cache_folder()) if converts else None)
+    cache_programs_on_disk()
+    if not is_store(folder):
+        checkpoint = Checkpoint(folder)
+        if not converts:
+            reference: Any = chosen or ReferenceBackend()
+            return Model(folder, checkpoint.fingerprint, host_executor(reference, checkpoint.load))
+        if hybrid and mesh is None:  # Before a conversion.
+            layouts = stored_layouts(checkpoint.architecture, recipe)
+            prepare(hybrid, choose_host(threads), checkpoint.architecture, layouts)
+        origin = origin_of(model, checkpoint, recipe)
+        folder = cached_store(checkpoint, origin, choose_host(converting_threads), progress)
+    store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
+    executor: Executor
+    if mesh is not None:
+        executor = load_on_mesh(store, hybrid, choose_host(threads), mesh, settings)
+    elif isinstance(chosen, Hybrid):
+        executor = _hybrid_executor(store, chosen, choose_host(threads))
+    else:
+        executor = host_executor(chosen, lambda: store.load(chosen))
+    return Model(folder, digest(store.manifest, store.architecture), executor)
+
+
+def default_backend() -> str:
+    return "hybrid" if jax.default_backend() == "gpu" else "cpu"
+
+
+def cache_programs_on_disk() -> None:
+    """Turns on JAX's persistent cache, unless the user has configured it."""
+    # Not in a job: processes can hang when some take a program from it and others compile.
+    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def host_executor(backend: Backend, read: Callable[[], Decoder]) -> Executor:
+    """Where a GPU is JAX's default, arrays that are committed to the CPU draw programs there."""
+    if jax.default_backend() == "cpu":
+        mesh, params = None, read()
+    else:
+        with jax.default_device(device := host_devices()[0]):
+            mesh = Mesh(np.array([device]), (job.AXIS,))
+            params = jax.device_put(read(), NamedSharding(mesh, jax.P()))
+    # On `reference`, every token reads the whole cache.
+    limits = Limits(cache_tokens=4096) if isinstance(backend, ReferenceBackend) else Limits()
+    return Executor(backend, params, Caches(params.architecture, backend.ops, mesh), limits)
+
+
+def _hybrid_executor(store: SplitStore, settings: Hybrid, host: Host) -> Executor:
+    layouts = store.manifest.dense | store.manifest.experts
+    setup, usage = prepare(settings, host, store.architecture, layouts), None
+    if 0 < setup.plan.share < 1 and (store.folder / RECORD).exists():
+        usage = read_calibration(store.folder).usage
+    dense, held = store.read_dense(), dict.fromkeys(held_stacks(layouts), setup.plan.share)
+    return HybridExecutor(setup, dense, store.map_experts(setup.backend.experts, held), usage)
+
+
+def _backend(name: str, threads: int | None) -> Backend | Hybrid:
+    if name == "hybrid":
+        return Hybrid()
+    if name == "reference":
+        return ReferenceBackend()
+    if name != "cpu":
+        raise InputError(f"unknown backend {name!r}; choose cpu, hybrid or reference")
+    return cpu_backend(choose_host(threads))

@@ -1,0 +1,65 @@
+"""One layer's share of the stacked weights and states, by their names."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from moejax.models.backend import Ops, Weights
+from moejax.models.batch import Index
+from moejax.models.cache import Cache, LayerState
+from moejax.models.shapes import Layers
+
+if TYPE_CHECKING:
+    from moejax.models.architecture import Architecture
+
+
+class Layer(NamedTuple):
+    """`number` is traced inside a scan. The weights outside the layers are at number 0."""
+
+    architecture: "Architecture"
+    ops: Ops
+    weights: Mapping[str, Weights]
+    number: Index = 0
+
+    def among(self, layers: Layers) -> Index:
+        """This layer's place in a list that has it."""
+        first, last = layers[0] or 0, layers[-1] or 0
+        if last - first == len(layers) - 1:
+            return self.number - first if first else self.number
+        places = np.cumsum([n in layers for n in range(last + 1)], dtype=np.int32) - 1
+        return jnp.asarray(places)[self.number]
+
+    def place(self, stack: str) -> Index:
+        return self.among(self.architecture.stacks[stack].layers)
+
+    def floats(self, stack: str) -> Array:
+        """A small weight, such as a bias."""
+        return self.weights[stack][self.place(stack)]
+
+    def linear(self, stack: str, x: Float[Array, "T *H N"]) -> Float[Array, "T *H M"]:
+        return self.ops.linear(self.weights[stack], self.place(stack), x)
+
+    def biased(self, stack: str, x: Float[Array, "T N"]) -> Float[Array, "T N"]:
+        """Adds a bias, if the model has it."""
+        return x + self.floats(stack)[None] if stack in self.weights else x
+
+    def norm(self, stack: str, x: Array, epsilon: float | None = None) -> tuple[Array, Array]:
+        """RMSNorm of each run of values as long as the gains. Also returns the norms they had."""
+        gains, epsilon = self.weights[stack], epsilon or self.architecture.norm_epsilon
+        rows, norms = self.ops.rms_norm(
+            gains, self.place(stack), x.reshape(-1, gains.shape[1]), epsilon
+        )
+        return rows.reshape(x.shape), norms
+
+    def feed_forward(self, prefix: str, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
+        """The single block of a dense layer, or a shared expert."""
+        gate_up = self.linear(f"{prefix}gate_up", x)
+        return self.linear(f"{prefix}down", self.architecture.activation(gate_up))
+
+    def state(self, cache: Cache, name: str) -> LayerState:
+        shape = self.architecture.states[name]
+        table = cache.tables[shape.window]
+        return LayerState(shape, cache.arrays[name], table, self.among(shape.layers))

@@ -1,0 +1,71 @@
+"""The gated delta rule (Yang et al., arXiv 2412.06464), whose state does not grow."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from moejax.models.batch import Batch
+from moejax.models.cache import Cache
+from moejax.models.layer import Layer
+from moejax.models.shapes import Fixed, StackShape, StateShape, vectors
+
+
+@dataclasses.dataclass(frozen=True)
+class DeltaRule:
+    """Each value head keeps a matrix S. A token makes it S' = αS + k ⊗ β(v - αSᵀk), and reads S'ᵀq.
+
+    The decay α and the rate β depend on the token. q, k and v first pass a short convolution; then
+    k gets unit length, and q the length 1 / √key_dim. Neighbouring value heads share a key head.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+
+    @property
+    def _channels(self) -> tuple[int, int, int]:
+        keys = self.key_heads * self.key_dim
+        return keys, keys, self.value_heads * self.value_dim
+
+    def stacks(self, width: int) -> dict[str, StackShape]:
+        heads, values = self.value_heads, self._channels[2]
+        return {
+            "delta_in": StackShape("dense", (*self._channels, values), width),  # And output gates.
+            "delta_rate_and_decay": StackShape("float", (heads, heads), width),
+            "delta_taps": StackShape("float", (self.taps,), sum(self._channels)),
+            **vectors(delta_decay_bias=heads, delta_log_scale=heads, delta_norm=self.value_dim),
+            "delta_out": StackShape("dense", (width,), values),
+        }
+
+    def states(self) -> dict[str, StateShape]:
+        return {
+            "delta_inputs": Fixed(1, (self.taps - 1, sum(self._channels))),
+            "delta_matrices": Fixed(self.value_heads, (self.key_dim, self.value_dim)),
+        }
+
+    def problem(self) -> str | None:
+        if self.value_heads % self.key_heads:
+            return f"{self.value_heads} linear value heads cannot share {self.key_heads} key heads"
+        return None
+
+    def prepare(self, batch: Batch) -> None:
+        return None
+
+    def __call__(
+        self, layer: Layer, x: Float[Array, "T D"], cache: Cache, batch: Batch, prepared: None
+    ) -> tuple[Float[Array, "T D"], Cache]:
+        qkv, gates = jnp.split(layer.linear("delta_in", x), [sum(self._channels)], axis=1)
+        rate, decay = jnp.split(layer.linear("delta_rate_and_decay", x), 2, axis=1)
+        decay = jax.nn.softplus(layer.biased("delta_decay_bias", decay))
+        decay = jnp.exp(-jnp.exp(layer.floats("delta_log_scale"))[None] * decay)
+
+        inputs, matrices = (layer.state(cache, name) for name in self.states())
+        qkv, kept = layer.ops.convolve(inputs, batch, qkv, layer.floats("delta_taps"))
+        heads, updated = layer.ops.delta_rule(matrices, batch, qkv, decay, jax.nn.sigmoid(rate))
+        heads, _ = layer.norm("delta_norm", heads.reshape(gates.shape))
+        cache = cache.with_array("delta_inputs", kept).with_array("delta_matrices", updated)
+        return layer.linear("delta_out", heads * jax.nn.silu(gates)), cache

@@ -1,0 +1,123 @@
+"""Attention and the recurrences on each instruction set, against the reference on equal inputs."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from test_kernels import BACKENDS, FASTEST, PLAIN, ROUNDING, activations, assert_rows_close
+
+from host_ffi import Host
+from moejax import Batch
+from moejax.backends.cpu import cpu_backend
+from moejax.models.cache import LayerState
+from moejax.models.shapes import FIXED, PAGE, Fixed, Pages
+
+
+def run_steps(backend, operation, shape, steps, inputs, pages=6):
+    """Runs steps of (sequence, position) tokens over two sequences whose entries are shuffled."""
+    table = np.random.default_rng(0).permutation(2 if shape.window == FIXED else 2 * pages)
+    entry, outputs = backend.ops.entry(shape), []
+    array = jnp.zeros((2, shape.heads, len(table), *entry.shape), entry.dtype)
+
+    @jax.jit
+    def run(array, batch, *operands):
+        state = LayerState(shape, array, jnp.array(table.reshape(2, -1)), 1)
+        return getattr(backend.ops, operation)(
+            state, batch, *operands, *[0.2] * (operation == "attend")
+        )
+
+    for seed, (sequence, position) in enumerate(steps):
+        output, array = run(
+            array, Batch(position, sequence, position, position), *inputs(position, seed)
+        )
+        outputs.append(output)
+    return np.concatenate(outputs)
+
+
+def assert_kernels_agree(operation, shape, tokens, inputs, share):
+    steps = [
+        (np.ones(tokens, int), np.arange(tokens)),
+        (np.array([1, -1, 0, 0, 1]), np.array([tokens, 9999, 0, 1, tokens + 1])),
+    ]
+    expected = run_steps(ROUNDING, operation, shape, steps, inputs)
+    for backend in BACKENDS:
+        actual = run_steps(backend, operation, shape, steps, inputs)
+        assert_rows_close(actual, expected, share, backend)
+        other = cpu_backend(Host(backend.ops.host.isa, 16 if tokens % 2 else 1))
+        np.testing.assert_array_equal(run_steps(other, operation, shape, steps, inputs), actual)
+
+
+def attention_inputs(heads, shape, turned, size=None):
+    def inputs(position, seed):
+        width = sum(shape.widths)
+        qkv = activations(len(position) + 2, (heads + shape.planes * shape.heads) * width, seed)[
+            :-2
+        ]
+        angles = np.outer(position, np.linspace(0, size is None, turned // 2)).astype(np.float32)
+        qkv = qkv if size is None else np.full_like(qkv, size)
+        return qkv.reshape(len(position), -1, width), np.stack([np.cos(angles), np.sin(angles)], 1)
+
+    return inputs
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "shape", "turned"),
+    [
+        (2, 3, Pages(3, 2, (6,)), 6),
+        (31, 5, Pages(1, 2, (80,)), 22),
+        (33, 40, Pages(1, 2, (24,)), 24),
+        (513, 4, Pages(2, 2, (64,)), 64),
+        (300, 3, Pages(1, 2, (6,), window=150), 6),
+        (140, 2, Pages(2, 2, (6,), window=1), 6),
+        (140, 3, Pages(1, 1, (29, 18)), 18),  # Latent attention.
+        (9, 40, Pages(1, 1, (512, 64)), 64),
+    ],
+)
+def test_attention(tokens, heads, shape, turned):
+    inputs = attention_inputs(heads, shape, turned)
+    assert_kernels_agree("attend", shape, tokens, inputs, 4 * 2.0**-11)  # A few steps of float16.
+
+
+@pytest.mark.parametrize("size", [0.0, 1e6])
+def test_attention_stays_finite_on_extreme_activations(size):
+    shape, steps = Pages(1, 2, (8,)), [(np.zeros(130, int), np.arange(130))]
+    for backend in [ROUNDING, *BACKENDS]:
+        heads = run_steps(backend, "attend", shape, steps, attention_inputs(2, shape, 8, size))
+        np.testing.assert_allclose(heads, min(size, 65504), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("sequence", "position", "message"), [(2, 0, "not in the cache"), (0, PAGE, "capacity")]
+)
+def test_attention_refuses_tokens_outside_the_cache(sequence, position, message):
+    shape, steps = Pages(1, 2, (8,)), [(np.array([sequence]), np.array([position]))]
+    arguments = "attend", shape, steps, attention_inputs(2, shape, 8), 1
+    with pytest.raises(Exception, match=message):
+        run_steps(FASTEST, *arguments)
+    assert np.isnan(run_steps(PLAIN, *arguments)).all()
+
+
+def gaussian(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+@pytest.mark.parametrize(("tokens", "taps", "channels"), [(1, 4, 33), (2, 2, 7), (70, 4, 1100)])
+def test_convolution(tokens, taps, channels):
+    def inputs(position, seed):
+        return gaussian(seed, len(position), channels), gaussian(9, taps, channels)
+
+    assert_kernels_agree("convolve", Fixed(1, (taps - 1, channels)), tokens, inputs, 32 * 2.0**-24)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "key_heads", "shape"),
+    [(1, 1, Fixed(1, (3, 5))), (40, 2, Fixed(6, (21, 70))), (65, 2, Fixed(4, (128, 128)))],
+)
+def test_the_delta_rule(tokens, key_heads, shape):
+    def inputs(position, seed):
+        width = 2 * key_heads * shape.shape[0] + shape.heads * shape.shape[1]
+        gates = np.random.default_rng(seed).random((2, len(position), shape.heads), np.float32)
+        return gaussian(seed, len(position), width), gates[0] ** 0.1, gates[1]
+
+    # No step lengthens an error, so at worst those of all steps add up.
+    assert_kernels_agree("delta_rule", shape, tokens, inputs, (tokens + 2) * 128 * 2.0**-24)
