@@ -7,7 +7,7 @@ export MODEL PROMPT
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find host_ffi tests -name '*.cc' -o -name '*.h')
 
-.PHONY: demo test test-granite test-gpu-compile test-exhaustive lint format
+.PHONY: demo test test-granite test-gpu-compile test-exhaustive gpu-kit lint format
 
 demo: $(VENV)/.built
 	@$(BIN)/moejax generate -- "$$MODEL" "$$PROMPT"
@@ -24,6 +24,9 @@ test-gpu-compile: $(VENV)/.built $(VENV)/.test $(VENV)/.cuda
 test-exhaustive: $(VENV)/.built $(VENV)/.test $(VENV)/.cuda
 	$(BIN)/pytest -n 2 --dist load -m exhaustive
 	PYTHONPATH=$(VENV)/cuda $(BIN)/pytest -n 2 --dist load -m exhaustive --confcutdir tests/gpu tests/gpu
+
+gpu-kit: $(VENV)/.built
+	$(BIN)/python experiments/gpu_kit/pack.py
 
 lint: $(VENV)/.built $(VENV)/.lint
 	$(BIN)/ruff check .

@@ -1,0 +1,1 @@
+"""A first run on a bare GPU machine. docs/gpu-kit.md is the guide."""

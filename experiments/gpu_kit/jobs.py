@@ -1,0 +1,227 @@
+"""What the jobs do: `python -m gpu_kit.jobs SITE FUNCTION JSON`.
+
+Each function yields its findings as it makes them, so a crash keeps the earlier ones, and raises
+if it fails.
+"""
+
+import collections
+import importlib.machinery
+import importlib.metadata
+import json
+import os
+import socket
+import statistics
+import sys
+import tarfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+import tomli_w
+
+import moejax
+from gpu_kit.runner import FINDINGS
+
+Findings = Iterator[dict[str, Any]]
+Device = Literal["gpu", "cpu"]
+
+_CHECK_THREADS = 2  # Several checks run at once, and idle host threads spin.
+_AGREEMENT = 0.2
+_TRACED_TOKENS, _TRACED_NAMES = 8, 20
+
+
+class Failure(Exception):
+    """A job ran to its end, and what it found is wrong."""
+
+
+def software() -> Findings:
+    # Of two distributions with one name, the first on the path is the one that is imported.
+    found = reversed(list(importlib.metadata.distributions()))
+    yield {"packages": {each.name: each.version for each in found}}
+    yield {"network_interfaces": [name for _, name in socket.if_nameindex()]}
+    yield {"devices": [f"{each.platform}: {each.device_kind}" for each in jax.devices()]}
+    yield {"platform_version": jax.devices()[0].client.platform_version}
+
+
+def list_checks(device: Device) -> Findings:
+    from moejax.hardware.doctor import prepare
+
+    *_, machine, trials = prepare(moejax.Hybrid(device=device), _CHECK_THREADS)
+    yield {"machine": machine, "checks": [trial.name for trial in trials]}
+
+
+def check(check: str, device: Device) -> Findings:
+    from moejax.hardware.doctor import prepare
+
+    *_, trials = prepare(moejax.Hybrid(device=device), _CHECK_THREADS)
+    [outcome] = [trial.run() for trial in trials if trial.name == check]
+    yield {"error": outcome.error, "limit": outcome.limit}
+    if not outcome.ok:
+        raise Failure(outcome.failure or "the error is not within the limit")
+
+
+def hardware(device: Device, widths: tuple[int, int], output: str | None) -> Findings:
+    from moejax.hardware.doctor import examine
+
+    found = examine(moejax.Hybrid(device=device), None, *widths, lambda *_: None, checking=False)
+    yield found.machine | found.figures
+    if output and found.profile:
+        Path(output).write_text(tomli_w.dumps(found.profile.model_dump(exclude_none=True)))
+
+
+def agreement(store: str, hybrid: dict[str, Any]) -> Findings:
+    """`doctor`'s matrices are small; this compares logits at the model's own widths.
+
+    Rounding flips the router's near-ties for some tokens, so the median token is what counts.
+    """
+
+    def logits(model: moejax.Model) -> dict[str, np.ndarray]:
+        ids, gate, rows = _random_ids(model, 48), model.gate("top:3"), []
+        step, cache = jax.jit(model.step), model.new_cache(1, 256)
+        for token in ids[:16, None]:
+            row, cache, _ = step(model.params, cache, token, gate)
+            rows.append(np.asarray(row[0]))
+        model.check(cache)
+        return {"decode_error": np.stack(rows), "prefill_error": model.logits(ids, gate)}
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        expected = logits(moejax.load(store, "cpu", threads=_CHECK_THREADS))
+    found = logits(moejax.load(store, moejax.Hybrid(**hybrid), threads=_CHECK_THREADS))
+    errors = {name: median_error(found[name], rows) for name, rows in expected.items()}
+    yield errors | {"limit": _AGREEMENT}
+    if not all(error is not None and error <= _AGREEMENT for error in errors.values()):
+        raise Failure("the error is not within the limit")
+
+
+def median_error(found: np.ndarray, expected: np.ndarray) -> float | None:
+    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    return float(np.median(errors)) if np.isfinite(errors).all() else None
+
+
+def rates(
+    store: str,
+    hybrid: dict[str, Any],
+    gate: str,
+    prompt_tokens: int,
+    decoded_tokens: int,
+    repeats: int,
+) -> Findings:
+    """Medians over the repeats, after a round that compiles."""
+    model = moejax.load(store, moejax.Hybrid(**hybrid))
+    yield {"gate": gate, "model": model.describe()}
+    vars(model.executor)["refill"] = lambda: None  # Refilling the slots would be timed too.
+    chosen = _gate(model, gate)
+
+    times, refined = [], []
+    for seed in range(1 + repeats):
+        seconds, counts = _timed(_decode, model, chosen, decoded_tokens, seed)
+        times.append(seconds)
+        refined.append(counts.mean())
+    yield _rate("decode", decoded_tokens, times) | {"decode_refined": float(np.mean(refined[1:]))}
+
+    times, prompt = [], _random_ids(model, prompt_tokens)
+    for _ in range(1 + repeats):
+        cache = jax.block_until_ready(model.new_cache(1, prompt_tokens))
+        seconds, (logits, cache) = _timed(model.prefill, cache, [prompt], chosen)
+        model.check(cache)
+        if not np.isfinite(logits).all():
+            raise Failure("the prompt's logits are not finite")
+        times.append(seconds)
+    yield _rate("prefill", prompt_tokens, times)
+    yield {"prefill_refined": float(model.routing(prompt, chosen).refined.sum(axis=-1).mean())}
+
+
+def trace(store: str, hybrid: dict[str, Any], gate: str, output: str) -> Findings:
+    model = moejax.load(store, moejax.Hybrid(**hybrid))
+    _decode(model, gate, _TRACED_TOKENS, seed=0)
+    options = jax.profiler.ProfileOptions()
+    options.python_tracer_level = 0
+    with jax.profiler.trace("trace", profiler_options=options):
+        _decode(model, gate, _TRACED_TOKENS, seed=1)
+    with tarfile.open(output, "w:gz") as archive:
+        archive.add("trace")
+    [path] = Path("trace").rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(path)).planes
+    longest = {plane.name: events for plane in planes if (events := _longest_events(plane))}
+    yield {"gate": gate, "tokens": _TRACED_TOKENS, "longest_events": longest}
+    wanted = "/device:GPU" if hybrid["device"] == "gpu" else "/host:CPU"
+    if not any(name.startswith(wanted) for name in longest):
+        raise Failure(f"the profiler recorded nothing on {wanted}")
+
+
+def _longest_events(plane: Any) -> list[dict[str, Any]]:
+    durations = collections.defaultdict(list)
+    for line in plane.lines:
+        for event in line.events:
+            durations[event.name[:100]].append(event.duration_ns / 1000)
+    names = sorted(durations, key=lambda name: -sum(durations[name]))[:_TRACED_NAMES]
+    return [
+        {"name": name, "count": len(durations[name]), "total_us": round(sum(durations[name]), 1)}
+        for name in names
+    ]
+
+
+def _gate(model: moejax.Model, name: str) -> moejax.Gate:
+    """Random experts are all alike, so the adaptive gates get even measurements, and are fitted."""
+    kind, _, budget = name.partition(":")
+    even = np.ones((len(model.architecture.sparse_layers), model.architecture.experts.count), "f")
+    if kind == "impact":
+        gate = moejax.Impact(gains=even)
+    elif kind == "umia":
+        gate = moejax.Threshold(moejax.Spatial(layer_kl=even[:, 0]), moejax.Temporal())
+    else:
+        return model.gate(name)
+    return moejax.fit(model, gate, _random_ids(model, 512), float(budget), windows=1)
+
+
+def _decode(model: moejax.Model, gate: Any, tokens: int, seed: int) -> np.ndarray:
+    """It samples: a greedy random model can repeat a token, whose experts would stay in a cache."""
+    options = {"max_tokens": tokens, "temperature": 1.0, "seed": seed, "ignore_stop": True}
+    return model.stream([seed], gate=gate, **options).finish().refined
+
+
+def _random_ids(model: moejax.Model, count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(model.architecture.vocabulary, size=count, dtype="i4")
+
+
+def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
+    started = time.perf_counter()
+    result = jax.block_until_ready(function(*arguments))
+    return time.perf_counter() - started, result
+
+
+def _rate(phase: str, tokens: int, seconds: list[float]) -> dict[str, Any]:
+    rate = tokens / statistics.median(seconds[1:])
+    return {f"{phase}_tokens_per_s": rate, f"{phase}_tokens": tokens, f"{phase}_seconds": seconds}
+
+
+def require_from(site: Path) -> None:
+    """Whatever `site` has must have been imported from there, not from some other install."""
+    for name, module in list(sys.modules.items()):
+        if importlib.machinery.PathFinder.find_spec(name.partition(".")[0], [str(site)]):
+            file = vars(module).get("__file__")
+            if file and not Path(file).is_relative_to(site):
+                raise Failure(f"{name} came from {file}, not from the kit")
+
+
+def _report(findings: dict[str, Any]) -> None:
+    with Path(os.environ[FINDINGS]).open("a") as file:
+        print(json.dumps(findings), file=file)
+
+
+def main() -> None:
+    site, name, arguments = sys.argv[1:]
+    try:
+        for findings in globals()[name](**json.loads(arguments)):
+            require_from(Path(site))
+            _report(findings)
+    except Exception as error:
+        _report({"reason": " ".join(f"{type(error).__name__}: {error}".split())[:500]})
+        raise
+
+
+if __name__ == "__main__":
+    main()
