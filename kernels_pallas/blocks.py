@@ -1,6 +1,9 @@
 """How much of a job one program of each kernel takes."""
 
 import dataclasses
+from typing import Literal
+
+Mode = Literal["pallas", "interpret", "twin"]  # Here, so that settings need not import Pallas.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,18 +1,16 @@
 """One entry for each kernel, which runs compiled for a GPU, interpreted, or as its twin."""
 
 import dataclasses
-from typing import Literal, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas import attention, decoder, products
-from kernels_pallas.blocks import Blocks
+from kernels_pallas.blocks import Blocks, Mode
 from kernels_pallas.layout import GROUP, Tiling, rotation
 from kernels_pallas.triton import Target
-
-Mode = Literal["pallas", "interpret", "twin"]
 
 
 @dataclasses.dataclass(frozen=True)

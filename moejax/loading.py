@@ -16,8 +16,6 @@ from moejax.backends.reference import ReferenceBackend
 from moejax.distributed import job
 from moejax.engine.caches import Caches
 from moejax.engine.executor import Executor, Limits
-from moejax.engine.hybrid import HybridExecutor, prepare
-from moejax.engine.mesh_loading import Parallel, load_on_mesh
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest
 from moejax.model import Model
@@ -50,11 +48,13 @@ def load(
     With a `mesh`, experts are divided among its devices; `parallel` may then have `policy`,
     `slots`, `group`, `pool`, `cluster` and `overlap`.
     """
-    settings, converting_threads = Parallel(**parallel), threads
+    converting_threads = threads
     if mesh is None and parallel:
         raise InputError(f"{next(iter(parallel))} needs a mesh, as from moejax.distributed.init()")
-    if mesh is not None:
-        backend = backend or default_backend()
+    if mesh is not None:  # What only some backends need is imported late, for a quick start.
+        from moejax.engine.mesh_loading import Parallel, load_on_mesh
+
+        settings, backend = Parallel(**parallel), backend or default_backend()
         threads = max(1, available_cores() // job.current().sharers) if threads is None else threads
     chosen = _backend(backend, threads) if isinstance(backend, str) else backend
     hybrid = chosen if isinstance(chosen, Hybrid) else None
@@ -72,6 +72,8 @@ def load(
             reference: Any = chosen or ReferenceBackend()
             return Model(folder, checkpoint.fingerprint, host_executor(reference, checkpoint.load))
         if hybrid and mesh is None:  # Before a conversion.
+            from moejax.engine.hybrid import prepare
+
             layouts = stored_layouts(checkpoint.architecture, recipe)
             prepare(hybrid, choose_host(threads), checkpoint.architecture, layouts)
         origin = origin_of(model, checkpoint, recipe)
@@ -113,6 +115,8 @@ def host_executor(backend: Backend, read: Callable[[], Decoder]) -> Executor:
 
 
 def _hybrid_executor(store: SplitStore, settings: Hybrid, host: Host) -> Executor:
+    from moejax.engine.hybrid import HybridExecutor, prepare
+
     layouts = store.manifest.dense | store.manifest.experts
     setup, usage = prepare(settings, host, store.architecture, layouts), None
     if 0 < setup.plan.share < 1 and (store.folder / RECORD).exists():

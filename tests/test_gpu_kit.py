@@ -18,7 +18,9 @@ from gpu_kit.runner import FINDINGS, LOG, RESULTS, Job, Runner
 import moejax
 
 HANG = "import time; time.sleep(600)"
-FIND = f"import os; os.write(os.open(os.environ['{FINDINGS}'], os.O_WRONLY), b'{{\"x\": 1}}\\n{{')\n"
+FIND = (
+    f"import os; os.write(os.open(os.environ['{FINDINGS}'], os.O_WRONLY), b'{{\"x\": 1}}\\n{{')\n"
+)
 
 
 def job(name, source="", timeout=60, needs=None):
@@ -138,6 +140,7 @@ def test_one_row_that_is_not_finite_is_no_agreement():
 
 
 @pytest.mark.exhaustive
+@pytest.mark.timeout(2400)
 def test_the_rehearsal(tmp_path):
     """Packing the kit needs the package index."""
     pack.pack(kit := tmp_path / "kit")
@@ -145,7 +148,9 @@ def test_the_rehearsal(tmp_path):
     refused = subprocess.run([kit / "run", tmp_path / "none"], env=environment, capture_output=True)
     assert refused.returncode == 2 and b"a GPU was asked for" in refused.stdout
 
-    subprocess.run([kit / "run", out := tmp_path / "out", "--rehearse"], env=environment, check=True)
+    subprocess.run(
+        [kit / "run", out := tmp_path / "out", "--rehearse"], env=environment, check=True
+    )
     findings = {name: row["findings"] for name, row in read(out).items()}
     for name in findings["list of checks"]["checks"]:
         assert findings[f"check {name}"]["error"] <= findings[f"check {name}"]["limit"]

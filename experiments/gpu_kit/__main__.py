@@ -177,7 +177,7 @@ def main() -> int:
             runner.say(
                 "The network is off."
                 if offline
-                else "The network is ON, as unshare is not allowed; only pip and the hub are offline."
+                else "The network is ON, as unshare is not allowed; pip and the hub are offline."
             )
         return run(runner, plan, options.only, started)
 

@@ -1,5 +1,6 @@
 """The `moejax` command. Commands import the library only when they run, so that help is quick."""
 
+import gc
 import io
 import os
 import sys
@@ -34,6 +35,7 @@ app.command()(machine.tune)
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # At the default, collecting takes a fifth of the time to import JAX.
     # JAX would take three quarters of a GPU, and the rest could hold experts.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")

@@ -12,7 +12,6 @@ from moejax.files import cache_folder, digest
 from moejax.progress import Progress
 from moejax.resplit.recipe import Recipe
 from moejax.store.checkpoint import Checkpoint
-from moejax.store.convert import write_store
 from moejax.store.manifest import MANIFEST, VERSION, Origin
 
 
@@ -34,6 +33,8 @@ def cached_store(checkpoint: Checkpoint, origin: Origin, host: Host, progress: P
     versions = cache_folder() / "stores" / f"{name}-{digest(origin.source, origin.recipe)}"
     folder = versions / digest(VERSION, origin)
     if not (folder / MANIFEST).exists():
+        from moejax.store.convert import write_store  # It takes long to import.
+
         with jax.default_device(host_devices()[0]):
             write_store(checkpoint, origin, folder, host, progress)
         # Stores of what the source held before it changed would never be used again.

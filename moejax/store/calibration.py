@@ -12,7 +12,7 @@ import pydantic
 
 from moejax.errors import InputError, validated
 from moejax.files import read_json, write_json
-from moejax.store.arrays import load_arrays, save_arrays
+from moejax.store.arrays import load_arrays
 from moejax.store.manifest import check_version, is_store
 from moejax.umia.calibration import Calibration
 from moejax.umia.search import Setting
@@ -32,6 +32,8 @@ class Record(pydantic.BaseModel):
 
 def write_calibration(folder: Path, calibration: Calibration, reference: str, tokens: int) -> None:
     """The record switches to the new arrays at once, so an interruption leaves the old ones."""
+    from moejax.store.array_writer import save_arrays  # Loading a model does not wait for Orbax.
+
     fields = dataclasses.asdict(calibration)
     record = Record(
         arrays=f"{_PREFIX}-{uuid.uuid4().hex[:12]}",
@@ -59,5 +61,5 @@ def read_calibration(folder: Path) -> Calibration:
     try:
         arrays = load_arrays(folder / record.arrays)
         return Calibration(**arrays, beta_exponent=record.beta_exponent, target=record.target)
-    except Exception as error:  # Orbax raises plain Exception for data it cannot read.
+    except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"the store's calibration is damaged: run {command} again") from error

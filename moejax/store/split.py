@@ -61,7 +61,7 @@ class SplitStore:
         """Every stack but the experts', in host memory."""
         try:
             arrays = load_arrays(self.folder / DENSE)
-        except Exception as error:  # Orbax raises plain Exception for data it cannot read.
+        except (KeyError, TypeError, ValueError) as error:
             raise damaged(self.folder, "its dense weights cannot be read") from error
         weights: dict[str, Any] = {}
         for name, stack in self.architecture.stacks.items():

@@ -17,7 +17,7 @@ from moejax.models.architecture import Architecture
 from moejax.progress import Progress
 from moejax.resplit.formats import TILE_ROWS
 from moejax.sizes import require_disk
-from moejax.store.arrays import save_arrays
+from moejax.store.array_writer import save_arrays
 from moejax.store.contents import contents, writing_bytes
 from moejax.store.manifest import (
     DENSE,

@@ -14,7 +14,8 @@ import tiny
 
 import moejax
 from moejax import InputError
-from moejax.store.arrays import load_arrays, save_arrays
+from moejax.store.array_writer import save_arrays
+from moejax.store.arrays import load_arrays
 from moejax.store.writer import StoreWriter
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import jax
 
 from host_ffi.exchange import MAX_DEADLINE, driver_problem
-from kernels_pallas.kernels import Mode
+from kernels_pallas.blocks import Mode
 from moejax.backends.cpu import host_devices
 from moejax.errors import InputError
 
