@@ -55,9 +55,11 @@ def sample(
     Nothing is sorted. A token is drawn, and kept if the filters allow it; if they do not, they
     allow none that is as unlikely, and the next draw is among the rest. Few draws are needed.
     """
+    # Outside the branch: fused with the subtraction, XLA's CPU backend takes ten times as long.
+    largest = logits.max()
 
     def draw() -> Array:
-        odds = jnp.exp((logits - logits.max()) / settings["temperature"])
+        odds = jnp.exp((logits - largest) / settings["temperature"])
         top_k, top_p = settings["top_k"], settings["top_p"]
         odds = _likeliest(odds, top_k, active=(top_k > 0) & (top_p < 1))  # Top-p needs their mass.
         wanted = jnp.where(top_p < 1, top_p * odds.sum(), jnp.inf)

@@ -21,7 +21,7 @@ class Settings:
     origins: tuple[str, ...] = ()
     sequences: int = 16
     chunk: int = 128
-    run_seconds: float = 0.05
+    run_seconds: float = 0.1
     cache_tokens: int | None = None
     context: int | None = None
     max_tokens: int = 4096

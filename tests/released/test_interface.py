@@ -69,7 +69,9 @@ def test_a_call_takes_what_it_took(name):
 def test_a_command_takes_what_it_took(commands, name):
     present, released = commands[name], COMMANDS[name]
     for option, traits in released.items():
-        kept = {key: value for key, value in traits.items() if key != "required"}
+        # How often tokens are sent changes no result, so that default may be tuned.
+        free = {"required", "default"} if option == "--run-seconds" else {"required"}
+        kept = {key: value for key, value in traits.items() if key not in free}
         assert kept.items() <= present[option].items(), option
     required = [{key for key in one if one[key]["required"]} for one in (present, released)]
     assert required[0] <= required[1]
