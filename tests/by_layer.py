@@ -14,7 +14,6 @@ import jax
 import numpy as np
 
 from moejax import Batch
-from moejax.engine.feeding import run_sequence
 from moejax.models.decoder import Decoder
 from moejax.models.layer import Layer
 
@@ -35,7 +34,7 @@ def _record(*arrays):
 
 
 @contextlib.contextmanager
-def _watching(forced=None):
+def watching(forced=None):
     """Programs that are traced here record their streams, and normalise `forced` in their place."""
     layers, norm, batches = Decoder.layers, Layer.norm, []
 
@@ -64,25 +63,30 @@ def _streams(depth, tokens):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _forced_step(executor, params, cache, ids, gate, streams):
-    with _watching(streams):
+    with watching(streams):
         return executor.forward(params, cache, Batch.prompt(ids), gate)[2]
 
 
-def layer_errors(model, twin, ids, gate, twin_gate=None):
-    """The error [halves, tokens] of each update, relative to its norm, and both routings.
-
-    The model must not have run a prompt of this size before, except through this function.
-    """
-    depth, gates = model.architecture.depth, (model.gate(gate), twin.gate(twin_gate or gate))
-    with _watching():
-        _, routing = run_sequence(model.executor, ids, gates[0])
+def errors_of_watched(twin, ids, gate):
+    """For the run that was just watched: each update's relative error, and the twin's routing."""
+    depth = twin.architecture.depth
     streams, cache = _streams(depth, len(ids)), twin.new_cache(1, len(ids))
-    expected = _forced_step(twin.executor, twin.params, cache, ids, gates[1], streams)
+    routing = _forced_step(twin.executor, twin.params, cache, ids, twin.gate(gate), streams)
     updates = np.diff(streams, axis=0), np.diff(_streams(depth, len(ids)), axis=0)
     norm = functools.partial(np.linalg.norm, axis=-1)
     cancelled = 2 * 2.0**-24 * norm(streams[1:])  # An update is a difference of rounded streams.
-    errors = (norm(updates[0] - updates[1]) - cancelled) / norm(updates[1])
-    return errors, routing, jax.device_get(expected)
+    return (norm(updates[0] - updates[1]) - cancelled) / norm(updates[1]), jax.device_get(routing)
+
+
+def layer_errors(model, twin, ids, gate, twin_gate=None):
+    """The errors [halves, tokens], and both routings.
+
+    The model must not have run a prompt of this size before, except through this function.
+    """
+    with watching():
+        routing = model.routing(ids, gate)
+    errors, expected = errors_of_watched(twin, ids, twin_gate or gate)
+    return errors, routing, expected
 
 
 def assert_layers_agree(model, twin, ids, gate, bound=INT8):

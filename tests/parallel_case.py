@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+import by_layer
 import jax
 import numpy as np
 
@@ -34,8 +35,13 @@ def agree(mesh, store, output):
     job.gather(None)
     model = moejax.load(store, mesh=mesh, policy=restless)
     model.executor.placements.history = history = []
+    single, ids = moejax.load(store, "cpu"), np.array(PROMPTS[2])
+    with by_layer.watching():  # The first device has the first sequence.
+        logits = model.logits(ids, gate="top:2")
+    if jax.process_index() == 0:
+        errors, _ = by_layer.errors_of_watched(single, ids, "top:2")
+        np.testing.assert_array_less(errors, by_layer.FLOAT32)
     replies = model.generate(PROMPTS, gate="top:2", max_tokens=8, ignore_stop=True)
-    logits = model.logits(PROMPTS[2], gate="top:2")
     counts, loads = map(np.stack, zip(*history, strict=True))
     nodes = model.describe()["nodes"]
     np.savez(

@@ -34,13 +34,13 @@ def is_running(pid):
 
 
 @pytest.mark.parametrize(
-    ("processes", "nodes"), [pytest.param(2, 1, marks=pytest.mark.exhaustive), (4, 2)]
+    ("processes", "nodes"), [(2, 2), pytest.param(4, 2, marks=pytest.mark.exhaustive)]
 )
 def test_processes_agree_with_one_while_the_slots_change(
     store, checkpoint, model, tmp_path, monkeypatch, processes, nodes
 ):
     monkeypatch.setenv("MOEJAX_CACHE", str(tmp_path / "cache"))
-    source = store if processes == 2 else checkpoint
+    source = store if processes == 4 else checkpoint
     job = launch(f"-n {processes} --nodes {nodes}", "agree", source, tmp_path)
     assert job.returncode == 0 and "warning" not in job.stderr.lower(), job.stderr
     prompts = parallel_case.PROMPTS
@@ -48,9 +48,7 @@ def test_processes_agree_with_one_while_the_slots_change(
     for index in range(processes):
         found = np.load(tmp_path / f"{index}.npz")
         assert found["replies"].tolist() == replies and found["nodes"] == nodes
-        # Only the order of a sum differs, but that can settle a near-tie of the next rounding.
-        miss = np.abs(found["logits"] - model.logits(prompts[2], gate="top:2"))
-        assert np.median(miss) < 1e-5 and miss.max() < 0.05
+        np.testing.assert_array_equal(found["logits"], np.load(tmp_path / "0.npz")["logits"])
     replayed = moejax.replay(found["counts"], parallel_case.restless, devices=processes)
     np.testing.assert_array_equal(found["loads"], replayed.tokens)
     assert replayed.plan_changes == len(found["counts"]) - 2
@@ -60,7 +58,11 @@ def test_processes_agree_with_one_while_the_slots_change(
 
 
 @pytest.mark.parametrize(
-    ("how", "message"), [("sleep", "has not joined the step"), ("stop", "has died or is stopped")]
+    ("how", "message"),
+    [
+        ("sleep", "has not joined the step"),
+        pytest.param("stop", "has died or is stopped", marks=pytest.mark.exhaustive),
+    ],
 )
 def test_a_hung_process_ends_the_job_and_is_named(tmp_path, how, message):
     job = launch("-n 2 --timeout 5", "fail", how, tmp_path)

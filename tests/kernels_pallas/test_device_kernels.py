@@ -44,7 +44,10 @@ def gaussian(*shape, seed=0):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.exhaustive] * (i % 3 != 2)) for i, n in enumerate(FORMATS)],
+)
 def test_every_format_at_odd_widths(name):
     layout = Layout(75, 600, FORMATS[name])
     stack, x = Packed(random_matrices(layout, 3), layout), gaussian(5, 600)
