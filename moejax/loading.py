@@ -14,7 +14,7 @@ from moejax.backends.hybrid.memory import held_stacks
 from moejax.backends.hybrid.settings import Hybrid
 from moejax.backends.reference import ReferenceBackend
 from moejax.distributed import job
-from moejax.engine.caches import Caches
+from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest
@@ -111,7 +111,7 @@ def host_executor(backend: Backend, read: Callable[[], Decoder]) -> Executor:
             params = jax.device_put(read(), NamedSharding(mesh, jax.P()))
     # On `reference`, every token reads the whole cache.
     limits = Limits(cache_tokens=4096) if isinstance(backend, ReferenceBackend) else Limits()
-    return Executor(backend, params, Caches(params.architecture, backend.ops, mesh), limits)
+    return Executor(backend, params, CacheAllocator(params.architecture, backend.ops, mesh), limits)
 
 
 def _hybrid_executor(store: SplitStore, settings: Hybrid, host: Host) -> Executor:

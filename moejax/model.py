@@ -133,7 +133,7 @@ class Model:
                 f"{longest} tokens do not fit: the cache's capacity is {cache.capacity}, and the"
                 f" model's context {self.architecture.context}"
             )
-        self.executor.refill()
+        self.executor.refill_slots()
         logits = []
         for index, ids in enumerate(encoded):
             for chunk in feed(self.executor, cache, ids, gate, index):
@@ -220,7 +220,7 @@ class Model:
         )
         stops = self.ending_tokens(ignore_stop, stop)
         request = self._request(prompt, context.gate, max_tokens, chat, stops, sampling)
-        updates = context.run([dataclasses.replace(request, runs_last=True)])
+        updates = context.run([dataclasses.replace(request, runs_final_token=True)])
         steps: Any = ((update.token, update.refined) for _, update in updates)
         return self.completion(request, stop, steps)
 

@@ -112,7 +112,7 @@ def rates(
     """Medians over the repeats, after a round that compiles."""
     model = moejax.load(store, moejax.Hybrid(**hybrid))
     yield {"gate": gate, "model": model.describe()}
-    vars(model.executor)["refill"] = lambda: None  # Refilling the slots would be timed too.
+    vars(model.executor)["refill_slots"] = lambda: None  # Refilling the slots would be timed too.
     chosen = _gate(model, gate)
 
     times, refined = [], []

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from host_ffi import Host, Mapping
 from kernels_pallas.layout import Tiling
 from moejax.errors import InputError
-from moejax.models.backend import Backend, Choices, ExpertPool, OneSided, Weights
+from moejax.models.backend import Backend, Choices, ExpertPool, SingleProcessorExperts, Weights
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.shapes import PAGE, Fixed, StateShape
@@ -136,7 +136,7 @@ class CpuOps:
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuExperts(OneSided):
+class CpuExperts(SingleProcessorExperts):
     host: Host
 
     open = staticmethod(Mapped.open)

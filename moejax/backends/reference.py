@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moejax.backends import recurrence
-from moejax.models.backend import Backend, Choices, ExpertPool, OneSided, Weights
+from moejax.models.backend import Backend, Choices, ExpertPool, SingleProcessorExperts, Weights
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.rotary import turn
@@ -109,7 +109,7 @@ def split_heads(
 
 
 @dataclasses.dataclass(frozen=True)
-class ReferenceExperts(OneSided):
+class ReferenceExperts(SingleProcessorExperts):
     ops: ReferenceOps
 
     def open(self, path: Path, layout: Layout) -> Packed:

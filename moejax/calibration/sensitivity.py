@@ -128,9 +128,11 @@ class _ErrorRecorder:
     layers: int
     per_token: int
 
-    def stage(self, pool: ExpertPool, location: Array, tokens: int) -> tuple[Array, Any]:
+    def begin_step(self, pool: ExpertPool, location: Array, tokens: int) -> tuple[Array, Any]:
         # As for one token: weights that are streamed for a long step can serve a layer only once.
-        return jnp.zeros((self.layers, tokens, self.per_token)), self.inner.stage(pool, location, 1)
+        return jnp.zeros((self.layers, tokens, self.per_token)), self.inner.begin_step(
+            pool, location, 1
+        )
 
     def run(self, pool: ExpertPool, task: ExpertTask, staging: Any) -> tuple[ExpertResult, Any]:
         (distances, staging), status = staging, jnp.int32(0)

@@ -87,15 +87,13 @@ class Loader:
         options = self._given("processes", "nodes", "timeout")
         return launch([*command, *sys.argv[2:]], **options, stdin=stdin, one_voice=True)
 
-    def __call__(
-        self, model: str, progress: Progress, cache_tokens: int | None = None
-    ) -> "moejax.Model":
-        """A device budget keeps room for `cache_tokens`, if there is one."""
+    def __call__(self, model: str, progress: Progress, **room: Any) -> "moejax.Model":
+        """If there is a device budget, it keeps room for these `cache_tokens` and `sequences`."""
         from moejax.loading import default_backend
 
         backend: Any = self._backend
-        if self._hybrid or (cache_tokens and (backend or default_backend()) == "hybrid"):
-            room = {"cache_tokens": cache_tokens} if cache_tokens else {}
+        if self._hybrid or (room and (backend or default_backend()) == "hybrid"):
+            room = {name: count for name, count in room.items() if count}
             backend = moejax.Hybrid(**self._hybrid | room)
             _make_cpu_devices(backend.devices)
         if backend == "cpu":

@@ -85,7 +85,12 @@ def serve(
         if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
             warnings.warn(f"whoever can reach {host} may use it; see --api-key", stacklevel=1)
         with progress_bar() as progress:
-            server = Server(load(model, progress, cache_tokens), settings, listener, progress)
+            server = Server(
+                load(model, progress, cache_tokens=cache_tokens, sequences=sequences),
+                settings,
+                listener,
+                progress,
+            )
         gc.collect()
         gc.freeze()  # Or a collection would walk all of JAX's objects, between two tokens.
         # uvicorn handles the signal while it runs, and then passes it on to this.

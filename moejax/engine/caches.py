@@ -26,7 +26,7 @@ from moejax.sizes import size
 Arrays = dict[str, Array]
 
 
-class Caches:
+class CacheAllocator:
     """With a `plan`, a mesh's devices divide the layers. Without one, they divide the entries.
 
     Each device's share of the entries is a partition, which has all the state of some sequences.
@@ -82,7 +82,7 @@ class Caches:
         if (needed := peak_bytes(architecture, division, entries)) > room:
             raise InputError(
                 f"a cache of {tokens} tokens needs {size(needed)} of the device budget, which has"
-                f" {size(room)} for it; raise the cache tokens, or the budget"
+                f" {size(room)} for it; raise the cache tokens, the sequences or the budget"
             )
         for name, state in architecture.states.items():
             entry, count = self._ops.entry(state), entries[state.window] * self.partitions

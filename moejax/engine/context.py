@@ -12,7 +12,7 @@ from moejax.engine.requests import Request, Update
 from moejax.engine.scheduler import Scheduler
 from moejax.errors import InputError
 from moejax.files import digest
-from moejax.models.batch import capacity_for
+from moejax.models.batch import CHUNKS, capacity_for
 from moejax.models.shapes import PAGE
 from moejax.umia.base import Gate
 
@@ -26,7 +26,7 @@ class Context:
     def __init__(self, executor: Executor, gate: Gate, **sizes: Any) -> None:
         self._executor, self.gate = executor, gate
         one = {"sequences": 1, "snapshots": 3, "context": executor.architecture.context}
-        sizes = one | {"grows": True, "chunk": executor.limits.chunks[-1]} | sizes
+        sizes = one | {"grows": True, "chunk": max(CHUNKS[0], *executor.limits.chunks)} | sizes
         self._new_scheduler = functools.partial(Scheduler, executor, **sizes)
         self._scheduler: Scheduler | None = self._new_scheduler()
         self._index: dict[Request, int] = {}

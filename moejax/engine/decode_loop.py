@@ -20,7 +20,7 @@ RUN_SECONDS = 0.1  # How long a run may keep text, and Ctrl-C, waiting.
 _STOPS = 8
 
 
-class Decoding(NamedTuple):
+class LoopInputs(NamedTuple):
     """What a run is to do."""
 
     first: Int[np.ndarray, " S"]  # Each sequence's next token. A negative one marks padding.
@@ -29,7 +29,7 @@ class Decoding(NamedTuple):
     limit: np.int32  # Steps.
 
 
-class Decoded(NamedTuple):
+class LoopState(NamedTuple):
     """The state of the loop, after `length` steps."""
 
     cache: Cache
@@ -45,20 +45,20 @@ def decode_loop(
     step: Callable[[Decoder, Cache, Batch, Gate], tuple[Array, Cache, Routing]],
     params: Decoder,
     cache: Cache,
-    rows: Decoding,
+    rows: LoopInputs,
     gate: Gate,
-) -> Decoded:
+) -> LoopState:
     """Runs up to the limit, or until a sequence draws one of its stops."""
     first, sampling, stops, limit = rows
     architecture, count, live = params.architecture, len(first), first >= 0
     sequences = jnp.where(live, jnp.arange(count, dtype=jnp.int32), -1)
 
-    def advance(state: Decoded) -> Decoded:
+    def advance(state: LoopState) -> LoopState:
         ids = jnp.where(live, state.tokens[state.length], 0)
         batch = Batch(ids, sequences, state.cache.lengths, jnp.full_like(ids, DECODE))
         logits, cache, routing = step(params, state.cache, batch, gate)
         drawn = sample_rows(logits, cache.lengths, sampling)
-        return Decoded(
+        return LoopState(
             cache,
             logits,
             state.length + 1,
@@ -69,7 +69,7 @@ def decode_loop(
         )
 
     layers = len(architecture.sparse_layers)
-    state = Decoded(
+    state = LoopState(
         cache,
         jnp.zeros((count, architecture.vocabulary), jnp.float32),
         jnp.int32(0),

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from moejax.engine.caches import Caches
-from moejax.engine.decode_loop import Decoded, Decoding, decode_loop
+from moejax.engine.caches import CacheAllocator
+from moejax.engine.decode_loop import LoopInputs, LoopState, decode_loop
 from moejax.engine.sampling import sample_rows
 from moejax.errors import InputError
 from moejax.models.backend import Backend
@@ -24,13 +24,18 @@ class Limits(NamedTuple):
     chunks: tuple[int, ...] = CHUNKS  # The tokens of a step.
     sequences: int = 16  # That run at once.
     cache_tokens: int = 16384
-    loops: bool = True  # Whether `decode` may be used. If not, Python runs between any two steps.
+    windows: int = 2**31  # The most sliding windows that there is room for. More share their pages.
+    has_decode_loop: bool = (
+        True  # Whether `decode` may be used. If not, Python runs between any two steps.
+    )
 
 
 class Executor:
     """Its programs belong to one model, so that dropping the model frees them and its weights."""
 
-    def __init__(self, backend: Backend, params: Decoder, caches: Caches, limits: Limits) -> None:
+    def __init__(
+        self, backend: Backend, params: Decoder, caches: CacheAllocator, limits: Limits
+    ) -> None:
         self.backend, self.params, self.caches, self.limits = backend, params, caches, limits
         self.architecture = params.architecture
         self._run = jax.jit(self.forward, donate_argnums=1)
@@ -60,7 +65,7 @@ class Executor:
         self._observe(routing.experts[:, np.asarray(batch.sequence) >= 0])
         return hidden, cache, routing
 
-    def decode(self, cache: Cache, rows: Decoding, gate: Gate) -> Decoded:
+    def decode(self, cache: Cache, rows: LoopInputs, gate: Gate) -> LoopState:
         """`decode_loop`, consuming the cache. Tokens and counts are cut to the steps that ran."""
         run = self._decode(self.params, cache, rows, gate)
         steps, tokens, refined, experts = map(np.asarray, run[2:6])
@@ -85,7 +90,7 @@ class Executor:
             logits[start : start + size] = chunk[: len(hidden) - start]
         return logits
 
-    def refill(self) -> None:
+    def refill_slots(self) -> None:
         """Between requests, a device that holds some of the experts may choose others."""
 
     def check(self, cache: Cache) -> None:

@@ -26,7 +26,7 @@ from moejax.backends.hybrid.slots import DIVIDED, WHOLE, Slots
 from moejax.backends.hybrid.stages import take_turns
 from moejax.backends.hybrid.weights import DevicePool, arrange, partitioning, place
 from moejax.distributed.job import AXIS
-from moejax.engine.caches import Caches
+from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
 from moejax.errors import HostError, InputError
 from moejax.models.architecture import Architecture
@@ -111,11 +111,14 @@ class HybridExecutor(Executor):
         self.slots = Slots(link, stacks, mesh, plan.slots, params.location.shape)
         params.pool = dataclasses.replace(params.pool, held=self.slots.held)
         sequences = plan.sequences if FIXED in architecture.windows else Limits().sequences
-        limits, backend = Limits(plan.chunks, sequences, plan.cache_tokens), setup.backend
-        super().__init__(backend, params, Caches(architecture, backend.ops, mesh, plan), limits)
+        limits = Limits(plan.chunks, sequences, plan.cache_tokens, windows=plan.sequences)
+        backend = setup.backend
+        super().__init__(
+            backend, params, CacheAllocator(architecture, backend.ops, mesh, plan), limits
+        )
         self._uses = np.zeros(params.location.shape) if usage is None else usage * PRIOR_TOKENS
         self._lock = threading.Lock()
-        self.refill()
+        self.refill_slots()
 
     def forward(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
@@ -124,7 +127,7 @@ class HybridExecutor(Executor):
             return super().forward(params, cache, batch, gate)
         walk, specs = (
             functools.partial(take_turns, self.setup.plan.division),
-            cache.divided(DIVIDED),
+            cache.partition_specs(DIVIDED),
         )
         run = self._on_devices(
             lambda params, *rest: params(self.backend, *rest, walk),
@@ -138,9 +141,10 @@ class HybridExecutor(Executor):
             return super().head(params, hidden)
         return self._on_devices(super().head, (partitioning(params), WHOLE), WHOLE)(params, hidden)
 
-    def refill(self) -> None:
+    def refill_slots(self) -> None:
         spans = self.setup.plan.division.spans(self.architecture.sparse_layers)
-        if status := self.slots.refill(choose_slots(self.slots.contents, self._uses, spans)):
+        contents = self.slots.contents.copy()  # Another thread may be refilling them.
+        if status := self.slots.refill(choose_slots(contents, self._uses, spans)):
             raise self._failure(status)
 
     def describe(self) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from moejax.backends.hybrid.weights import place
 from moejax.backends.parallel import program
 from moejax.backends.parallel.experts import BASE_STACKS
 from moejax.distributed import job
-from moejax.engine.caches import Caches
+from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
-from moejax.engine.placements import Placements
+from moejax.engine.placements import Replanner
 from moejax.engine.sampling import Sampling, sample_rows
 from moejax.errors import HostError
 from moejax.models.backend import Backend
@@ -40,15 +40,17 @@ class MeshExecutor(Executor):
         self, backend: Backend, link: Link, mesh: Mesh, params: Decoder, planner: Planner
     ) -> None:
         chunks = CHUNKS[0], *(n for n in CHUNKS[1:] if n * mesh.size <= _MOST_ROWS)
-        caches = Caches(params.architecture, backend.ops, mesh)
-        super().__init__(backend, place(params, mesh), caches, Limits(chunks, 8, loops=False))
-        self.mesh, self.placements, self._link = mesh, Placements(planner), link
-        self._plan, self._turn = planner.placement, threading.Lock()
+        caches = CacheAllocator(params.architecture, backend.ops, mesh)
+        super().__init__(
+            backend, place(params, mesh), caches, Limits(chunks, 8, has_decode_loop=False)
+        )
+        self.mesh, self.placements, self._link = mesh, Replanner(planner), link
+        self._placement, self._turn = planner.placement, threading.Lock()
         stacks = {name: params.pool.stacks[name] for name in BASE_STACKS}
-        count = self._residents(self._plan).shape[1]
+        count = self._residents(self._placement).shape[1]
         self.slots = Slots(link, stacks, mesh, count, params.location.shape)
         self.params.pool = dataclasses.replace(self.params.pool, held=self.slots.held)
-        self._adopt(self._plan)
+        self._adopt(self._placement)
         # One program even outside `jit`, since a copy must end in the program that began it.
         self._forward = jax.jit(functools.partial(program.forward, backend, mesh), inline=True)
         self._run = jax.jit(self._forward, donate_argnums=1)
@@ -119,8 +121,8 @@ class MeshExecutor(Executor):
         return np.concatenate(np.where(resident < 0, -1, resident + firsts), axis=1)
 
     def _adopt(self, plan: Placement) -> None:
-        if not all(map(np.array_equal, plan, self._plan)):
-            self._plan = plan
+        if not all(map(np.array_equal, plan, self._placement)):
+            self._placement = plan
             self.params.pool = dataclasses.replace(self.params.pool, plan=place(plan, self.mesh))
         if self.slots.refill(self._residents(plan)):
             _warn_of_copy("a device's resident experts")

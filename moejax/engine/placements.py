@@ -15,7 +15,7 @@ from moejax.vexpert.placement import Placement, balance_of
 from moejax.vexpert.planner import LAG, Planner
 
 
-class Placements:
+class Replanner:
     """Every process sees the same counts and runs the same policy, so they need not confer.
 
     Set `history` to a list, and each step's counts [L, E] and loads [L, N] are added to it.

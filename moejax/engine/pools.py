@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int
 
 from moejax.models.shapes import FIXED, PAGE, UNLIMITED
 
-Keys = Int[np.ndarray, " T"]  # Each token's id and phase, as one number.
+TokenKeys = Int[np.ndarray, " T"]  # Each token's id and phase, as one number.
 Prefix = tuple[Hashable, bytes]  # The gate, and a hash of the keys of all earlier pages.
 Copy = tuple[int, int, int]  # A window, and two of its entries: the source and the target.
 
@@ -26,7 +26,7 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 class Lease:
     """One sequence's entries, by window. They have the state of its first `length` tokens."""
 
-    def __init__(self, gate: Hashable, keys: Callable[[int, int], Keys]) -> None:
+    def __init__(self, gate: Hashable, keys: Callable[[int, int], TokenKeys]) -> None:
         self.keys, self._prefixes = keys, [(gate, b"")]
         self.entries: dict[int, list[int]] = {}  # -1 for a page that has left the window.
         self.length = 0
@@ -39,7 +39,7 @@ class Lease:
         return self._prefixes[page]
 
 
-class Pool:
+class EntryAllocator:
     """The entries of one window."""
 
     def __init__(self, window: int) -> None:
@@ -48,7 +48,7 @@ class Pool:
         self._holders = collections.Counter[int]()
         self._labels: dict[int, Prefix] = {}
         self._after: dict[
-            Prefix, dict[int, Keys]
+            Prefix, dict[int, TokenKeys]
         ] = {}  # The keys that each entry adds to a prefix.
 
     def enlarge(self, size: int) -> None:
@@ -109,7 +109,7 @@ class Partition:
     """A pool for each window. Full pages are shared. A step has at most `step` tokens."""
 
     def __init__(self, windows: Iterable[int], step: int) -> None:
-        self.pools, self._step = {window: Pool(window) for window in windows}, step
+        self.pools, self._step = {window: EntryAllocator(window) for window in windows}, step
         self.paged = [pool for pool in self.pools.values() if pool.window != FIXED]
 
     def enlarge(self, entries: Mapping[int, int]) -> None:
@@ -123,7 +123,7 @@ class Partition:
         """
         found = {window: pool.find(lease, reusable) for window, pool in self.pools.items()}
 
-        def longest(pools: Iterable[Pool]) -> int:
+        def longest(pools: Iterable[EntryAllocator]) -> int:
             each = [pool.resumable(found[pool.window]) for pool in pools]
             return int(np.flatnonzero(np.all(each, axis=0))[-1]) if each else 0
 

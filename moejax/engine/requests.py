@@ -26,7 +26,9 @@ class Request:
     # Tokens from this position on get a `Score`, in the prompt and in the reply. At least 1.
     score_from: int | None = None
     alternatives: int = 1
-    runs_last: bool = False  # Its last token runs too, and an update without a token follows.
+    runs_final_token: bool = (
+        False  # Its last token runs too, and an update without a token follows.
+    )
 
     @property
     def length(self) -> int:

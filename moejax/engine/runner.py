@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from moejax.backends.hybrid.memory import planned_entries
-from moejax.engine.decode_loop import MAX_RUN, Decoded, Decoding, stop_table
+from moejax.engine.decode_loop import MAX_RUN, LoopInputs, LoopState, stop_table
 from moejax.engine.executor import Executor
 from moejax.engine.pools import Copy, Partition
 from moejax.engine.requests import Score
@@ -51,13 +51,17 @@ class Runner:
         self._executor, self._sequences, self._snapshots = executor, sequences, snapshots
         self._context, self._tokens, self.totals = context, 0, Totals()
         limits, count = executor.limits, executor.caches.partitions
-        self._chunks = limits.chunks if limits.loops else sorted({sequences, *limits.chunks[:2]})
+        self._chunks = list(limits.chunks)
+        if (
+            not limits.has_decode_loop
+        ):  # Decode steps run here too. A long step would hold up other replies.
+            self._chunks = sorted({sequences, *limits.chunks[: 2 if sequences > 1 else None]})
         windows = executor.architecture.windows
         self.partitions = [Partition(windows, self._chunks[-1]) for _ in range(count)]
         self.decode_sizes = [
-            1 << n for n in range((sequences - 1).bit_length() + 1) if limits.loops
+            1 << n for n in range((sequences - 1).bit_length() + 1) if limits.has_decode_loop
         ]
-        self._head_sizes = _HEAD_SIZES if limits.loops else [sequences * count]
+        self._head_sizes = _HEAD_SIZES if limits.has_decode_loop else [sequences * count]
         self._step_seconds = np.inf  # In the last run of the decode loop.
         self._arrays: dict[str, jax.Array] = {}
 
@@ -70,7 +74,8 @@ class Runner:
         """Enlarges the cache, if it is for fewer."""
         if tokens > self._tokens:
             architecture, step = self._executor.architecture, self._chunks[-1]
-            entries = planned_entries(architecture, tokens, self._sequences, step)
+            windows = min(self._sequences, self._executor.limits.windows)
+            entries = planned_entries(architecture, tokens, windows, step)
             if FIXED in entries:
                 entries[FIXED] = self._sequences + self._snapshots
             self._arrays = self._executor.caches.allocate(entries, tokens, self._arrays)
@@ -148,7 +153,7 @@ class Runner:
             phases[span] = sequence.phases(start, start + count)
             used += count
         cache = self._cache(counts, min(size, self._sequences) * partitions)
-        batch = Batch(ids, owners, positions, phases, even=True)  # type: ignore[arg-type]
+        batch = Batch(ids, owners, positions, phases, evenly_divided=True)  # type: ignore[arg-type]
         hidden, cache, routing = self._executor.run(cache, batch, gate)
         self._arrays, refined = cache.arrays, routing.refined[:, :used].sum(axis=-1)
         self.totals.tokens += np.bincount(phases[:used], minlength=2)
@@ -157,9 +162,9 @@ class Runner:
 
     def _decode(
         self, sequences: Collection[Sequence], gate: Gate, size: int, limit: int = 1
-    ) -> Decoded:
+    ) -> LoopState:
         padding = size - len(sequences)
-        rows = Decoding(
+        rows = LoopInputs(
             np.array([each.ids[-1] for each in sequences] + [-1] * padding, np.int32),
             stacked([each.settings for each in sequences] + [_GREEDY] * padding),
             stop_table([each.request.stops for each in sequences] + [()] * padding),

@@ -119,7 +119,7 @@ class Scheduler:
             partition, end = self._partitions[sequence.partition], sequence.lease.length + count
             sequence.overran = end > len(sequence.ids)
             partition.advance(sequence.lease, min(end, len(sequence.ids)))
-            if end in sequence.marks:
+            if end in sequence.snapshot_lengths:
                 self._runner.copy(sequence.partition, partition.snapshot(sequence.lease))
             if sequence.has_ended:
                 self.cancel(sequence.request)
@@ -130,7 +130,7 @@ class Scheduler:
         if self._runner.decode_sizes and all(each.is_decoding for each in group):
             outputs = self._runner.decode(group, gate, self._run_seconds)
             return dict.fromkeys(group, len(outputs) // len(group)), outputs
-        counts, size = self._plan(group)
+        counts, size = self._fill_step(group)
         return counts, list(self._runner.run(counts, gate, size))
 
     def _make_room(self) -> None:
@@ -164,7 +164,7 @@ class Scheduler:
                 self._cache_is_full = True
                 break
         if len(self.running) > before:
-            self._executor.refill()
+            self._executor.refill_slots()
         return failures
 
     def _should_wait(self, sequence: Sequence) -> bool:
@@ -173,8 +173,10 @@ class Scheduler:
             if other.pending > 1 and other.gate_key == sequence.gate_key:
                 own = sequence.keys(0, min(sequence.first_output, len(other.ids)))
                 common = common_length(own, other.keys(0, len(own)))
-                if common - other.lease.length >= (1 if common in other.marks else _WORTH_WAITING):
-                    other.marks |= {common} if self._takes_snapshots else set()
+                if common - other.lease.length >= (
+                    1 if common in other.snapshot_lengths else _WORTH_WAITING
+                ):
+                    other.snapshot_lengths |= {common} if self._takes_snapshots else set()
                     return True
         return False
 
@@ -195,14 +197,14 @@ class Scheduler:
             # Where it parts from an earlier prompt, others will. Its own end may come again, or
             # changed a little; those marks cost steps, which only a short queue can spare.
             ends = (reusable // PAGE * PAGE, reusable) if len(self.waiting) == 1 else ()
-            sequence.marks = {fork, *ends}
+            sequence.snapshot_lengths = {fork, *ends}
         sequence.partition, sequence.turn = index, self._turn
         sequence.cached = sequence.lease.length if sequence.cached is None else sequence.cached
         del self.waiting[sequence.request]
         self.running[sequence.request] = sequence
         return True
 
-    def _plan(self, group: list[Sequence]) -> tuple[dict[Sequence, int], int]:
+    def _fill_step(self, group: list[Sequence]) -> tuple[dict[Sequence, int], int]:
         """A token of each that is decoding; then prompts, the nearest to their end first."""
         wanted, decoding = [0] * len(self._partitions), [0] * len(self._partitions)
         for sequence in group:

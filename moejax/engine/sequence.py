@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.engine.gate_keys import gate_key, reads_phase
-from moejax.engine.pools import Keys, Lease
+from moejax.engine.pools import Lease, TokenKeys
 from moejax.engine.requests import Request, Score, Update
 from moejax.models.architecture import Architecture
 from moejax.umia.base import DECODE, PREFILL
@@ -18,7 +18,9 @@ class Sequence:
         self.gate_key, self.settings = gate_key(request.gate), request.sampling.arrays()
         self._keyed_by_phase = reads_phase(request.gate, architecture)
         self.lease = Lease(self.gate_key, self.keys)
-        self.marks: set[int] = set()  # Lengths at which its fixed-size state is worth a snapshot.
+        self.snapshot_lengths: set[int] = (
+            set()
+        )  # Lengths at which its fixed-size state is worth a snapshot.
         self.partition = 0  # Of the cache, which a mesh divides among its devices.
         self.turn = 0  # The last step that was its gate's.
         self.cached: int | None = None  # When it first got pages.
@@ -34,7 +36,9 @@ class Sequence:
     @property
     def runnable(self) -> int:
         """Those of them that one step may take, since a snapshot falls between two steps."""
-        ahead = (mark - self.lease.length for mark in self.marks if mark > self.lease.length)
+        ahead = (
+            mark - self.lease.length for mark in self.snapshot_lengths if mark > self.lease.length
+        )
         return min([self.pending, *ahead])
 
     @property
@@ -70,12 +74,12 @@ class Sequence:
             return Update(request, last=True, refined=refined, prompt_scores=scores, cached=cached)
         self.ids.append(token)
         self._is_closing = token in request.stops or len(self.ids) == request.length
-        self.has_ended = self._is_closing and not request.runs_last
+        self.has_ended = self._is_closing and not request.runs_final_token
         return Update(request, self.has_ended, token, refined, score, scores, cached)
 
     def phases(self, start: int, end: int) -> Int[np.ndarray, " T"]:
         return np.where(np.arange(start, end) < len(self.request.prompt), PREFILL, DECODE)
 
-    def keys(self, start: int, end: int) -> Keys:
+    def keys(self, start: int, end: int) -> TokenKeys:
         keys = 2 * np.array(self.ids[start:end], np.int64)
         return keys + self.phases(start, end) if self._keyed_by_phase else keys

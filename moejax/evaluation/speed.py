@@ -40,7 +40,7 @@ class Workload:
 
     def prefill(self, tokens: int) -> Callable[[], Any]:
         """Like `decode`, prepares a run and returns it, to be timed."""
-        requests = [Request(self._tokens(tokens), self._gate, 1)]
+        requests = [Request(self._tokens(tokens), self._gate, max_tokens=0)]
         context = Context.sized_for(self._model.executor, requests)  # It has no prefix to reuse.
         return lambda: list(context.run(requests))
 

@@ -74,7 +74,7 @@ def footprint(
         raise InputError("device memory is a budget for GPUs, and this plan has none")
     else:
         gpus, share, working, problem = 0, 1.0, 0, None
-        cache = _host_cache_bytes(architecture, settings.cache_tokens)
+        cache = _host_cache_bytes(architecture, settings)
         device = dense + base + cache
     host = bytes_in_use(pool, dict.fromkeys(held_stacks(pool), share))
     totals = device, host, host + device * (not gpus), dense + experts
@@ -97,10 +97,7 @@ def _on_gpus(
     return plan, problem
 
 
-def _host_cache_bytes(architecture: Architecture, tokens: int) -> int:
-    capacity, sequences = (
-        capacity_for(min(tokens, architecture.context)),
-        planned_sequences(capacity_for(tokens)),
-    )
-    entries = planned_entries(architecture, capacity, sequences, CHUNKS[-1])
+def _host_cache_bytes(architecture: Architecture, settings: Hybrid) -> int:
+    capacity = capacity_for(min(settings.cache_tokens, architecture.context))
+    entries = planned_entries(architecture, capacity, planned_sequences(settings), CHUNKS[-1])
     return cache_bytes(architecture, Division(architecture.depth, 1), entries, CpuOps.entry)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from host_ffi import Host
 from moejax.backends.hybrid.settings import Hybrid
-from moejax.engine.caches import Caches
+from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
 from moejax.engine.hybrid import HybridExecutor, prepare
 from moejax.models.architecture import RoutedExperts
@@ -61,7 +61,7 @@ class RandomExperts:
                 jax.device_put(dense),
                 map_experts(folder, self.layouts, backend.experts),
             )
-            return Executor(backend, params, Caches(architecture, backend.ops), Limits())
+            return Executor(backend, params, CacheAllocator(architecture, backend.ops), Limits())
         setup = prepare(backend, host, architecture, self.layouts)
         return HybridExecutor(
             setup, dense, map_experts(folder, self.layouts, setup.backend.experts)
@@ -95,7 +95,7 @@ def run_layer(
     mixing = jnp.broadcast_to(1 / (2.0 + jnp.arange(experts.shape[1]))[None], experts.shape)
     choices = Choices(params.location, jnp.int32(0), experts, early)
     task = ExpertTask(choices, x, mixing, (lambda _: actions) if norms else None, shared)
-    staging = backend.experts.stage(params.pool, params.location, len(x))
+    staging = backend.experts.begin_step(params.pool, params.location, len(x))
     return backend.experts.run(params.pool, task, staging)[0]
 
 

@@ -11,7 +11,7 @@ from moejax.models.mixers.attention import GroupedQuery
 from moejax.models.mixers.latent import Latent
 from moejax.models.mixture import RoutedExperts, feed_forward_stacks
 from moejax.models.router import Router
-from moejax.models.shapes import StackShape, StateShape, stacked, vectors
+from moejax.models.shapes import StackShape, StateShape, merge_layer_shapes, vectors
 
 __all__ = ["Architecture", "GroupedQuery", "Latent", "LayerKind", "RoutedExperts", "Router"]
 
@@ -55,7 +55,7 @@ class Architecture:
     def stacks(self) -> dict[str, StackShape]:
         """Every weight of the model, by the name that families and stores use."""
         width, dense = self.width, feed_forward_stacks("dense_", self.width, self.dense_width)
-        layers = stacked(
+        layers = merge_layer_shapes(
             vectors(attention_norm=width)
             | mixer.stacks(width)
             | vectors(feed_forward_norm=width)
@@ -69,7 +69,7 @@ class Architecture:
     @functools.cached_property
     def states(self) -> dict[str, StateShape]:
         """What the mixers keep for each sequence, by its name in a `Cache`."""
-        return stacked(mixer.states() for mixer in self.mixers)
+        return merge_layer_shapes(mixer.states() for mixer in self.mixers)
 
     @functools.cached_property
     def windows(self) -> list[int]:
@@ -86,7 +86,7 @@ class Architecture:
         problems = *(mixer.problem() for mixer in self.mixers), empty, self.experts.problem()
         return next(filter(None, problems), None)
 
-    def alone(self, layer: int) -> "Architecture":
+    def single_layer(self, layer: int) -> "Architecture":
         """A model of that one layer. Layers that are alike give equal ones."""
         dense = (0,) if layer in self.dense_layers else ()
         return dataclasses.replace(self, mixers=(self.mixers[layer],), dense_layers=dense)

@@ -120,7 +120,7 @@ class ExpertTask(NamedTuple):
     decide_by_norms: Callable[[Float[Array, "T K"]], Int[Array, "T K"]] | None = None
     shared: Callable[[Float[Array, "T D"]], Float[Array, "T D"]] | None = None  # Shared experts.
     # If that only refines the choices whose own norms reach some bounds: those bounds.
-    least_norms: Float[Array, "T K"] | None = None
+    norm_thresholds: Float[Array, "T K"] | None = None
 
 
 class ExpertResult(NamedTuple):
@@ -136,7 +136,7 @@ class Experts(Protocol):
     def open(self, path: Path, layout: Layout) -> Any:
         """Maps a file of packed matrices, and returns a pytree for an `ExpertPool`."""
 
-    def stage(self, pool: Any, location: Int[Array, "L E"], tokens: int) -> Any:
+    def begin_step(self, pool: Any, location: Int[Array, "L E"], tokens: int) -> Any:
         """Begins a step, and returns its staging."""
 
     def run(self, pool: Any, task: ExpertTask, staging: Any) -> tuple[ExpertResult, Any]: ...
@@ -149,10 +149,10 @@ class Backend:
     experts: Experts
 
 
-class OneSided(abc.ABC):
+class SingleProcessorExperts(abc.ABC):
     """`Experts` for a backend that has one processor, and so nothing to overlap."""
 
-    def stage(self, pool: ExpertPool, location: Array, tokens: int) -> None:
+    def begin_step(self, pool: ExpertPool, location: Array, tokens: int) -> None:
         return None
 
     def run(self, pool: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:

@@ -32,7 +32,7 @@ class Batch:
     phase: Int[Array, " T"]  # PREFILL or DECODE; only gates look at it.
     outputs: Int[Array, " N"] | None = None  # The tokens whose logits are wanted; default all.
     # Whether it is known that no device of a mesh has more than its equal share of the tokens.
-    even: bool = dataclasses.field(default=False, metadata={"static": True})
+    evenly_divided: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
     def prompt(cls, ids: Int[Array, " T"]) -> "Batch":
@@ -50,7 +50,7 @@ class Batch:
                 f" not an array of shape {ids.shape}"
             )
         sequences = jnp.arange(len(ids), dtype=jnp.int32)
-        return cls(ids, sequences, lengths, jnp.full_like(ids, DECODE), even=True)
+        return cls(ids, sequences, lengths, jnp.full_like(ids, DECODE), evenly_divided=True)
 
     def take(self, rows: Int[Array, "*N"]) -> "Batch":
         """Some of the tokens. A row past the last gives padding."""

@@ -51,11 +51,11 @@ class Cache:
     def with_array(self, name: str, array: Array) -> "Cache":
         return self.replace(arrays=self.arrays | {name: array})
 
-    def divided(self, spec: jax.P) -> "Cache":
+    def partition_specs(self, spec: jax.P) -> "Cache":
         """Partition specs for a cache whose arrays are divided so, and whose rest is everywhere."""
         return self.replace(arrays=spec, tables=jax.P(), lengths=jax.P(), status=jax.P())
 
-    def counting(self, batch: Batch) -> "Cache":
+    def advanced_by(self, batch: Batch) -> "Cache":
         """With the batch's tokens counted, and a status if they need state that is not kept."""
         lengths, status = self.lengths, self.status
         if forgetful := self.tables.keys() - {UNLIMITED}:

@@ -101,8 +101,8 @@ class Decoder(nnx.Module):
             return Flow(stream + result.mixed * multiplier, cache, routing, staging)
 
         shape = len(self.location), len(stream), architecture.experts.per_token
-        staging = backend.experts.stage(self.pool, self.location, len(stream))
+        staging = backend.experts.begin_step(self.pool, self.location, len(stream))
         routing = Routing.blank(shape, norms=gate.needs_norms)
         return walk(
-            architecture.kinds, visit, Flow(stream, cache.counting(batch), routing, staging)
+            architecture.kinds, visit, Flow(stream, cache.advanced_by(batch), routing, staging)
         )

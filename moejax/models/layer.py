@@ -24,7 +24,7 @@ class Layer(NamedTuple):
     weights: Mapping[str, Weights]
     number: Index = 0
 
-    def among(self, layers: Layers) -> Index:
+    def index_in(self, layers: Layers) -> Index:
         """This layer's place in a list that has it."""
         first, last = layers[0] or 0, layers[-1] or 0
         if last - first == len(layers) - 1:
@@ -32,25 +32,25 @@ class Layer(NamedTuple):
         places = np.cumsum([n in layers for n in range(last + 1)], dtype=np.int32) - 1
         return jnp.asarray(places)[self.number]
 
-    def place(self, stack: str) -> Index:
-        return self.among(self.architecture.stacks[stack].layers)
+    def stack_index(self, stack: str) -> Index:
+        return self.index_in(self.architecture.stacks[stack].layers)
 
-    def floats(self, stack: str) -> Array:
+    def small_weight(self, stack: str) -> Array:
         """A small weight, such as a bias."""
-        return self.weights[stack][self.place(stack)]
+        return self.weights[stack][self.stack_index(stack)]
 
     def linear(self, stack: str, x: Float[Array, "T *H N"]) -> Float[Array, "T *H M"]:
-        return self.ops.linear(self.weights[stack], self.place(stack), x)
+        return self.ops.linear(self.weights[stack], self.stack_index(stack), x)
 
     def biased(self, stack: str, x: Float[Array, "T N"]) -> Float[Array, "T N"]:
         """Adds a bias, if the model has it."""
-        return x + self.floats(stack)[None] if stack in self.weights else x
+        return x + self.small_weight(stack)[None] if stack in self.weights else x
 
     def norm(self, stack: str, x: Array, epsilon: float | None = None) -> tuple[Array, Array]:
         """RMSNorm of each run of values as long as the gains. Also returns the norms they had."""
         gains, epsilon = self.weights[stack], epsilon or self.architecture.norm_epsilon
         rows, norms = self.ops.rms_norm(
-            gains, self.place(stack), x.reshape(-1, gains.shape[1]), epsilon
+            gains, self.stack_index(stack), x.reshape(-1, gains.shape[1]), epsilon
         )
         return rows.reshape(x.shape), norms
 
@@ -62,4 +62,4 @@ class Layer(NamedTuple):
     def state(self, cache: Cache, name: str) -> LayerState:
         shape = self.architecture.states[name]
         table = cache.tables[shape.window]
-        return LayerState(shape, cache.arrays[name], table, self.among(shape.layers))
+        return LayerState(shape, cache.arrays[name], table, self.index_in(shape.layers))

@@ -67,9 +67,9 @@ class RoutedExperts:
         gate: Gate,
     ) -> tuple[ExpertTask, Routed]:
         """Routes the tokens and asks the gate. What is left is for a backend's `Experts`."""
-        bias = layer.floats("router_bias") if self.router.sigmoid else None
+        bias = layer.small_weight("router_bias") if self.router.sigmoid else None
         routed = route(self.router, layer.linear("router", x), bias, self.per_token)
-        index, where = jnp.asarray(layer.place("router")), (batch.position, batch.sequence)
+        index, where = jnp.asarray(layer.stack_index("router")), (batch.position, batch.sequence)
         candidates = Candidates(
             routed.weights,
             routed.experts,
@@ -91,7 +91,7 @@ class RoutedExperts:
             routed.weights * routed.scale,
             decide_by_norms if gate.needs_norms else None,
             functools.partial(self._shared, layer) if self.shared_width else None,
-            gate.least_norms(candidates) if gate.needs_norms else None,
+            gate.norm_thresholds(candidates) if gate.needs_norms else None,
         ), routed
 
     def _shared(self, layer: Layer, x: Float[Array, "T D"]) -> Float[Array, "T D"]:

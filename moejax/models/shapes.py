@@ -73,7 +73,7 @@ def vectors(present: object = True, **sizes: int) -> dict[str, StackShape]:
     return {name: StackShape("float", (), size) for name, size in sizes.items() if present}
 
 
-def stacked(each_layer: Iterable[Mapping[str, Shape]]) -> dict[str, Shape]:
+def merge_layer_shapes(each_layer: Iterable[Mapping[str, Shape]]) -> dict[str, Shape]:
     """Joins the shapes that layers have under one name, and notes which layers those are."""
     found: dict[str, tuple[Shape, list[int]]] = {}
     for layer, shapes in enumerate(each_layer):

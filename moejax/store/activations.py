@@ -57,7 +57,7 @@ class _Recorder(ReferenceOps):
             self.inputs[self._names[id(weights)]] = x
         return ReferenceOps().linear(weights, index, x)
 
-    def stage(self, *_: Any) -> None:
+    def begin_step(self, *_: Any) -> None:
         return None
 
     def run(self, _: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:

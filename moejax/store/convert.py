@@ -127,7 +127,7 @@ class _Step:
         after, x = (self._activations(name, sample) for name in (_stream_name(layer + 1), "inputs"))
         dense = [name for name, stack in self._stacks.items() if stack.kind != "expert"]
         observed = observe_layer(
-            self._architecture.alone(layer),
+            self._architecture.single_layer(layer),
             {name: self._mapped_weights(name) for name in dense},
             before,
             after=after,

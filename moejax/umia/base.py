@@ -90,7 +90,7 @@ class Gate(Parameters):
         """Returns SKIP, BASE or REFINE for each expert, or a mask of the ones to refine."""
         raise NotImplementedError
 
-    def least_norms(self, candidates: Candidates) -> Float[Array, "T K"] | None:
+    def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
         """If the rule is to refine each expert whose own norm reaches a bound: those bounds.
 
         On a mesh they travel with the token, which saves an exchange.

@@ -99,7 +99,7 @@ class Impact(Threshold):
         stream = jnp.maximum(candidates.stream_norm[:, None], 1e-30)
         return candidates.weights * gains * candidates.activation_norms / stream
 
-    def least_norms(self, candidates: Candidates) -> Float[Array, "T K"] | None:
+    def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
         def factor(norms: Array) -> Array:
             return _factor(self.modulators, candidates.replace(activation_norms=norms))
 

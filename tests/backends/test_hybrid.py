@@ -80,6 +80,11 @@ def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
     assert_layers_agree(model, twin, IDS, "top:2")
 
 
+@pytest.mark.exhaustive
+def test_steps_may_be_shorter_than_the_usual_chunk(store):
+    assert len(hybrid(store, long_prompt=4).generate(IDS, max_tokens=2, ignore_stop=True)) == 2
+
+
 def test_shared_experts(tmp_path):
     theirs = tiny.granite(shared_intermediate_size=40)
     theirs.save_pretrained(tmp_path)

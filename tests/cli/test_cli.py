@@ -58,6 +58,11 @@ def test_bench_reports_what_ran(run, store):
     assert (result["mean_refined"], result["threads"], result["backend"]) == (2, 1, "cpu")
 
 
+def test_bench_takes_a_prompt_that_fills_the_context(run, store):
+    sizes = ["--prompt-tokens", 2000, "--decoded-tokens", 2, "--repeats", 1]
+    assert run("bench", store, *sizes, "--json")["prompt_tokens"] == 1500
+
+
 def test_the_breakdown_counts_the_bytes_that_a_gate_reads(run, store, model):
     sizes = ["--prompt-tokens", 8, "--decoded-tokens", 4, "--depth", 200, "--repeats", 1]
     stages = run("bench", store, "--gate", "top:1", "--breakdown", *sizes, "--json")["breakdown"]

@@ -144,6 +144,18 @@ def test_a_cache_stops_growing_at_its_window(windowed):
     assert_as_from_nothing(windowed, request, updates)
 
 
+@pytest.mark.parametrize("name", ["recurrent", "windowed"])
+def test_a_device_budget_has_room_for_the_sequences_of_a_server(request, name):
+    def load(memory):
+        sequences = 32 if name == "recurrent" else None  # Windows can share fewer pages.
+        settings = moejax.Hybrid(memory, device="cpu", long_prompt=0, sequences=sequences)
+        return moejax.load(request.getfixturevalue(name).folder, settings)
+
+    model = load(load("50%").describe()["device_bytes"])
+    assert model.describe()["device_share"] < 1
+    assert Scheduler(model.executor, sequences=32).sequences == 32
+
+
 def test_a_users_step_cannot_go_back_in_fixed_size_state(recurrent):
     step, one = jax.jit(recurrent.step), np.ones(1, np.int32)
     first, cache = recurrent.prefill(recurrent.new_cache(1, 128), [[1]])

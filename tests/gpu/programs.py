@@ -17,7 +17,7 @@ from moejax.backends.hybrid.memory import Division, device_entry, held_stacks, p
 from moejax.backends.hybrid.slots import DIVIDED, WHOLE, Held, fill
 from moejax.backends.hybrid.weights import DevicePool, arrange, partitioning
 from moejax.backends.parallel import program
-from moejax.engine.decode_loop import Decoding, stop_table
+from moejax.engine.decode_loop import LoopInputs, stop_table
 from moejax.engine.executor import Executor
 from moejax.engine.hybrid import HybridExecutor, Setup
 from moejax.engine.mesh_loading import mesh_parts
@@ -103,7 +103,7 @@ class Programs:
 
     def decode(self, gate):
         settings, stops = stacked([Sampling().arrays()]), stop_table([()])
-        rows = Decoding(np.zeros(1, np.int32), settings, stops, np.int32(1))
+        rows = LoopInputs(np.zeros(1, np.int32), settings, stops, np.int32(1))
         return self._executor._decode, self.params, self.cache, *self._whole([rows, gate])
 
     def refill(self):
@@ -166,5 +166,5 @@ class ParallelPrograms(Programs):
         step = jax.jit(
             functools.partial(program.forward, self._backend, self._mesh), donate_argnums=1
         )
-        rest = [Batch(*[np.zeros(16, np.int32)] * 4, even=True), gate]
+        rest = [Batch(*[np.zeros(16, np.int32)] * 4, evenly_divided=True), gate]
         return step, self.params, self.cache, *self._whole(rest)

@@ -12,7 +12,7 @@ import jax
 from jax.experimental import topologies
 
 from host_ffi.library import library
-from moejax.backends.hybrid.weights import AXIS
+from moejax.distributed.job import AXIS
 
 # Each architecture's GPU, multiprocessors, and the most shared memory that a block may ask for.
 GPUS = {

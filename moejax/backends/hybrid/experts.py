@@ -48,7 +48,7 @@ class HybridExperts:
 
     open = staticmethod(Mapped.open)
 
-    def stage(self, pool: DevicePool, location: Array, tokens: int) -> Staging | None:
+    def begin_step(self, pool: DevicePool, location: Array, tokens: int) -> Staging | None:
         if not 0 < self.long_prompt < tokens:
             return None
         count, first = 2 * location.shape[1], self.division.own(self.layers)[0]

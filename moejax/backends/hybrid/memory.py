@@ -136,9 +136,9 @@ def planned_entries(
     }
 
 
-def planned_sequences(tokens: int) -> int:
-    """How many a budget for a cache of so many tokens has fixed-size state for."""
-    return min(tokens // 512, 16)
+def planned_sequences(settings: Hybrid) -> int:
+    """How many a budget has fixed-size state and sliding windows for."""
+    return settings.sequences or min(capacity_for(settings.cache_tokens) // 512, 16)
 
 
 def plan_memory(
@@ -172,7 +172,7 @@ def plan_memory(
         copies = 2 if long_prompt else 1 if settings.misses == "fetch" else 0
         staging = copies * architecture.experts.count * (whole - slot * complete)
         working = staging + _activation_bytes(architecture, _chunks(long_prompt)[-1])
-        sequences = planned_sequences(capacity_for(settings.cache_tokens))
+        sequences = planned_sequences(settings)
         entries = planned_entries(architecture, tokens, sequences, _chunks(long_prompt)[-1])
         cache = peak_bytes(architecture, division, entries)
         room = budget - dense - cache - working

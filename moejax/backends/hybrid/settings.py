@@ -37,6 +37,7 @@ class Hybrid:
     misses: Literal["host", "fetch"] | None = None  # Of what the device lacks; by default "host".
     baseline: str | None = None
     deadline: float = 60.0  # Seconds that the device waits for one job on the host.
+    sequences: int | None = None  # The budget keeps room for the state of this many at once.
 
     def __post_init__(self) -> None:
         for name, choices in [
@@ -52,7 +53,7 @@ class Hybrid:
                 raise InputError(f"the baseline {self.baseline} sets {name} to {value}")
             vars(self)[name] = value
         limits = {"devices": (1, 64), "cache_tokens": (1, 2**31 - 1), "long_prompt": (0, 16384)}
-        for name, (least, most) in limits.items():
+        for name, (least, most) in (limits | {"sequences": (1, 256)}).items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, int) and least <= value <= most):
                 raise InputError(f"{name} must be a whole number from {least} to {most}: {value!r}")

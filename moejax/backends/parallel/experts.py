@@ -54,7 +54,7 @@ class MeshExperts:
 
     open = staticmethod(Mapped.open)
 
-    def stage(self, pool: Any, location: Array, tokens: int) -> Copies:
+    def begin_step(self, pool: Any, location: Array, tokens: int) -> Copies:
         own = pool.plan.slots[:, jax.lax.axis_index(AXIS)]
         names, size = BASE_STACKS if own.size else (), own.shape[1]
         buffers = {name: empty_buffer(pool.stacks[name].layout, 2 * size) for name in names}
@@ -102,7 +102,7 @@ class MeshExperts:
             places = jnp.arange(len(own))
         places = jnp.where(slots.copy_status == 0, places, -1)
 
-        needs_every_norm = task.decide_by_norms and task.least_norms is None
+        needs_every_norm = task.decide_by_norms and task.norm_thresholds is None
         middle = len(experts) // 2 if self.overlap and not needs_every_norm else 0
         halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
         swap = _Swaps()
@@ -156,7 +156,7 @@ class _Trip:
             task.x,
             task.mixing,
             task.choices.experts,
-            *([] if task.least_norms is None else [task.least_norms]),
+            *([] if task.norm_thresholds is None else [task.norm_thresholds]),
         ]
         copies = [jnp.broadcast_to(f[rows][None], (devices, *f[rows].shape)) for f in fields]
         actions, x, mixing, experts, *least = self._swap(

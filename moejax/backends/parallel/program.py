@@ -40,8 +40,8 @@ def forward(
     gate: Gate,
 ) -> tuple[Float[Array, "N D"], Cache, Routing, Report]:
     """A token runs on the device that has its sequence's state."""
-    most = -(-len(batch.ids) // mesh.size) if batch.even else len(batch.ids)
-    specs = cache.divided(ENTRIES)
+    most = -(-len(batch.ids) // mesh.size) if batch.evenly_divided else len(batch.ids)
+    specs = cache.partition_specs(ENTRIES)
     return jax.shard_map(
         functools.partial(_on_device, backend, most),
         mesh=mesh,

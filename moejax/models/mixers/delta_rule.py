@@ -61,10 +61,10 @@ class DeltaRule:
         qkv, gates = jnp.split(layer.linear("delta_in", x), [sum(self._channels)], axis=1)
         rate, decay = jnp.split(layer.linear("delta_rate_and_decay", x), 2, axis=1)
         decay = jax.nn.softplus(layer.biased("delta_decay_bias", decay))
-        decay = jnp.exp(-jnp.exp(layer.floats("delta_log_scale"))[None] * decay)
+        decay = jnp.exp(-jnp.exp(layer.small_weight("delta_log_scale"))[None] * decay)
 
         inputs, matrices = (layer.state(cache, name) for name in self.states())
-        qkv, kept = layer.ops.convolve(inputs, batch, qkv, layer.floats("delta_taps"))
+        qkv, kept = layer.ops.convolve(inputs, batch, qkv, layer.small_weight("delta_taps"))
         heads, updated = layer.ops.delta_rule(matrices, batch, qkv, decay, jax.nn.sigmoid(rate))
         heads, _ = layer.norm("delta_norm", heads.reshape(gates.shape))
         cache = cache.with_array("delta_inputs", kept).with_array("delta_matrices", updated)
