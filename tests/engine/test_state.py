@@ -148,7 +148,9 @@ def test_a_cache_stops_growing_at_its_window(windowed):
 def test_a_device_budget_has_room_for_the_sequences_of_a_server(request, name):
     def load(memory):
         sequences = 32 if name == "recurrent" else None  # Windows can share fewer pages.
-        settings = moejax.Hybrid(memory, device="cpu", long_prompt=0, sequences=sequences)
+        settings = moejax.Hybrid(
+            device_memory=memory, device="cpu", long_prompt=0, sequences=sequences
+        )
         return moejax.load(request.getfixturevalue(name).folder, settings)
 
     model = load(load("50%").describe()["device_bytes"])

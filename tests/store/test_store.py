@@ -75,7 +75,7 @@ def test_a_layer_resumes_in_pieces_of_another_size(checkpoint, model, tmp_path, 
 
 
 def test_arrays_are_orbaxs_own_and_load_without_a_copy(tmp_path, monkeypatch):
-    monkeypatch.setattr("moejax.store.arrays._CHUNK_BYTES", 4096)
+    monkeypatch.setattr("moejax.store.array_writer._CHUNK_BYTES", 4096)
     arrays = {"a": np.arange(9009, dtype=np.float32).reshape(3, 91, 33), "b": np.zeros(5, np.uint8)}
     save_arrays(tmp_path / "ours", arrays)
     ocp.PyTreeCheckpointer().save(tmp_path / "theirs", arrays)

@@ -26,7 +26,7 @@ def random_layer(seed, scale, waterfill):
     return counts, jax.tree.map(lambda rows: rows[0], plan)
 
 
-def partition_specs(counts, plan, late_slots=0):
+def divided(counts, plan, late_slots=0):
     held, tokens = jax.device_get(assign(counts, plan, SMALL.pooled[0], late_slots=late_slots))
     assert (tokens >= 0).all() and not tokens[held < 0].any()
     assert [tokens[held == expert].sum() for expert in range(7)] == list(counts)
