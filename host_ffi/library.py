@@ -39,6 +39,7 @@ def library() -> ctypes.CDLL:
         "instruction_set",
         "find_nodes",
         "open_mapping",
+        "release_matrices",
         "read_mapping",
         "round",
         "stop_timing",
@@ -127,3 +128,12 @@ class Mapping:
         close = weakref.finalize(storage, library().moejax_close_mapping, int(self.handle[0]))
         close.atexit = False
         self.nbytes = path.stat().st_size
+
+    def release(self, matrices: np.ndarray) -> None:
+        """Frees these matrices' memory, unless the file was read ahead. They stay readable."""
+        ordered = np.unique(matrices)
+        for run in np.split(ordered, 1 + np.flatnonzero(np.diff(ordered) > 1)):
+            if len(run):
+                span = ctypes.c_int64(run[0]), ctypes.c_int64(len(run))
+                if message := library().moejax_release_matrices(int(self.handle[0]), *span):
+                    raise ValueError(message.decode())

@@ -39,6 +39,10 @@ MOEJAX_EXPORT const char* moejax_open_mapping(const char* path, int64_t tiles, i
 
 MOEJAX_EXPORT void moejax_close_mapping(int32_t handle) { close_mapping(handle); }
 
+MOEJAX_EXPORT const char* moejax_release_matrices(int32_t handle, int64_t first, int64_t count) {
+  return report([&] { find_mapping(handle)->release(first, count); });
+}
+
 // Reads all of a mapping once, on every thread.
 MOEJAX_EXPORT const char* moejax_read_mapping(const char* isa, int threads, int32_t handle,
                                               int prefetch_bytes) {

@@ -8,6 +8,7 @@
 #include <future>
 #include <map>
 #include <mutex>
+#include <string>
 #include <system_error>
 
 #include "check.h"
@@ -32,7 +33,9 @@ void check_call(bool succeeded, const char* path) {
   if (!succeeded) throw std::system_error(errno, std::generic_category(), path);
 }
 
-struct File {
+}  // namespace
+
+struct Mapping::File {
   explicit File(const char* path) : path(path), descriptor(::open(path, O_RDONLY | O_CLOEXEC)) {
     check_call(descriptor >= 0, path);
   }
@@ -42,38 +45,43 @@ struct File {
   void move(int64_t start, int64_t end, uint8_t* memory) const {
     for (int64_t offset = start; offset < end;) {
       const ssize_t count = pread(descriptor, memory + offset, end - offset, offset);
-      check_call(count >= 0, path);
+      check_call(count >= 0, path.c_str());
       check(count > 0, "the experts' file shrank while it was read");
       offset += count;
     }
+    uncache(start, end);
+  }
+
+  // The page cache keeps what any process has mapped.
+  void uncache([[maybe_unused]] int64_t start, [[maybe_unused]] int64_t end) const {
 #if defined(POSIX_FADV_DONTNEED)
     if (end > start) posix_fadvise(descriptor, start, end - start, POSIX_FADV_DONTNEED);
 #endif
   }
 
-  const char* path;
+  const std::string path;
   const int descriptor;
 };
-
-}  // namespace
 
 void Mapping::Unmap::operator()(uint8_t* data) const { munmap(data, size); }
 
 Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<const Node> nodes,
-                 int64_t room) {
-  const File file(path);
-  const int64_t size = lseek(file.descriptor, 0, SEEK_END);
+                 int64_t room)
+    : matrix_bytes_(tiles * tile_bytes) {
+  const auto file = std::make_shared<const File>(path);
+  const int64_t size = lseek(file->descriptor, 0, SEEK_END);
   check(tiles > 0 && tile_bytes > 0 && size > 0 && size % (tiles * tile_bytes) == 0,
         "the experts' file does not hold whole matrices");
   const bool fits = size <= room, resident = fits && nodes.size() > 1;
   void* data = resident ? mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
-                        : mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor, 0);
+                        : mmap(nullptr, size, PROT_READ, MAP_SHARED, file->descriptor, 0);
   check_call(data != MAP_FAILED, path);
   data_ = {static_cast<uint8_t*>(data), Unmap{size_t(size)}};
 #if defined(MADV_HUGEPAGE)
   // A huge page would straddle the nodes' shares.
   madvise(data, size, resident ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
 #endif
+  if (!fits) paged_ = file;
   if (!resident) {
     // The first touch of a page is slow, so take it here rather than while generating.
     for (int64_t offset = 0; fits && offset < size; offset += 4096) {
@@ -86,7 +94,7 @@ Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<
     const int64_t start = first_tile_of(node, nodes.size(), tiles) * tile_bytes;
     const int64_t end = first_tile_of(node + 1, nodes.size(), tiles) * tile_bytes;
     for (int64_t matrix = 0; matrix < size; matrix += tiles * tile_bytes) {
-      file.move(matrix + start, matrix + end, data_.get());
+      file->move(matrix + start, matrix + end, data_.get());
     }
   };
   std::vector<std::future<void>> loads;
@@ -96,11 +104,28 @@ Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<
   for (auto& load : loads) load.get();
 }
 
+void Mapping::release(int64_t first, int64_t count) const {
+  check(first >= 0 && count >= 0 && count <= int64_t(bytes().size()) / matrix_bytes_ - first,
+        "an expert's location is out of range");
+  // A page that is shared with a neighbour stays.
+  const int64_t page = sysconf(_SC_PAGESIZE), start = ceil_div(first * matrix_bytes_, page) * page;
+  const int64_t end = (first + count) * matrix_bytes_ / page * page;
+  if (!paged_ || end <= start) return;
+#if defined(MADV_COLD)
+  // This splits the huge pages at both ends, which the page cache would otherwise keep whole.
+  madvise(data_.get() + start, end - start, MADV_COLD);
+#endif
+  madvise(data_.get() + start, end - start, MADV_DONTNEED);
+  paged_->uncache(start, end);
+}
+
 int32_t open_mapping(const char* path, int64_t tiles, int64_t tile_bytes) {
   int64_t room = int64_t{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE) / 5 * 4;
   {
     const std::lock_guard lock(registry().mutex);
-    for (const auto& [handle, other] : registry().open) room -= other->bytes().size();
+    for (const auto& [handle, other] : registry().open) {
+      if (!other->is_paged()) room -= other->bytes().size();
+    }
   }
   if (on_demand) room = 0;
   auto mapping = std::make_shared<const Mapping>(path, tiles, tile_bytes, numa_nodes(), room);

@@ -19,13 +19,19 @@ class Mapping {
           int64_t room);
 
   std::span<const uint8_t> bytes() const { return {data_.get(), data_.get_deleter().size}; }
+  bool is_paged() const { return paged_ != nullptr; }
+  // Frees the memory of some matrices if the file is paged. Their next use reads them again.
+  void release(int64_t first, int64_t count) const;
 
  private:
+  struct File;
   struct Unmap {
     size_t size;
     void operator()(uint8_t* data) const;
   };
   std::unique_ptr<uint8_t[], Unmap> data_{nullptr, Unmap{0}};
+  std::shared_ptr<const File> paged_;
+  int64_t matrix_bytes_;
 };
 
 // Handles are positive and never reused.

@@ -108,7 +108,7 @@ class HybridExecutor(Executor):
             Decoder(architecture, arrange(architecture, dense, plan.division), pool), mesh
         )
         stacks = {name: pool.stacks[name] for name in held_stacks(pool.stacks)}
-        self.slots = Slots(link, stacks, mesh, plan.slots, params.location.shape)
+        self.slots = Slots(link, stacks, mesh, plan.slots, params.location.shape, exclusive=True)
         params.pool = dataclasses.replace(params.pool, held=self.slots.held)
         sequences = plan.sequences if FIXED in architecture.windows else Limits().sequences
         limits = Limits(plan.chunks, sequences, plan.cache_tokens, windows=plan.sequences)
@@ -148,11 +148,12 @@ class HybridExecutor(Executor):
             raise self._failure(status)
 
     def describe(self) -> dict[str, Any]:
-        _, kernels, _, mesh, plan, _ = self.setup
+        _, kernels, link, mesh, plan, _ = self.setup
         return super().describe() | {
             "device": mesh.devices[0].device_kind,
             "devices": mesh.size,
             "kernels": kernels.mode,
+            "threads": link.host.threads,
             "device_share": plan.share,
             "device_bytes": plan.device_bytes,
             "long_prompt": plan.long_prompt,

@@ -18,6 +18,7 @@ from moejax.distributed.job import AXIS
 from moejax.resplit.formats import Layout
 
 DIVIDED, WHOLE = jax.P(AXIS), jax.P()
+_BATCH_BYTES = 2**29  # Copied at a time, so that a refill does not push the rest out of memory.
 
 
 def empty_buffer(layout: Layout, count: int, device: jax.Device | None = None) -> Buffer:
@@ -47,16 +48,26 @@ class Held:
 class Slots:
     """No other process takes part in a refill, so a failure cannot leave them waiting.
 
-    `stacks` are the pool's stacks that a slot has, and `shape` is [layers, experts].
+    `stacks` are the pool's stacks that a slot has, and `shape` is [layers, experts]. If they are
+    `exclusive`, nothing reads a held expert from those stacks, so a pool that is paged frees it.
     """
 
     def __init__(
-        self, link: Link, stacks: Mapping[str, Any], mesh: Mesh, count: int, shape: tuple[int, ...]
+        self,
+        link: Link,
+        stacks: Mapping[str, Any],
+        mesh: Mesh,
+        count: int,
+        shape: tuple[int, ...],
+        *,
+        exclusive: bool = False,
     ) -> None:
         self.contents = np.full((mesh.size, count), -1, np.int32)  # As layer · E + expert.
         self.held = Held(self._lend)
         self._sharding, self._shape = NamedSharding(mesh, DIVIDED), shape
         self._handles = {name: each.mapping.handle for name, each in stacks.items() if count}
+        self._releasing = [each.mapping for each in stacks.values() if exclusive]
+        self._batch = max(1, _BATCH_BYTES // sum(each.layout.nbytes for each in stacks.values()))
         self._own = {i: d for i, d in enumerate(mesh.devices.flat) if d in mesh.local_devices}
         self._arrays = {
             index: {
@@ -71,26 +82,37 @@ class Slots:
         self._lent: weakref.WeakValueDictionary[str, Array] = weakref.WeakValueDictionary()
 
     def refill(self, wanted: Int[np.ndarray, "devices slots"]) -> int:
-        """Returns the status of a copy that failed, whose slots then count as empty.
+        """Returns the status of a copy that failed. Slots that were not filled count as empty.
 
         Nothing moves while the arrays themselves are kept, as by a call that is about to start.
         """
-        worst = 0
         with self._lock:
-            for index in () if self._lent else self._own:
-                changed, arrays = wanted[index] != self.contents[index], self._arrays[index]
-                if not changed.any():
-                    continue
-                self.contents[index, changed] = -1  # Also if this is interrupted.
-                self._update_table(index)
-                buffers = {name: arrays[name] for name in self._handles}
-                matrices = np.where(changed, wanted[index], -1).astype(np.int32)
-                arrays.update((filled := self._fill(buffers, self._handles, matrices))[0])
-                if not (status := int(filled[1])):
-                    self.contents[index] = wanted[index]
-                    self._update_table(index)
-                worst = max(worst, status)
-        return worst
+            own = () if self._lent else self._own
+            return max((self._refill(index, wanted[index]) for index in own), default=0)
+
+    def _refill(self, index: int, wanted: Int[np.ndarray, " slots"]) -> int:
+        contents, arrays, status = self.contents[index], self._arrays[index], 0
+        if not len(changed := np.flatnonzero(wanted != contents)):
+            return 0
+        contents[changed] = -1  # Also if this is interrupted.
+        self._update_table(index)
+        changed = changed[np.argsort(wanted[changed])]  # In the files' order.
+        for slots in np.split(changed, range(self._batch, len(changed), self._batch)):
+            matrices = np.full_like(contents, -1)
+            matrices[slots] = wanted[slots]
+            buffers = {name: arrays[name] for name in self._handles}
+            arrays.update((filled := self._fill(buffers, self._handles, matrices))[0])
+            if status := int(filled[1]):
+                break
+            contents[slots] = wanted[slots]
+            self._release(matrices)
+        self._update_table(index)
+        self._release(self.contents)  # Reading one matrix brings some of its neighbours back.
+        return status
+
+    def _release(self, matrices: Int[np.ndarray, "..."]) -> None:
+        for mapping in self._releasing:
+            mapping.release(matrices[matrices >= 0])
 
     def _update_table(self, index: int) -> None:
         table, [used] = np.full(self._shape, -1, np.int32), np.nonzero(self.contents[index] >= 0)
