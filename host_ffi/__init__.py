@@ -1,6 +1,6 @@
 """SIMD kernels and their thread pool, behind XLA FFI. The C++ is in csrc/."""
 
-from host_ffi.cores import available_cores
+from host_ffi.cores import available_cores, default_threads
 from host_ffi.encoder import FEEDBACK_BLOCK, round_weights
 from host_ffi.library import Host, Mapping, instruction_sets
 
@@ -9,6 +9,7 @@ __all__ = [
     "Host",
     "Mapping",
     "available_cores",
+    "default_threads",
     "instruction_sets",
     "round_weights",
 ]

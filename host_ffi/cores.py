@@ -15,6 +15,11 @@ def available_cores(root: Path = Path("/")) -> int:
     return max(1, int(min([cores, *_quotas(root)])))
 
 
+def default_threads(gpus: int = 0, sharers: int = 1) -> int:
+    """A share of the cores, less one for each GPU, since XLA's thread spins while it waits."""
+    return max(1, available_cores() // sharers - gpus)
+
+
 def _core_of(root: Path, cpu: int) -> str:
     """Hardware threads of one core share its vector units, so they count once."""
     siblings = root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"

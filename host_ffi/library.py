@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from host_ffi.cores import available_cores
+from host_ffi.cores import default_threads
 
 MAX_THREADS = 1024
 _HANDLERS = (
@@ -87,7 +87,7 @@ class Host:
         """Defaults to $MOEJAX_ISA or the fastest instruction set, on every available core."""
         return cls(
             isa or os.environ.get("MOEJAX_ISA") or instruction_sets()[0],
-            available_cores() if threads is None else threads,
+            default_threads() if threads is None else threads,
         )
 
     def call(

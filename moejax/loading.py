@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from host_ffi import Host, available_cores
 from moejax.backends.cpu import choose_host, cpu_backend, host_devices
 from moejax.backends.hybrid.memory import held_stacks
-from moejax.backends.hybrid.settings import Hybrid
+from moejax.backends.hybrid.settings import Hybrid, host_beside
+from moejax.backends.hybrid.support import default_platform
 from moejax.backends.reference import ReferenceBackend
 from moejax.distributed import job
 from moejax.engine.caches import CacheAllocator
@@ -48,21 +48,21 @@ def load(
     With a `mesh`, experts are divided among its devices; `parallel` may then have `policy`,
     `slots`, `group`, `pool`, `cluster` and `overlap`.
     """
-    converting_threads = threads
     if mesh is None and parallel:
         raise InputError(f"{next(iter(parallel))} needs a mesh, as from moejax.distributed.init()")
     if mesh is not None:  # What only some backends need is imported late, for a quick start.
-        from moejax.engine.mesh_loading import Parallel, load_on_mesh
+        from moejax.engine.mesh_loading import Parallel, check_mesh, load_on_mesh, mesh_host
 
         settings, backend = Parallel(**parallel), backend or default_backend()
-        threads = max(1, available_cores() // job.current().sharers) if threads is None else threads
     chosen = _backend(backend, threads) if isinstance(backend, str) else backend
     hybrid = chosen if isinstance(chosen, Hybrid) else None
     converts = chosen is not None and not isinstance(chosen, ReferenceBackend)
     if mesh is not None and not converts:
         raise InputError("a mesh needs the cpu or the hybrid backend")
-    if hybrid:
-        hybrid.find_devices()  # Before a download.
+    if mesh is not None:  # Before a download.
+        check_mesh(mesh, hybrid)
+    elif hybrid:
+        hybrid.find_devices()
     recipe = load_recipe(hybrid.recipe if hybrid else "default")
     folder = locate(model, (recipe, cache_folder()) if converts else None)
     cache_programs_on_disk()
@@ -77,20 +77,20 @@ def load(
             layouts = stored_layouts(checkpoint.architecture, recipe)
             prepare(hybrid, choose_host(threads), checkpoint.architecture, layouts)
         origin = origin_of(model, checkpoint, recipe)
-        folder = cached_store(checkpoint, origin, choose_host(converting_threads), progress)
+        folder = cached_store(checkpoint, origin, choose_host(threads), progress)
     store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
     executor: Executor
     if mesh is not None:
-        executor = load_on_mesh(store, hybrid, choose_host(threads), mesh, settings)
+        executor = load_on_mesh(store, hybrid, mesh_host(mesh, threads), mesh, settings)
     elif isinstance(chosen, Hybrid):
-        executor = _hybrid_executor(store, chosen, choose_host(threads))
+        executor = _hybrid_executor(store, chosen, threads)
     else:
         executor = host_executor(chosen, lambda: store.load(chosen))
     return Model(folder, digest(store.manifest, store.architecture), executor)
 
 
 def default_backend() -> str:
-    return "hybrid" if jax.default_backend() == "gpu" else "cpu"
+    return "hybrid" if default_platform() == "gpu" else "cpu"
 
 
 def cache_programs_on_disk() -> None:
@@ -114,9 +114,10 @@ def host_executor(backend: Backend, read: Callable[[], Decoder]) -> Executor:
     return Executor(backend, params, CacheAllocator(params.architecture, backend.ops, mesh), limits)
 
 
-def _hybrid_executor(store: SplitStore, settings: Hybrid, host: Host) -> Executor:
+def _hybrid_executor(store: SplitStore, settings: Hybrid, threads: int | None) -> Executor:
     from moejax.engine.hybrid import HybridExecutor, prepare
 
+    host = host_beside(settings.find_devices(), threads)
     layouts = store.manifest.dense | store.manifest.experts
     setup, usage = prepare(settings, host, store.architecture, layouts), None
     if 0 < setup.plan.share < 1 and (store.folder / RECORD).exists():

@@ -49,27 +49,30 @@ def software() -> Findings:
 def list_checks(device: Device) -> Findings:
     from moejax.hardware.doctor import prepare
 
-    *_, machine, trials = prepare(moejax.Hybrid(device=device), _CHECK_THREADS)
-    yield {"machine": machine, "checks": [trial.name for trial in trials]}
+    doctor = prepare(moejax.Hybrid(device=device), _CHECK_THREADS)
+    yield {"machine": doctor.machine, "checks": [trial.name for trial in doctor.trials]}
 
 
 def check(check: str, device: Device) -> Findings:
     from moejax.hardware.doctor import prepare
 
-    *_, trials = prepare(moejax.Hybrid(device=device), _CHECK_THREADS)
-    [outcome] = [trial.run() for trial in trials if trial.name == check]
+    doctor = prepare(moejax.Hybrid(device=device), _CHECK_THREADS)
+    [outcome] = [doctor.check(trial) for trial in doctor.trials if trial.name == check]
     yield {"error": outcome.error, "limit": outcome.limit}
     if not outcome.ok:
         raise Failure(outcome.failure or "the error is not within the limit")
 
 
 def hardware(device: Device, widths: tuple[int, int], output: str | None) -> Findings:
-    from moejax.hardware.doctor import examine
+    from moejax.hardware.doctor import prepare, profile_of
 
-    found = examine(moejax.Hybrid(device=device), None, *widths, lambda *_: None, checking=False)
-    yield found.machine | found.figures
-    if output and found.profile:
-        Path(output).write_text(tomli_w.dumps(found.profile.model_dump(exclude_none=True)))
+    doctor, figures = prepare(moejax.Hybrid(device=device), None), {}
+    yield doctor.machine
+    for found in doctor.figures(*widths):
+        figures.update(found)
+        yield found
+    if output:
+        Path(output).write_text(tomli_w.dumps(profile_of(figures).model_dump(exclude_none=True)))
 
 
 def agreement(store: str, hybrid: dict[str, Any]) -> Findings:

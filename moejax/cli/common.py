@@ -33,7 +33,9 @@ def check_gates(names: Any) -> Any:
 
 
 GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP, callback=check_gates)]
-Threads = Annotated[int | None, typer.Option(help="Host threads. Default: every available core.")]
+Threads = Annotated[
+    int | None, typer.Option(help="Host threads. Default: every core but one for each GPU in use.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

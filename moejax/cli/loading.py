@@ -89,6 +89,7 @@ class Loader:
 
     def __call__(self, model: str, progress: Progress, **room: Any) -> "moejax.Model":
         """If there is a device budget, it keeps room for these `cache_tokens` and `sequences`."""
+        from moejax.backends.hybrid.support import starting_jax
         from moejax.loading import default_backend
 
         backend: Any = self._backend
@@ -101,7 +102,8 @@ class Loader:
         parallel = self._given("policy", "slots", "overlap")
         if self._mesh:
             joining = self._given("coordinator", "processes", "process", "timeout")
-            parallel["mesh"] = moejax.distributed.init(**joining)
+            with starting_jax():
+                parallel["mesh"] = moejax.distributed.init(**joining)
         backend = backend or default_backend()
         return moejax.load(model, backend, threads=self.threads, progress=progress, **parallel)
 

@@ -1,12 +1,14 @@
 """`doctor` and `tune`."""
 
+import functools
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import moejax
-from moejax.cli.common import AsJson, Threads, cell, print_table, progress_bar, report
+from moejax.cli.common import AsJson, Threads, cell, progress_bar, report
 
 Device = Annotated[str | None, typer.Option(help="gpu or cpu. Default: a GPU, if JAX has one.")]
 Width = Annotated[
@@ -30,9 +32,10 @@ def doctor(
 ) -> None:
     """Check every backend against the reference on this machine, and measure a hardware profile.
 
-    It uses random weights and no network. The exit status is 1 if a check fails.
+    It uses random weights and no network. Each result is printed as it comes, with --json on
+    standard error. The exit status is 1 if a check fails.
     """
-    from moejax.hardware.doctor import examine
+    from moejax.hardware.doctor import prepare, profile_of
     from moejax.hardware.measure import own_profile_path
     from moejax.umia.latency import check_destination, save_hardware
 
@@ -40,24 +43,33 @@ def doctor(
         output = own_profile_path()
         output.parent.mkdir(parents=True, exist_ok=True)
     check_destination(output)
-    with progress_bar() as progress:
-        findings = examine(moejax.Hybrid(device=device), threads, width, expert_width, progress)
-    result = {"ok": findings.profile is not None} | findings.machine | findings.figures
-    if findings.profile is not None:
-        save_hardware(output, findings.profile)
-        result["profile"] = str(output)
-    checks = [check._asdict() | {"ok": check.ok} for check in findings.checks]
+    say = functools.partial(print, file=sys.stderr if as_json else sys.stdout, flush=True)
+    result: dict[str, Any] = {}
+
+    def add(fields: dict[str, Any]) -> None:
+        result.update(fields)
+        for name, value in fields.items():
+            say(f"{name:25}  {cell(value)}")
+
+    examiner, checks = prepare(moejax.Hybrid(device=device), threads), []
+    add(examiner.machine)
+    column = max(len(trial.name) for trial in examiner.trials)
+    say(f"\n{'check':{column}}  {'error':9}  limit")
+    for trial in examiner.trials:
+        say(f"{trial.name:{column}}", end="  ")  # First, in case it hangs.
+        checks.append(check := examiner.check(trial))
+        verdict = "ok" if check.ok else f"FAILED {check.failure or ''}".rstrip()
+        say(f"{cell(check.error):9}  {cell(check.limit):5}  {verdict}")
+    say()
+    if ok := all(check.ok for check in checks):
+        for figures in examiner.figures(width, expert_width):
+            add(figures)
+        save_hardware(output, profile_of(result))
+        add({"profile": str(output)})
+    add({"ok": ok})
     if as_json:
-        report(result | {"checks": checks}, as_json)
-    else:
-        lines = [
-            [c.name, cell(c.error), cell(c.limit), "ok" if c.ok else f"FAILED {c.failure or ''}"]
-            for c in findings.checks
-        ]
-        print_table([["check", "error", "limit", ""], *lines])
-        print()
-        report(result, as_json)
-    raise typer.Exit(not result["ok"])
+        report(result | {"checks": [each._asdict() | {"ok": each.ok} for each in checks]}, as_json)
+    raise typer.Exit(not ok)
 
 
 def tune(width: Width = 7168, expert_width: ExpertWidth = 2048, as_json: AsJson = False) -> None:

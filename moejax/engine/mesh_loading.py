@@ -15,7 +15,8 @@ from kernels_pallas.kernels import Kernels
 from moejax.backends.cpu import CpuExperts, CpuOps
 from moejax.backends.hybrid.memory import Division
 from moejax.backends.hybrid.ops import DeviceOps
-from moejax.backends.hybrid.settings import Hybrid
+from moejax.backends.hybrid.settings import Hybrid, host_beside
+from moejax.backends.hybrid.support import require_supported
 from moejax.backends.hybrid.weights import DevicePool, arrange
 from moejax.backends.parallel.experts import BASE_STACKS, MeshExperts
 from moejax.distributed import job
@@ -73,6 +74,26 @@ def mesh_parts(
     return Backend("hybrid" if kernels else "cpu", ops, experts), Decoder(architecture, dense, pool)
 
 
+def check_mesh(mesh: Mesh, hybrid: Hybrid | None) -> None:
+    """Refuses devices and settings that no model could run with."""
+    platform = mesh.local_devices[0].platform
+    if not hybrid:
+        if platform != "cpu":
+            raise InputError("the cpu backend needs a mesh of CPUs: set JAX_PLATFORMS=cpu")
+        return
+    if hybrid != Hybrid(device=hybrid.device, kernels=hybrid.kernels, deadline=hybrid.deadline):
+        raise InputError("on a mesh, the hybrid backend's only settings are kernels and deadline")
+    if hybrid.platform() != platform:
+        raise InputError(f"the mesh has {platform} devices, not those that were asked for")
+    require_supported(mesh.local_devices)
+
+
+def mesh_host(mesh: Mesh, threads: int | None) -> Host:
+    """A mesh's GPUs all work at once, each with threads of its own, so they divide the cores."""
+    gpus = sum(device.platform == "gpu" for device in mesh.local_devices)
+    return host_beside(mesh.local_devices[:1], threads, job.current().sharers * max(gpus, 1))
+
+
 def load_on_mesh(
     store: SplitStore, hybrid: Hybrid | None, host: Host, mesh: Mesh, settings: Parallel
 ) -> MeshExecutor:
@@ -93,9 +114,7 @@ def load_on_mesh(
     )
     if "gate_up_high" in layouts:
         raise InputError("a store with two separate precisions cannot be divided among devices")
-    kernels = _kernels(hybrid, mesh) if hybrid else None
-    if not hybrid and mesh.devices[0].platform != "cpu":
-        raise InputError("the cpu backend needs a mesh of CPUs: set JAX_PLATFORMS=cpu")
+    kernels = kernels_for(hybrid, mesh.local_devices[0]) if hybrid else None
     dense, resident = store.read_dense(), planner.placement.resident
     experts = len(resident) * resident.shape[2] + 2 * planner.topology.buffer
     needed = experts * sum(layouts[name].nbytes for name in BASE_STACKS) + sum(
@@ -125,13 +144,3 @@ def _content(store: SplitStore) -> str:
         calibrated,
         sample,
     )
-
-
-def _kernels(settings: Hybrid, mesh: Mesh) -> Kernels:
-    allowed = Hybrid(device=settings.device, kernels=settings.kernels, deadline=settings.deadline)
-    if settings != allowed:
-        raise InputError("on a mesh, the hybrid backend's only settings are kernels and deadline")
-    device = mesh.local_devices[0]
-    if settings.find_devices()[0].platform != device.platform:
-        raise InputError(f"the mesh has {device.platform} devices, not those that were asked for")
-    return kernels_for(settings, device)

@@ -1,84 +1,78 @@
-"""Validates this machine's backends and, if they are right, measures its hardware profile."""
+"""Validates this machine's backends, and measures its hardware profile."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax
 
 from host_ffi import Host
-from host_ffi.exchange import driver_problem
 from kernels_pallas.kernels import Kernels
-from moejax.backends.cpu import choose_host, cpu_backend
+from moejax.backends.cpu import cpu_backend
 from moejax.backends.hybrid.block_table import blocks_for
-from moejax.backends.hybrid.settings import Hybrid, capability
+from moejax.backends.hybrid.settings import Hybrid, capability, host_beside
+from moejax.backends.hybrid.support import local_gpus, why_no_gpu
 from moejax.hardware import measure
 from moejax.hardware.checks import Check, Trial, trials
 from moejax.hardware.random_experts import RandomExperts
 from moejax.models.architecture import RoutedExperts
-from moejax.progress import Progress
-from moejax.umia.latency import HardwareProfile, Rates
+from moejax.umia.latency import HardwareProfile, LatencyModel, Rates
 
 _POOL_EXPERTS = 48  # At DeepSeek-V3's shape they take 1.3 GB, far more than any cache.
 
 
-class Findings(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Doctor:
+    settings: Hybrid
+    device: jax.Device
+    host: Host
     machine: dict[str, Any]
-    checks: list[Check]
-    figures: dict[str, Any]
-    profile: HardwareProfile | None  # None if a check failed.
+    trials: list[Trial]
+
+    def check(self, trial: Trial) -> Check:
+        with jax.default_device(self.device):
+            return trial.run()
+
+    def figures(self, width: int, expert_width: int) -> Iterator[dict[str, Any]]:
+        """Yields them as they are measured. Without a GPU, the layer that is timed is `cpu`'s."""
+        host, on_gpu = self.host, self.device.platform == "gpu"
+        shape = RoutedExperts(_POOL_EXPERTS, 8, expert_width)
+        with jax.default_device(self.device), RandomExperts(width, shape) as experts:
+            held = dataclasses.replace(self.settings, device_memory="100%" if on_gpu else "0%")
+            hybrid = experts.executor(held, host)
+            yield {"exchange_s": measure.exchange_seconds(hybrid)}
+            yield {"host_bytes_per_s": measure.host_bandwidth(hybrid, host)}
+            timed = hybrid if on_gpu else experts.executor(cpu_backend(host), host)
+            latency, figures = measure.measure_layer(experts, timed)
+            yield figures | latency.model_dump()
+            products = measure.products_per_second(experts, timed, on_device=False)
+            yield {"host_products_per_s": products}
+            if on_gpu:
+                rates = measure.device_bandwidths(experts, hybrid)
+                share = rates["decode_kernel_bytes_per_s"] / rates["device_bytes_per_s"]
+                yield rates | {"decode_kernel_share": share}
 
 
-def prepare(settings: Hybrid, threads: int | None) -> tuple[Host, dict[str, Any], list[Trial]]:
-    """The host, what the machine is, and its checks. Without a GPU, kernels are interpreted."""
-    host, device = choose_host(threads), settings.find_devices()[0]
-    on_gpu = device.platform == "gpu"
-    settings = dataclasses.replace(settings, device="gpu" if on_gpu else "cpu")
+def prepare(settings: Hybrid, threads: int | None) -> Doctor:
+    """Without a GPU, kernels are interpreted. With several, the last check uses them all."""
+    count = len(local_gpus()) if (on_gpu := settings.platform() == "gpu") else 1
+    device = dataclasses.replace(settings, devices=count).find_devices()[0]
+    host = host_beside([device], threads)
     kernels = Kernels("pallas" if on_gpu else "interpret", blocks_for(capability(device)))
     machine = {"backend": "hybrid" if on_gpu else "cpu", "device": device.device_kind}
     machine |= {"kernels": kernels.mode, "jax": jax.__version__} | vars(host)
     if not on_gpu:
-        machine["no_gpu"] = driver_problem() or "JAX is not using one"
-    devices = len(jax.local_devices(backend=device.platform)) if on_gpu else 1
-    return host, machine, list(trials(settings, kernels, host, devices))
-
-
-def examine(
-    settings: Hybrid,
-    threads: int | None,
-    width: int,
-    expert_width: int,
-    progress: Progress,
-    checking: bool = True,
-) -> Findings:
-    """Without a GPU, the layer that is timed is `cpu`'s."""
-    host, machine, planned = prepare(settings, threads)
-    on_gpu = (device := settings.find_devices()[0]).platform == "gpu"
+        machine["no_gpu"] = "the CPU was asked for" if settings.device else why_no_gpu()
     settings = dataclasses.replace(settings, device="gpu" if on_gpu else "cpu")
-    checks: list[Check] = []
-    with jax.default_device(device):
-        for trial in planned if checking else ():
-            checks.append(trial.run())
-            progress("Checking", len(checks), len(planned))
-        if not all(check.ok for check in checks):
-            return Findings(machine, checks, {}, None)
+    return Doctor(settings, device, host, machine, list(trials(settings, kernels, host, count)))
 
-        progress("Measuring", 0, 1)
-        with RandomExperts(width, RoutedExperts(_POOL_EXPERTS, 8, expert_width)) as experts:
-            held = dataclasses.replace(settings, device_memory="100%" if on_gpu else "0%")
-            hybrid = experts.executor(held, host)
-            rates = {"exchange_s": measure.exchange_seconds(hybrid)}
-            rates["host_bytes_per_s"] = measure.host_bandwidth(hybrid, host)
-            timed = hybrid if on_gpu else experts.executor(cpu_backend(host), host)
-            latency, figures = measure.measure_layer(experts, timed)
-            rates["host_products_per_s"] = measure.products_per_second(
-                experts, timed, on_device=False
-            )
-            if on_gpu:
-                rates |= measure.device_bandwidths(experts, hybrid)
-                share = rates["decode_kernel_bytes_per_s"] / rates["device_bytes_per_s"]
-                figures["decode_kernel_share"] = share
-        progress("Measuring", 1, 1)
-    profile = HardwareProfile(
-        latency=latency, capacity=measure.own_capacity(), rates=Rates(**rates)
+
+def profile_of(figures: Mapping[str, Any]) -> HardwareProfile:
+    """From all that `Doctor.figures` yields."""
+    latency, rates = (
+        {name: figures[name] for name in kind.model_fields if name in figures}
+        for kind in (LatencyModel, Rates)
     )
-    return Findings(machine, checks, rates | figures | latency.model_dump(), profile)
+    return HardwareProfile(
+        latency=LatencyModel(**latency), capacity=measure.own_capacity(), rates=Rates(**rates)
+    )

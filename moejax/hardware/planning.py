@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from host_ffi import available_cores
+from host_ffi import default_threads
 from moejax.backends.hybrid.settings import Hybrid
 from moejax.errors import InputError
 from moejax.files import cache_folder
@@ -60,13 +60,15 @@ def plan(
     the fewest GPUs that hold the whole base, or else all. With 0, the model runs on `cpu`.
     """
     settings = Hybrid(device_memory=device_memory, cache_tokens=cache_tokens)
-    capacity, rates, about_rates = _machine(hardware)
+    capacity, known = (own_capacity(), None) if hardware is None else _profile(hardware)
     config, folder = find_config(model), Path(model).expanduser()
     architecture = family_of(config).architecture(config)
     converted = recipe is None and folder.is_dir() and is_store(folder)
     chosen = read_manifest(folder).origin.recipe if converted else load_recipe(recipe or "default")
     stored = contents(architecture, chosen)
     taken, problem = footprint(architecture, chosen, settings, capacity, devices)
+    if hardware is None and taken.gpus:
+        problem = _unsupported(taken.gpus) or problem
 
     obstacles, usable = [], usable_bytes(capacity.memory_bytes)
     if not problem and (fixed := taken.memory_bytes - taken.paged_bytes) > usable:
@@ -92,8 +94,10 @@ def plan(
 
     on_disk = max(taken.memory_bytes - usable, 0) / max(taken.paged_bytes, 1)
     share = taken.base_share if taken.gpus else None
+    rates, about_rates = _rates(known, taken.gpus)
     estimator = Estimator(architecture, stored, rates, share, on_disk)
     estimates = {gate: estimator.estimate(gate) for gate in gates or estimator.usual_gates}
+    notes = _about_gpus(taken, usable) if taken.gpus else []
     return Plan(
         "this machine" if hardware is None else str(hardware),
         not obstacles,
@@ -102,29 +106,62 @@ def plan(
         download,
         writing,
         {} if problem else estimates,
-        obstacles + [f"Rates are estimates, {about_rates}."] * (not problem),
+        obstacles + notes + [f"Rates are estimates, {about_rates}."] * (not problem),
     )
 
 
-def _machine(hardware: str | Path | None) -> tuple[Capacity, Rates, str]:
-    """Also says where the rates are from. Those that a profile lacks are the desktop's."""
-    typical = load_hardware("desktop").rates
-    assert typical is not None
-    if hardware is not None:
-        profile = load_hardware(hardware)
-        if profile.capacity is None or profile.rates is None:
-            raise InputError(
-                f"{hardware} needs [capacity] and [rates]; `moejax doctor` writes both"
-            )
-        capacity, known, source = profile.capacity, profile.rates, "from the profile's figures"
+def _profile(hardware: str | Path) -> tuple[Capacity, Rates]:
+    profile = load_hardware(hardware)
+    if profile.capacity is None or profile.rates is None:
+        raise InputError(f"{hardware} needs [capacity] and [rates]; `moejax doctor` writes both")
+    return profile.capacity, profile.rates
+
+
+def _rates(known: Rates | None, gpus: int) -> tuple[Rates, str]:
+    """A profile's, or else this machine's beside so many GPUs. Also says where they are from.
+
+    Those that are not known are the desktop's.
+    """
+    typical, threads = _profile("desktop")[1], default_threads(gpus)
+    if known:
+        figures, source = known.model_dump(exclude_none=True), "from the profile's figures"
     elif own_profile_path().exists() and (measured := load_hardware(own_profile_path()).rates):
-        capacity, known, source = own_capacity(), measured, "from what `moejax doctor` measured"
+        figures, source = (
+            measured.model_dump(exclude_none=True),
+            "from what `moejax doctor` measured",
+        )
+        if measured.host_products_per_s:  # That was beside one GPU, or none.
+            figures["host_products_per_s"] *= threads / default_threads(
+                bool(measured.device_bytes_per_s)
+            )
     else:
-        cores = available_cores()
-        guesses = {
-            "host_bytes_per_s": min(cores * _CORE_BYTES_PER_S, typical.host_bytes_per_s),
-            "host_products_per_s": cores * _CORE_PRODUCTS_PER_S,
+        figures = {
+            "host_bytes_per_s": min(threads * _CORE_BYTES_PER_S, typical.host_bytes_per_s),
+            "host_products_per_s": threads * _CORE_PRODUCTS_PER_S,
         }
-        capacity, known = own_capacity(), typical.model_copy(update=guesses)
         source = "for typical hardware; `moejax doctor` measures this machine's"
-    return capacity, typical.model_copy(update=known.model_dump(exclude_none=True)), source
+    return typical.model_copy(update=figures), source
+
+
+def _unsupported(gpus: int) -> str | None:
+    """Why this machine's first GPUs would be refused, if they would."""
+    try:
+        Hybrid(device="gpu", devices=gpus).find_devices()
+    except InputError as error:
+        return str(error)
+    return None
+
+
+def _about_gpus(taken: Footprint, usable: float) -> list[str]:
+    notes = [
+        "A GPU's key-value cache is counted 1.5 times: it grows by doubling, and for a moment the"
+        " old pages are there too."
+    ]
+    pool = taken.base_bytes + taken.refinement_bytes
+    if pool > max(usable, taken.host_bytes):
+        notes.append(
+            f"All the experts take {size(pool)}, which is more than the host can keep. The"
+            f" {size(pool - taken.host_bytes)} that the GPUs hold give up their memory there, and"
+            " are not counted in memory_bytes."
+        )
+    return notes

@@ -227,7 +227,7 @@ def test_a_size_that_is_needed_can_be_asked_for(count):
         ({"deadline": math.nan}, "deadline must be above 0"),
         ({"kernels": "cuda"}, "one of pallas, interpret, twin"),
         ({"kernels": "pallas", "device": "cpu"}, "only for a GPU"),
-        ({"device": "GPU"}, "a GPU was asked for, but (no NVIDIA driver|the NVIDIA|JAX cannot)"),
+        ({"device": "GPU"}, "a GPU was asked for, but (no NVIDIA driver|the NVIDIA|JAX )"),
         ({"baseline": "hybrimoe", "device": "cpu"}, "--recipe unsplit"),
         ({"baseline": "ktransformers", "device_memory": "5GB"}, "sets device_memory to 0%"),
     ],

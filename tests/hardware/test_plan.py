@@ -11,6 +11,7 @@ import tiny
 
 import moejax
 from host_ffi.memory import memory_limit
+from moejax.sizes import size
 from moejax.store.pool import stacks_to_preload
 
 SMALL = {"hidden_size": 256, "vocab_size": 2100, "intermediate_size": 300, "n_routed_experts": 32}
@@ -75,6 +76,16 @@ def test_plans_say_what_does_not_fit(run, tmp_path):
     assert "It cannot run" in run("plan", "kimi-k2", "--hardware=desktop", "--device-memory=8GB")
     text = run("plan", "qwen3-235b", "--hardware", "paper-4090", "--gate", "skip:4")
     assert re.search(r"base_share +1\n.*estimated.*skip:4.*are estimates", text, re.DOTALL)
+
+
+def test_plans_say_how_they_count_a_gpus_cache_and_experts(run):
+    qwen = moejax.plan("qwen3-235b", "desktop")
+    assert qwen.footprint.cache_bytes == 1.5 * 94 * 8192 * 4 * 2 * 128 * 2
+    assert "counted 1.5 times" in run("plan", "qwen3-235b", "--hardware", "desktop")
+    assert "1.5 times" not in run("plan", "qwen3-235b", "--hardware", "desktop", "--devices", 0)
+    [note] = [each for each in qwen.notes if "give up their memory" in each]
+    assert f"The {size(qwen.footprint.base_share * qwen.footprint.base_bytes)} that" in note
+    assert "give up" not in run("plan", "qwen3-235b", "--hardware", "paper")
 
 
 def test_mistakes(run, random_store, tmp_path):

@@ -196,8 +196,9 @@ def plan_memory(
         raise InputError(
             f"a device needs {size(plan.device_bytes, up=True)}, but"
             f" the{' default' * (asked is None)} budget is {size(budget)}: dense weights"
-            f" take {size(dense)}, a cache of {tokens} tokens {size(plan.cache_bytes)}, working"
-            f" memory {size(plan.working_bytes)} and experts {size(plan.expert_bytes)}"
+            f" take {size(dense)}, a cache of {tokens} tokens {size(plan.cache_bytes)} while it"
+            f" grows, working memory {size(plan.working_bytes)}"
+            f" and experts {size(plan.expert_bytes)}"
         )
     return plan
 

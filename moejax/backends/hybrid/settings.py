@@ -2,14 +2,16 @@
 
 import dataclasses
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, Literal, get_args
 
 import jax
 
-from host_ffi.exchange import MAX_DEADLINE, driver_problem
+from host_ffi import Host, default_threads
+from host_ffi.exchange import MAX_DEADLINE
 from kernels_pallas.blocks import Mode
-from moejax.backends.cpu import host_devices
+from moejax.backends.cpu import choose_host, host_devices
+from moejax.backends.hybrid.support import default_platform, local_gpus, require_supported
 from moejax.errors import InputError
 
 LONG_PROMPT = 2048
@@ -82,17 +84,24 @@ class Hybrid:
             f" 0% to 100%, not {self.device_memory!r}"
         )
 
-    def find_devices(self) -> list[jax.Device]:
-        needs_gpu = self.device == "gpu" or self.kernels == "pallas"
-        platform = self.device or ("gpu" if needs_gpu else jax.default_backend())
-        if needs_gpu and platform != "gpu":
+    def platform(self) -> str:
+        """Raises if that is a GPU, and JAX has none."""
+        if self.kernels == "pallas" and self.device == "cpu":
             raise InputError("Pallas kernels compile only for a GPU; interpret them on a CPU")
-        found = _gpus() if platform == "gpu" else host_devices()
+        if self.device == "gpu" or self.kernels == "pallas":
+            return local_gpus()[0].platform
+        return self.device or default_platform()
+
+    def find_devices(self) -> list[jax.Device]:
+        """Refuses a card, a driver or a version of JAX that is not supported."""
+        platform = self.platform()
+        found = local_gpus() if platform == "gpu" else host_devices()
         if len(found) < self.devices:
             hint = "; JAX_NUM_CPU_DEVICES makes more" * (platform != "gpu")
             raise InputError(
                 f"{self.devices} devices were asked for, but JAX has {len(found)}{hint}"
             )
+        require_supported(found[: self.devices])
         return found[: self.devices]
 
 
@@ -102,22 +111,10 @@ def _one_of(name: str, value: object, choices: Collection[str]) -> str:
     return chosen
 
 
-def _gpus() -> list[jax.Device]:
-    if problem := driver_problem():
-        raise InputError(f"a GPU was asked for, but {problem}; the cpu backend needs none")
-    try:
-        gpus = jax.local_devices(backend="cuda")
-    except RuntimeError:
-        raise InputError(
-            "a GPU was asked for, but JAX cannot use it: install jax[cuda13], or jax[cuda12] for a"
-            " driver older than 580, and leave JAX_PLATFORMS unset"
-        ) from None
-    if capability(gpus[0]) < 80:
-        raise InputError(
-            f"the {gpus[0].device_kind} is too old: the kernels need compute capability 8.0;"
-            " use the cpu backend"
-        )
-    return gpus
+def host_beside(devices: Sequence[jax.Device], threads: int | None, sharers: int = 1) -> Host:
+    """For devices that take turns with the host's cores, which so many `sharers` divide."""
+    gpus = sum(device.platform == "gpu" for device in devices)
+    return choose_host(default_threads(gpus, sharers) if threads is None else threads)
 
 
 def capability(device: jax.Device) -> int:
