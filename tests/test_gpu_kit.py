@@ -9,13 +9,15 @@ import sys
 import tarfile
 import time
 
+import jax
 import numpy as np
 import pytest
-from gpu_kit import jobs, pack, plan
+from gpu_kit import comparisons, jobs, pack, plan
 from gpu_kit.__main__ import offline_prefix, selected
 from gpu_kit.runner import FINDINGS, LOG, RESULTS, Job, Runner
 
 import moejax
+from kernels_pallas.kernels import Kernels
 
 HANG = "import time; time.sleep(600)"
 FIND = (
@@ -23,7 +25,7 @@ FIND = (
 )
 
 
-def job(name, source="", timeout=60, needs=None):
+def job(name, source="", timeout=60, needs=()):
     return Job(name, [sys.executable, "-S", "-c", source], timeout, needs)
 
 
@@ -49,10 +51,10 @@ def test_a_crash_costs_one_job_and_keeps_its_findings(run_jobs):
         job("crash", FIND + "os.kill(os.getpid(), 9)"),
         job("raise", "raise ValueError('a reason')"),
         Job("absent", ["./no-such-program"], 60),
-        job("dependent", needs="crash"),
+        job("dependent", needs=["next", "crash"]),
         job("next"),
     )
-    assert [*statuses(results).values()] == ["crashed", "failed", "failed", "skipped", "ok"]
+    assert [*statuses(results).values()] == ["crashed", "failed", "failed", "ok", "skipped"]
     assert results["crash"]["findings"] == {"x": 1}
     assert results["raise"]["reason"] == "ValueError: a reason"
 
@@ -89,7 +91,9 @@ def test_the_deadline_stops_a_job_and_skips_the_rest(run_jobs):
 def test_a_result_is_written_while_other_jobs_run(run_jobs):
     watch = f"""import os, time
 while not os.path.exists('../{RESULTS}'): time.sleep(0.01)"""
-    results = run_jobs(job("watch", watch), job("after", needs="watch"), job("quick"), at_once=2)
+    results = run_jobs(
+        job("watch", watch), job("after", needs=["quick", "watch"]), job("quick"), at_once=2
+    )
     assert [*statuses(results).items()] == [("quick", "ok"), ("watch", "ok"), ("after", "ok")]
 
 
@@ -118,10 +122,11 @@ def test_the_plan_has_every_gate_and_baseline_of_the_manual():
     assert recipes == {name.strip(" `"): recipe.strip(" `") for name, recipe in rows}
 
 
-def test_a_selection_keeps_the_store_that_it_needs(tmp_path):
+def test_a_selection_keeps_the_stores_that_it_needs(tmp_path):
     whole = plan.Plan(plan.FULL, ["python"], tmp_path, tmp_path)
-    kept = selected(whole.untimed(["one", "two"]), whole.timed(True), "apex-g|two")
-    assert [each.name for each in kept] == ["store separate", "check two"]
+    kept = selected(whole.untimed(["one", "two"]), whole.timed(True), "baselines deep|two")
+    stores = [f"store deepseek-v3 {recipe}" for recipe in plan.RECIPES]
+    assert [each.name for each in kept] == ["check two", *stores]
 
 
 def test_a_module_from_outside_the_kit_is_refused(tmp_path):
@@ -137,6 +142,55 @@ def test_one_row_that_is_not_finite_is_no_agreement():
     assert jobs.median_error(found, expected) == 0.5
     found[0, 0] = np.nan
     assert jobs.median_error(found, expected) is None
+
+
+def test_the_plan_has_the_models_own_sizes():
+    for model, (_, vocabulary) in plan.COMPARED.items():
+        config = json.loads((pack.ROOT / "configs" / "models" / f"{model}.json").read_text())
+        assert plan.FULL.widths[model] == (config["hidden_size"], config["moe_intermediate_size"])
+        assert vocabulary == config["vocab_size"] // config["num_hidden_layers"]
+
+
+def test_runs_take_turns_and_a_drift_cancels():
+    order = []
+
+    def run(name, cost):
+        return lambda number: order.append(name) or cost * [1000, 1, 2, 4][number]
+
+    seconds = comparisons.in_turns({"a": run("a", 1), "b": run("b", 3)}, rounds=3)
+    assert "".join(order) == "abbaabba" and seconds == {"a": [1, 2, 4], "b": [3, 6, 12]}
+    assert comparisons.speedup(seconds["a"], seconds["b"]) == 3
+
+
+def test_the_decode_kernel_is_compared_product_for_product(monkeypatch):
+    """The clock counts the bytes of weights that a run is given, as if all ways read as fast."""
+
+    def compare():
+        return next(jobs.decode_kernel("cpu", {"m": (128, 64)}, 300_000, calls=2, rounds=1))
+
+    def weigh(products, way):
+        return sum(each.nbytes for each in jax.tree.leaves(products._ways[way][1][0]))
+
+    with monkeypatch.context() as patch:
+
+        def timed(run):
+            with monkeypatch.context() as inner:
+                inner.setattr(comparisons.DecodeProducts, "results", weigh)
+                counts = run()
+            assert min(counts) >= 300_000
+            return sum(counts), None
+
+        patch.setattr(comparisons, "timed", timed)
+        found = compare()
+    packed = found["m.gate_up"]["bytes"]
+    assert found["m.gate_up"]["seconds"]["kernel"] == [packed]
+    assert found["m.gate_up.share_of_reads"] == 1
+    assert found["m.gate_up.over_bfloat16"] == 8 * 128 * 128 * 2 / packed
+
+    right = Kernels.multiply
+    monkeypatch.setattr(Kernels, "multiply", lambda *a, **k: 1.05 * right(*a, **k))
+    with pytest.raises(jobs.Failure, match="differs from the product in bfloat16"):
+        compare()
 
 
 @pytest.mark.exhaustive
@@ -156,8 +210,12 @@ def test_the_rehearsal(tmp_path):
         assert findings[f"check {name}"]["error"] <= findings[f"check {name}"]["limit"]
     refined = [findings[f"gate {gate}"]["prefill_refined"] for gate in plan.GATES]
     assert refined == pytest.approx([3, 8, 0, 3, 3, 3], abs=0.5)
-    for name in plan.BASELINES:
-        assert findings[f"baseline {name}"]["decode_tokens_per_s"] > 0
+    for model in plan.COMPARED:
+        compared = findings[f"baselines {model}"]
+        for name, (_, _, share) in plan.BASELINES.items():
+            assert f"{compared[name]['model']['device_share']:.0%}" == share
+            assert compared[f"decode_over_{name}"] > 0 and compared[f"prefill_over_{name}"] > 0
+        assert findings["decode kernel"][f"{model}.down.over_bfloat16"] > 0
     assert findings["a streamed prompt"]["model"]["long_prompt"]
     assert not offline_prefix() or findings["software"]["network_interfaces"] == ["lo"]
     assert len([*out.iterdir()]) <= 8 and moejax.plan("qwen3-235b", out / "hardware.toml")

@@ -126,7 +126,7 @@ def describe_machine(runner: Runner, plan: Plan, deadline: float) -> None:
 def selected(jobs: list[Job], others: list[Job], pattern: str) -> list[Job]:
     """Those of `jobs` that match, or that a matching one of either list needs."""
     wanted = [job for job in (*jobs, *others) if re.search(pattern, job.name)]
-    return [job for job in jobs if any(job.name in (each.name, each.needs) for each in wanted)]
+    return [job for job in jobs if any(job.name in (each.name, *each.needs) for each in wanted)]
 
 
 def run(runner: Runner, plan: Plan, only: str, started: float) -> int:

@@ -5,16 +5,17 @@ if it fails.
 """
 
 import collections
+import functools
 import importlib.machinery
 import importlib.metadata
+import itertools
 import json
 import os
 import socket
 import statistics
 import sys
 import tarfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,13 +24,17 @@ import numpy as np
 import tomli_w
 
 import moejax
+from gpu_kit.comparisons import DecodeProducts, in_turns, speedup, timed
 from gpu_kit.runner import FINDINGS
 
 Findings = Iterator[dict[str, Any]]
 Device = Literal["gpu", "cpu"]
+System = dict[str, Any]  # A `store`, the settings of its `hybrid` backend, and a `gate`.
 
 _CHECK_THREADS = 2  # Several checks run at once, and idle host threads spin.
 _AGREEMENT = 0.2
+_SAME_PRODUCT = 0.02  # Rounding inputs to int8 is a noise of 0.7%, and bfloat16 one of 0.3%.
+_CHOSEN = 8  # Experts for a token, in both models.
 _TRACED_TOKENS, _TRACED_NAMES = 8, 20
 
 
@@ -75,6 +80,37 @@ def hardware(device: Device, widths: tuple[int, int], output: str | None) -> Fin
         Path(output).write_text(tomli_w.dumps(profile_of(figures).model_dump(exclude_none=True)))
 
 
+def decode_kernel(
+    device: Device, widths: dict[str, tuple[int, int]], least_bytes: int, calls: int, rounds: int
+) -> Findings:
+    """The base's two products, with each model's width and its experts' inner width."""
+    from moejax.engine.hybrid import kernels_for
+    from moejax.models.architecture import RoutedExperts
+    from moejax.resplit.recipe import load_recipe
+    from moejax.store.manifest import stored_layouts
+    from moejax.store.synthetic import plain_architecture
+
+    settings = moejax.Hybrid(device=device)
+    kernels = kernels_for(settings, settings.find_devices()[0])
+    for (model, (width, inner)), stack in itertools.product(widths.items(), ("gate_up", "down")):
+        architecture = plain_architecture(width, RoutedExperts(_CHOSEN, _CHOSEN, inner), 1)
+        layout, name = (
+            stored_layouts(architecture, load_recipe("default"))[stack],
+            f"{model}.{stack}",
+        )
+        products = DecodeProducts(kernels, layout, _CHOSEN, least_bytes, one_input=stack != "down")
+        found, expected = (products.results(way)[-1][0] for way in ("kernel", "bfloat16"))
+        error = median_error(np.asarray(found), np.asarray(expected, np.float32))
+        if error is None or error > _SAME_PRODUCT:
+            raise Failure(f"{name} differs from the product in bfloat16 by {error}")
+        seconds = in_turns(products.runs(calls), rounds)
+        yield {
+            f"{name}.share_of_reads": speedup(seconds["kernel"], seconds["reads"]),
+            f"{name}.over_bfloat16": speedup(seconds["kernel"], seconds["bfloat16"]),
+            name: {"bytes": products.nbytes, "error": error, "seconds": seconds},
+        }
+
+
 def agreement(store: str, hybrid: dict[str, Any]) -> Findings:
     """`doctor`'s matrices are small; this compares logits at the model's own widths.
 
@@ -104,37 +140,66 @@ def median_error(found: np.ndarray, expected: np.ndarray) -> float | None:
     return float(np.median(errors)) if np.isfinite(errors).all() else None
 
 
-def rates(
-    store: str,
-    hybrid: dict[str, Any],
-    gate: str,
+def rates(system: System, prompt_tokens: int, decoded_tokens: int, repeats: int) -> Findings:
+    """Medians over the repeats, after a round that compiles."""
+    subject = _Subject(**system)
+    yield subject.describe()
+    times = [subject.decode(decoded_tokens, seed) for seed in range(1 + repeats)]
+    refined = float(np.mean(subject.refined[1:]))
+    yield _rate("decode", decoded_tokens, times) | {"decode_refined": refined}
+    times = [subject.prefill(prompt_tokens, seed) for seed in range(1 + repeats)]
+    yield _rate("prefill", prompt_tokens, times)
+    routing = subject.model.routing(_random_ids(subject.model, prompt_tokens), subject.gate)
+    yield {"prefill_refined": float(routing.refined.sum(axis=-1).mean())}
+
+
+def against_baselines(
+    system: System,
+    baselines: dict[str, System],
     prompt_tokens: int,
     decoded_tokens: int,
-    repeats: int,
+    rounds: int,
 ) -> Findings:
-    """Medians over the repeats, after a round that compiles."""
-    model = moejax.load(store, moejax.Hybrid(**hybrid))
-    yield {"gate": gate, "model": model.describe()}
-    vars(model.executor)["refill_slots"] = lambda: None  # Refilling the slots would be timed too.
-    chosen = _gate(model, gate)
+    """How many times as fast as each the system is, when the two take turns."""
+    own = _Subject(**system)
+    yield {"hybrid": own.describe()}
+    for name, baseline in baselines.items():
+        pair = {"hybrid": own, name: _Subject(**baseline)}
+        yield {name: pair[name].describe()}
+        for phase, tokens in [("decode", decoded_tokens), ("prefill", prompt_tokens)]:
+            runs = {key: functools.partial(getattr(pair[key], phase), tokens) for key in pair}
+            seconds = in_turns(runs, rounds)
+            yield {
+                f"{phase}_over_{name}": speedup(*seconds.values()),
+                f"{phase}_against_{name}": {"tokens": tokens, "seconds": seconds},
+            }
 
-    times, refined = [], []
-    for seed in range(1 + repeats):
-        seconds, counts = _timed(_decode, model, chosen, decoded_tokens, seed)
-        times.append(seconds)
-        refined.append(counts.mean())
-    yield _rate("decode", decoded_tokens, times) | {"decode_refined": float(np.mean(refined[1:]))}
 
-    times, prompt = [], _random_ids(model, prompt_tokens)
-    for _ in range(1 + repeats):
-        cache = jax.block_until_ready(model.new_cache(1, prompt_tokens))
-        seconds, (logits, cache) = _timed(model.prefill, cache, [prompt], chosen)
+class _Subject:
+    """A model and a gate, whose runs return their seconds."""
+
+    def __init__(self, store: str, hybrid: dict[str, Any], gate: str) -> None:
+        self.model = moejax.load(store, moejax.Hybrid(**hybrid))
+        vars(self.model.executor)["refill_slots"] = lambda: None  # That would be timed too.
+        self.gate, self._gate_name = _gate(self.model, gate), gate
+        self.refined: list[float] = []  # In each decode, for an average token and layer.
+
+    def describe(self) -> dict[str, Any]:
+        return {"gate": self._gate_name, "model": self.model.describe()}
+
+    def decode(self, tokens: int, seed: int) -> float:
+        seconds, counts = timed(_decode, self.model, self.gate, tokens, seed)
+        self.refined.append(counts.mean())
+        return seconds
+
+    def prefill(self, tokens: int, seed: int) -> float:
+        model, prompt = self.model, _random_ids(self.model, tokens, seed)
+        cache = jax.block_until_ready(model.new_cache(1, tokens))
+        seconds, (logits, cache) = timed(model.prefill, cache, [prompt], self.gate)
         model.check(cache)
         if not np.isfinite(logits).all():
             raise Failure("the prompt's logits are not finite")
-        times.append(seconds)
-    yield _rate("prefill", prompt_tokens, times)
-    yield {"prefill_refined": float(model.routing(prompt, chosen).refined.sum(axis=-1).mean())}
+        return seconds
 
 
 def trace(store: str, hybrid: dict[str, Any], gate: str, output: str) -> Findings:
@@ -186,14 +251,9 @@ def _decode(model: moejax.Model, gate: Any, tokens: int, seed: int) -> np.ndarra
     return model.stream([seed], gate=gate, **options).finish().refined
 
 
-def _random_ids(model: moejax.Model, count: int) -> np.ndarray:
-    return np.random.default_rng(0).integers(model.architecture.vocabulary, size=count, dtype="i4")
-
-
-def _timed(function: Callable[..., Any], *arguments: Any) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = jax.block_until_ready(function(*arguments))
-    return time.perf_counter() - started, result
+def _random_ids(model: moejax.Model, count: int, seed: int = 0) -> np.ndarray:
+    generator = np.random.default_rng(seed)
+    return generator.integers(model.architecture.vocabulary, size=count, dtype="i4")
 
 
 def _rate(phase: str, tokens: int, seconds: list[float]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class Job:
     name: str
     command: Sequence[str | Path]
     timeout: float
-    needs: str | None = None  # An earlier job, without whose success this one is skipped.
+    needs: Sequence[str] = ()  # Earlier jobs, without whose success this one is skipped.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
@@ -129,8 +129,8 @@ class Runner:
                     running.remove(process)
                     self._finish(process)
                 for job in list(waiting):
-                    unfinished = [each.name for each in (*waiting, *(p.job for p in running))]
-                    if len(running) < at_once and job.needs not in unfinished:
+                    unfinished = {each.name for each in (*waiting, *(p.job for p in running))}
+                    if len(running) < at_once and unfinished.isdisjoint(job.needs):
                         waiting.remove(job)
                         running += filter(None, [self._start(job, deadline)])
                 time.sleep(0.02)
@@ -153,8 +153,8 @@ class Runner:
         print(line, flush=True)
 
     def _start(self, job: Job, deadline: float) -> _Process | None:
-        if job.needs and not self.passed(job.needs):
-            self.record(Result(job.name, "skipped", reason=f"it needs '{job.needs}'"))
+        if lacking := [name for name in job.needs if not self.passed(name)]:
+            self.record(Result(job.name, "skipped", reason=f"it needs '{lacking[0]}'"))
         elif time.monotonic() >= deadline:
             self.record(Result(job.name, "skipped", reason="no time was left"))
         else:
