@@ -74,7 +74,7 @@ REHEARSAL = Scale(
         "deepseek-v3": _SMALL | {"q_lora_rank": 64, "kv_lora_rank": 64, "n_routed_experts": 16},
     },
     widths={"qwen3-235b": (128, 64), "deepseek-v3": (64, 32)},
-    prompt_tokens=32,
+    prompt_tokens=512,  # As many as the adaptive gates are fitted on.
     long_prompt=64,
     decoded_tokens=16,
     repeats=1,
