@@ -7,7 +7,7 @@ follow it, and what ends one takes the result of the work that must come first.
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,9 +18,10 @@ from host_ffi.library import Host, library
 
 DONE, FAILED, STALLED, CROWDED = range(4)  # As in csrc/hybrid/transport.h.
 MAX_DEADLINE = 86400.0
-_CONTROL_ROW = 256
-_TICKET = jax.ShapeDtypeStruct((3,), jnp.int32)
+_TICKET_WORDS = 6
+_STATUS = jax.ShapeDtypeStruct((), jnp.int32)
 
+Tree = TypeVar("Tree")
 Status = Int[Array, ""]
 Buffer = UInt32[Array, "N tiles words"]
 PoolStack = tuple[Int[Array, " 1"], np.ndarray]  # A mapping's handle, and its layout's description.
@@ -40,8 +41,7 @@ class Job(NamedTuple):
 
 
 class Pending(NamedTuple):
-    ticket: Int[Array, " 3"]
-    marks: Int[Array, " rows"]  # The rows of the reply that the host fills.
+    control: Int[Array, " words"]  # A ticket, which the device fills in, and the job.
     shape: np.ndarray
     finishes: bool
 
@@ -60,49 +60,52 @@ class Link:
         gate_up: Float[Array, "T K gate_up"] | None = None,
         given: Bool[Array, "T K"] | None = None,
         *,
+        through: Tree,
         even_if_empty: bool = False,
-    ) -> tuple[Pending, Array, Array | None]:
-        """Sends the inputs of tokens that the job has choices of, and the `given` gate and up."""
+    ) -> tuple[Pending, Tree]:
+        """Sends the inputs of tokens that the job has choices of, and the `given` gate and up.
+
+        The arrays of `through` come back in place, so work that reads them follows the submit.
+        They may include `x` and `gate_up`. One that is still read as it was before is copied.
+        """
         assert job.stacks[0] is not None
         rows = int(job.stacks[0][1][0])
         shape = np.array([*job.experts.shape, len(job.locations), x.shape[1], rows], np.int32)
-        finishes, own = job.mixing is not None, job.actions != 0
-        mixing = jnp.zeros(own.shape) if job.mixing is None else job.mixing
-        fields: list[Array | np.ndarray] = [shape, np.array([finishes, job.replaces])]
-        fields.append(job.activation.view(np.int32))
-        for stack in job.stacks:
-            fields += stack or [np.zeros(1 + len(job.stacks[0][1]))]
-        fields += [job.locations, job.experts, job.actions, job.lacks_base]
-        control = _flat(*fields, jax.lax.bitcast_convert_type(mixing, jnp.int32))
-        control = jnp.pad(control, (0, -len(control) % _CONTROL_ROW)).reshape(-1, _CONTROL_ROW)
+        control = _control(job, shape, given)
+        operands = [control, x, jnp.zeros((0, 0, 0), jnp.float32) if gate_up is None else gate_up]
 
-        tokens = _flat(own.any(axis=1))
-        sent = jnp.zeros((0, rows)) if gate_up is None else gate_up.reshape(-1, rows)
-        x, sent, ticket = self.host.call(
+        # An array that was an operand twice could not also be a result in place.
+        passing = {id(leaf): leaf for leaf in [control, *jax.tree.leaves(through)]}
+        operands += [leaf for leaf in passing.values() if not any(leaf is o for o in operands)]
+        places = {id(operand): place for place, operand in enumerate(operands)}
+        results = self.host.call(
             "submit",
-            (x, sent, _TICKET),
-            *(x, tokens, sent, _flat(np.zeros(0) if given is None else given), control),
-            jnp.int32(own.any() | even_if_empty),
-            aliases={0: 0} if gate_up is None else {0: 0, 2: 1},
+            tuple(passing.values()),
+            *operands,
+            aliases={places[key]: result for result, key in enumerate(passing)},
             has_effect=True,
             shape=shape,
+            even_if_empty=even_if_empty,
         )
-        pending = Pending(ticket, tokens if finishes else _flat(job.lacks_base), shape, finishes)
-        return pending, x, None if gate_up is None else sent.reshape(gate_up.shape)
+        passed = dict(zip(passing, results, strict=True))
+        pending = Pending(passed[id(control)], shape, job.mixing is not None)
+        return pending, jax.tree.map(lambda leaf: passed[id(leaf)], through)
 
     def wait(self, pending: Pending, after: Array) -> tuple[Array, Status]:
         """The host's mixed outputs [T, D] or gate and up [T K, gate_up]; zeros if it failed."""
-        width = int(pending.shape[3 if pending.finishes else 4])
-        reply, receipt = self.host.call(
+        tokens, per_token, _, width, rows = pending.shape.tolist()
+        shape = (tokens, width) if pending.finishes else (tokens * per_token, rows)
+        _, reply, status = self.host.call(
             "wait",
-            (jax.ShapeDtypeStruct((len(pending.marks), width), jnp.float32), _TICKET),
-            *(pending.ticket, pending.marks, after),
+            (pending.control, jax.ShapeDtypeStruct(shape, jnp.float32), _STATUS),
+            *(pending.control, after),
+            aliases={0: 0},
             has_effect=True,
             shape=pending.shape,
             finished=pending.finishes,
             deadline=np.float32(self.deadline),
         )
-        return reply, receipt[1]
+        return reply, status
 
     def start_fetch(
         self,
@@ -124,7 +127,7 @@ class Link:
     def finish_fetch(self, buffer: Buffer, after: Array) -> tuple[Buffer, Status]:
         return self.host.call(
             "finish_fetch",
-            (buffer, jax.ShapeDtypeStruct((), jnp.int32)),
+            (buffer, _STATUS),
             *(buffer, after),
             aliases={0: 0},
             has_effect=True,
@@ -137,6 +140,21 @@ class Link:
             STALLED: f"a job on the host did not end within the deadline of {self.deadline:g} s",
             CROWDED: "too many steps were waiting for the host at once",
         }[status]
+
+
+def _control(job: Job, shape: np.ndarray, given: Array | None) -> Int[Array, " words"]:
+    """A blank ticket and then the job. It is only a concatenation, so XLA needs one kernel."""
+    assert job.stacks[0] is not None
+    absent = np.zeros(1, np.int32), np.zeros_like(job.stacks[0][1])
+    handles, descriptions = zip(*(stack or absent for stack in job.stacks), strict=True)
+    flags, activation = [job.mixing is not None, job.replaces], job.activation.view(np.int32)
+    fixed = np.concatenate([[0] * _TICKET_WORDS, shape, flags, activation, *descriptions])
+    zeros = jnp.zeros(job.experts.shape, jnp.int32)
+    return _flat(
+        *(fixed.astype(np.int32), *handles, job.locations),
+        *(job.experts, job.actions, job.lacks_base, zeros if given is None else given),
+        zeros if job.mixing is None else jax.lax.bitcast_convert_type(job.mixing, jnp.int32),
+    )
 
 
 def _flat(*arrays: Array | np.ndarray | int) -> Int[Array, " n"]:

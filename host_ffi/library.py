@@ -29,6 +29,7 @@ _HANDLERS = (
     "finish_experts",
 )
 _DEVICE_HANDLERS = ("submit", "wait", "start_fetch", "finish_fetch")  # These exist for CUDA too.
+_INITIALIZED = ("submit", "start_fetch")  # On a GPU they reserve memory before the program runs.
 
 
 @functools.cache
@@ -48,13 +49,17 @@ def library() -> ctypes.CDLL:
         "last_failure",
     ):
         getattr(loaded, f"moejax_{name}").restype = ctypes.c_char_p
-    for platform, prefix, names in [
-        ("cpu", "moejax", _HANDLERS + _DEVICE_HANDLERS),
-        ("CUDA", "moejax_cuda", _DEVICE_HANDLERS),
-    ]:
-        for name in names:
-            handler = jax.ffi.pycapsule(getattr(loaded, f"{prefix}_{name}"))
-            jax.ffi.register_ffi_target(f"moejax_{name}", handler, platform=platform)
+
+    def handler(name: str) -> Any:
+        return jax.ffi.pycapsule(getattr(loaded, f"moejax_{name}"))
+
+    for name in _HANDLERS + _DEVICE_HANDLERS:
+        jax.ffi.register_ffi_target(f"moejax_{name}", handler(name), platform="cpu")
+    for name in _DEVICE_HANDLERS:
+        stages = {"execute": handler(f"cuda_{name}")}
+        if name in _INITIALIZED:
+            stages["initialize"] = handler(f"cuda_initialize_{name}")
+        jax.ffi.register_ffi_target(f"moejax_{name}", stages, platform="CUDA")
     return loaded
 
 

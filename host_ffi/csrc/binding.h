@@ -52,7 +52,11 @@ template <typename First, typename... Rest>
 struct Binder<First, Rest...> {
   static ffi::Ffi* bind(auto&& binding, const char* const* names, auto function, Traits traits) {
     using Next = Binder<Rest...>;
-    if constexpr (requires(First result) { *result; }) {
+    if constexpr (std::is_same_v<First, ffi::RemainingArgs>) {
+      return Next::bind(std::move(binding).RemainingArgs(), names, function, traits);
+    } else if constexpr (std::is_same_v<First, ffi::RemainingRets>) {
+      return Next::bind(std::move(binding).RemainingRets(), names, function, traits);
+    } else if constexpr (requires(First result) { *result; }) {
       using Buffer = std::decay_t<decltype(*std::declval<First>())>;
       return Next::bind(std::move(binding).template Ret<Buffer>(), names, function, traits);
     } else if constexpr (requires(First buffer) { buffer.dimensions(); }) {

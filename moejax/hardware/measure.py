@@ -107,7 +107,7 @@ def exchange_seconds(executor: Any) -> float:
         )
 
         def exchange(_: Array, x: Array) -> Array:
-            pending, x, _ = link.submit(job, x, even_if_empty=True)
+            pending, x = link.submit(job, x, through=x, even_if_empty=True)
             reply, status = link.wait(pending, x)
             return jnp.where(status == 0, x + reply, jnp.nan)
 

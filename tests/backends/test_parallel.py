@@ -148,9 +148,9 @@ def test_the_host_computes_nothing_that_a_device_was_to_hold(store, model, monke
     """So the agreement above is of the slots' contents, not of the fallback for a failed copy."""
     submit = Link.submit
 
-    def refining_only(link, job, *arguments):
+    def refining_only(link, job, *arguments, **options):
         lost = jnp.where(job.lacks_base, jnp.nan, job.mixing)
-        return submit(link, job._replace(mixing=lost), *arguments)
+        return submit(link, job._replace(mixing=lost), *arguments, **options)
 
     monkeypatch.setattr(Link, "submit", refining_only)
     assert_agree(parallel(store, policy=restless), model, "top:2", steps=6)

@@ -34,7 +34,7 @@ def described(mesh, shape, dtype=jnp.int32):
 @every_gpu
 def test_the_exchange_kernels_assemble(capability):
     spills = spilled_bytes(library().moejax_cuda_kernels().decode(), capability)
-    assert spills == dict.fromkeys(["claim", "carry", "post", "await", "release"], 0)
+    assert spills == dict.fromkeys(["submit", "wait"], 0)
 
 
 # In CI each GPU takes its own share of the formats.
@@ -199,5 +199,7 @@ def test_expert_parallelism_on_four_gpus():
     steps = re.findall(r'"moejax_(start|finish)_fetch"| (while)\(', group)
     assert [max(step) for step in steps][-1] == "while" and len(steps) == 5
     [layer] = [part for part in text.split("\n}\n") if "moejax_wait" in part]
+    # From JAX 0.11 on, one that nothing runs beside is not split into a start and an end.
+    assert len(re.findall(r" all-to-all(?:-start)?\(", layer)) == 4
     during = re.findall(r" all-to-all-start\((.*?) all-to-all-done\(", layer, re.DOTALL)
-    assert len(during) == 4 and any('"multiply_grouped"' in each for each in during)
+    assert any('"multiply_grouped"' in each and "moejax_wait" in each for each in during)

@@ -28,7 +28,8 @@ using Attribute = std::variant<int32_t, float, bool, std::string, std::vector<in
 // Returns the handler's error message, or nothing.
 inline std::string call(XLA_FFI_Handler* handler, XLA_FFI_ExecutionContext context,
                         std::vector<Buffer> operands, std::vector<Buffer> results,
-                        std::map<std::string, Attribute> attributes) {
+                        std::map<std::string, Attribute> attributes,
+                        XLA_FFI_ExecutionStage stage = XLA_FFI_ExecutionStage_EXECUTE) {
   XLA_FFI_Api api{};
   api.struct_size = XLA_FFI_Api_STRUCT_SIZE;
   api.XLA_FFI_Error_Create = [](XLA_FFI_Error_Create_Args* a) {
@@ -83,7 +84,7 @@ inline std::string call(XLA_FFI_Handler* handler, XLA_FFI_ExecutionContext conte
   frame.struct_size = XLA_FFI_CallFrame_STRUCT_SIZE;
   frame.api = &api;
   frame.ctx = &context;
-  frame.stage = XLA_FFI_ExecutionStage_EXECUTE;
+  frame.stage = stage;
   frame.args = {XLA_FFI_Args_STRUCT_SIZE, nullptr, int64_t(operands.size()), operand_types,
                 buffer_pointers[0]};
   frame.rets = {XLA_FFI_Rets_STRUCT_SIZE, nullptr, int64_t(results.size()), result_types,

@@ -22,11 +22,11 @@ enum Result {
   kNoDevice = 100,
   kNoContext = 201,
   kNotFound = 500,
+  kNotPermitted = 800,
   kCapturing = 900
 };
 // Addresses with these bits set fault if the host uses them.
 constexpr uint64_t kOnDevice = uint64_t{1} << 62, kPinned = uint64_t{1} << 61;
-constexpr int kRelaxed = 2;
 
 struct Stream {
   std::mutex mutex;
@@ -48,14 +48,16 @@ struct Stream {
 
 std::atomic<int> version{13000}, device_count{1};
 std::atomic<uint64_t> sent;
+std::atomic<unsigned> resident_blocks{3};
 // Lock-free, so that the double adds no ordering of its own that could hide a race.
 struct Allocation {
   std::atomic<uint64_t> start, end;
-} allocations[256];
+} allocations[512];
 std::atomic<int> allocation_count;
-std::atomic<void*> owned[256];  // For the leak sanitizer, which cannot follow a device address.
+std::atomic<void*> owned[512];  // For the leak sanitizer, which cannot follow a device address.
 int the_context;
-thread_local int contexts_pushed, capture_mode, captures;
+thread_local int contexts_pushed;
+thread_local bool is_before_a_program;
 
 uint64_t add_allocation(size_t bytes, uint64_t kind) {
   void* memory = std::memset(new (std::align_val_t{64}) char[bytes], 0xee, bytes);
@@ -83,7 +85,7 @@ void* resolve(uint64_t address, size_t bytes) {
 }
 
 Result may_call() { return contexts_pushed ? kOk : kNoContext; }
-Result may_allocate() { return captures && capture_mode != kRelaxed ? kCapturing : may_call(); }
+Result may_allocate() { return is_before_a_program ? may_call() : kNotPermitted; }
 
 bool is_capturing(void* stream) {
   const std::lock_guard lock(static_cast<Stream*>(stream)->mutex);
@@ -96,6 +98,13 @@ void pretend(int driver_version, int devices) { version = driver_version, device
 void* allocate(size_t bytes) { return reinterpret_cast<void*>(add_allocation(bytes, kOnDevice)); }
 void* contents(const void* device) { return resolve(uint64_t(device), 0); }
 uint64_t bytes_sent() { return sent; }
+void set_resident_blocks(unsigned count) { resident_blocks = count; }
+
+void before_a_program(const std::function<void()>& work) {
+  is_before_a_program = true;
+  work();
+  is_before_a_program = false;
+}
 
 void* new_stream() {
   auto* stream = new Stream;
@@ -119,12 +128,10 @@ void synchronize(void* handle) {
 void begin_capture(void* stream) {
   const std::lock_guard lock(static_cast<Stream*>(stream)->mutex);
   static_cast<Stream*>(stream)->capture.emplace();
-  ++captures;
 }
 
 Graph end_capture(void* stream) {
   const std::lock_guard lock(static_cast<Stream*>(stream)->mutex);
-  --captures;
   return *std::exchange(static_cast<Stream*>(stream)->capture, std::nullopt);
 }
 
@@ -142,7 +149,6 @@ int cuCtxPushCurrent_v2(void* context) {
   return context == &the_context ? (++contexts_pushed, kOk) : kNoContext;
 }
 int cuCtxPopCurrent_v2(void**) { return contexts_pushed-- ? kOk : kNoContext; }
-int cuThreadExchangeStreamCaptureMode(int* mode) { return std::swap(*mode, capture_mode), kOk; }
 
 int cuModuleLoadData(void** module, const void* text) {
   static auto& modules = *new std::deque<std::map<std::string, ptx::Kernel>>;
@@ -195,8 +201,8 @@ int cuMemsetD32Async(uint64_t device, unsigned value, size_t count, void* stream
 int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                    unsigned threads, unsigned threads_y, unsigned threads_z, unsigned, void* stream,
                    void** pointers, void** extra) {
-  if (!grid_x || !grid_y || grid_y > 65535 || grid_z * threads_y * threads_z != 1 || !threads ||
-      threads > 1024 || extra) {
+  if (!grid_x || grid_y * grid_z * threads_y * threads_z != 1 || !threads || threads > 1024 ||
+      extra) {
     return kInvalid;
   }
   const auto* kernel = static_cast<const ptx::Kernel*>(function);
@@ -210,10 +216,13 @@ int cuLaunchKernel(void* function, unsigned grid_x, unsigned grid_y, unsigned gr
     return *static_cast<uint32_t*>(resolve(address, 4));
   };
   enqueue(stream, [=] {
-    for (unsigned block = 0; block < grid_x * grid_y; ++block) {
-      for (unsigned thread = 0; thread < threads; ++thread) {
-        ptx::run(*kernel, parameters, {thread, threads, block % grid_x, block / grid_x}, memory);
-      }
+    std::vector<std::jthread> multiprocessors;
+    for (unsigned first = 0, step = resident_blocks; first < step; ++first) {
+      multiprocessors.emplace_back([&, first, step] {
+        for (unsigned turn = first; turn < grid_x; turn += step) {
+          ptx::run(*kernel, parameters, {grid_x - 1 - turn, grid_x, threads}, memory);
+        }
+      });
     }
   });
   return may_call();

@@ -23,6 +23,11 @@ void begin_capture(void* stream);
 Graph end_capture(void* stream);
 void replay(const Graph& graph, void* stream);
 
+// Pinned memory, modules and streams are refused except to a thread that is running this.
+void before_a_program(const std::function<void()>& work);
+// How many of a kernel's blocks run at once. The last ones start first.
+void set_resident_blocks(unsigned count);
+
 // Bytes that kernels have written to pinned memory.
 uint64_t bytes_sent();
 

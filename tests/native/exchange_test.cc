@@ -6,11 +6,13 @@
 #include "driver_double.h"
 #include "fixtures.h"
 #include "hybrid/cuda_driver.h"
+#include "hybrid/cuda_kernels.h"
 #include "hybrid/job.h"
 #include "hybrid/lane.h"
 
 extern "C" XLA_FFI_Handler moejax_submit, moejax_wait, moejax_start_fetch, moejax_finish_fetch,
-    moejax_cuda_submit, moejax_cuda_wait, moejax_cuda_start_fetch, moejax_cuda_finish_fetch;
+    moejax_cuda_submit, moejax_cuda_wait, moejax_cuda_start_fetch, moejax_cuda_finish_fetch,
+    moejax_cuda_initialize_submit, moejax_cuda_initialize_start_fetch;
 
 namespace {
 
@@ -52,6 +54,16 @@ struct Device {
     attributes.insert({{"isa", std::string("portable")}, {"threads", 2}});
     return ::call(gpu ? for_gpu : for_cpu, context, operands, results, attributes);
   }
+  // The double lets nothing else load a module or allocate pinned memory.
+  void initialize(XLA_FFI_Handler* handler, std::map<std::string, Attribute> attributes) const {
+    if (!gpu) return;
+    attributes.insert({{"isa", std::string("portable")}, {"threads", 2}});
+    cuda::before_a_program([&] {
+      expect(
+          ::call(handler, context, {}, {}, attributes, XLA_FFI_ExecutionStage_INITIALIZE).empty(),
+          "a program is initialized");
+    });
+  }
   void expect(bool condition, const std::string& what) const {
     ::expect(condition, what + (gpu ? ", with CUDA" : ", on a CPU"));
   }
@@ -71,34 +83,35 @@ struct Exchange {
                        kR = 2 * ExpertCase::kInner;
   static constexpr JobShape kShape{kT, 2, 3, kD, kR};
 
+  static constexpr int kTicketWords = sizeof(Ticket) / 4;
+
   const Device& device;
-  Buffer inputs = device.array(kF32, {kT, kD}), input_marks = device.array(kS32, {kT});
-  Buffer gate_up = device.array(kF32, {2 * kT, kR}), gate_up_marks = device.array(kS32, {2 * kT});
-  Buffer control = device.array(kS32, {kShape.control_rows(), kControlRow});
-  Buffer wanted = device.array(kS32, {}), outputs = device.array(kF32, {kT, kD});
-  Buffer ticket = device.array(kS32, {3}), receipt = device.array(kS32, {3});
+  Buffer inputs = device.array(kF32, {kT, kD}), gate_up = device.array(kF32, {kT, 2, kR});
+  Buffer control = device.array(kS32, {kTicketWords + kShape.control_words()});
+  Buffer outputs = device.array(kF32, {kT, kD}), outcome = device.array(kS32, {});
   Ints shape{kT, 2, 3, kD, kR};
+
+  void initialize() const { device.initialize(moejax_cuda_initialize_submit, {{"shape", shape}}); }
 
   // The device supplies base gate and up of the refined choices; the host computes the others'.
   void load(const ExpertCase& job) const {
     static const int32_t handles[] = {mapped(job.base), mapped(job.low), mapped(job.residual),
                                       mapped(job.high)};
-    Ints words = shape, tokens(kT), given, lacking;
+    Ints words(kTicketWords), given, lacking;
     const auto append = [&](const auto& values) {
-      words.insert(words.end(), values.begin(), values.end());
+      words.insert(words.end(), std::begin(values), std::end(values));
     };
-    append(Ints{true, false});
+    append(shape), append(Ints{true, false});
     append(std::bit_cast<std::array<int32_t, 4>>(Nonlinearity{}));
-    for (int i = 0; const RandomStack* stack : {&job.base, &job.low, &job.residual, &job.high}) {
-      words.push_back(handles[i++]);
+    for (const RandomStack* stack : {&job.base, &job.low, &job.residual, &job.high}) {
       append(stack->description);
     }
     for (int choice = 0; choice < 2 * kT; ++choice) {
-      tokens[choice / 2] |= job.actions[choice] != kSkip;
       given.push_back(job.actions[choice] == kRefine);
       lacking.push_back(job.actions[choice] == kBase);
     }
-    append(job.locations), append(job.experts), append(job.actions), append(lacking);
+    append(handles), append(job.locations), append(job.experts), append(job.actions);
+    append(lacking), append(given);
     for (float weight : job.mixing) words.push_back(std::bit_cast<int32_t>(weight));
 
     const Ints valid = ExpertCase().locations;
@@ -108,20 +121,18 @@ struct Exchange {
                  {kT, 2, job.experts.data(), job.actions.data(), valid}, job.inputs.data(),
                  base.data());
     device.put(control, words), device.put(inputs, job.inputs), device.put(gate_up, base);
-    device.put(input_marks, tokens), device.put(gate_up_marks, given), device.put(wanted, Ints{1});
   }
 
-  std::string submit() const {
-    return device.call(moejax_submit, moejax_cuda_submit,
-                       {inputs, input_marks, gate_up, gate_up_marks, control, wanted},
-                       {inputs, gate_up, ticket}, {{"shape", shape}});
+  std::string submit(bool even_if_empty = false) const {
+    return device.call(moejax_submit, moejax_cuda_submit, {control, inputs, gate_up},
+                       {control, inputs}, {{"shape", shape}, {"even_if_empty", even_if_empty}});
   }
   std::string wait(float deadline = kPatient) const {
-    return device.call(moejax_wait, moejax_cuda_wait, {ticket, input_marks, inputs},
-                       {outputs, receipt},
+    return device.call(moejax_wait, moejax_cuda_wait, {control, inputs},
+                       {control, outputs, outcome},
                        {{"shape", shape}, {"finished", true}, {"deadline", deadline}});
   }
-  int status() const { return device.get<int32_t>(receipt, 3)[1]; }
+  int status() const { return device.get<int32_t>(outcome, 1)[0]; }
   Floats result() const { return device.get<float>(outputs, kT * kD); }
   bool gave(const ExpertCase& job) const {
     return status() == kDone && result() == job.run("portable", 1);
@@ -150,12 +161,24 @@ void test_missing_driver() {
   expect(complaint(12000, 1).empty(), "the oldest driver");
 }
 
-// This comes first, so that the module is loaded and the mailbox made while a graph is recorded.
+// This comes first, while the GPU has neither a module nor a mailbox.
+void test_initialization(const Device& gpu) {
+  const Exchange exchange{gpu};
+  const auto is_refused = [&] {
+    return exchange.submit().find("without initializing") != std::string::npos;
+  };
+  gpu.expect(is_refused(), "a running program loads no module");
+  gpu.initialize(moejax_cuda_initialize_submit, {{"shape", Ints{1, 1, 1, 1, 1}}});
+  gpu.expect(is_refused(), "a running program allocates no mailbox");
+}
+
 void test_replay(const Device& gpu) {
   const Exchange exchange{gpu};
+  exchange.initialize();
   cuda::begin_capture(gpu.context.stream);
   gpu.expect(exchange.submit().empty() && exchange.wait().empty(), "an exchange is recorded");
   const cuda::Graph graph = cuda::end_capture(gpu.context.stream);
+  gpu.expect(graph.size() == 2, "an exchange is two launches");
   for (int seed = 0; seed < 4; ++seed) {
     ExpertCase job = varied(seed);
     if (seed == 1) job.locations = {9, 9, 9};
@@ -166,8 +189,7 @@ void test_replay(const Device& gpu) {
     cuda::replay(graph, gpu.context.stream);
     gpu.expect(seed == 1 ? exchange.status() == kFailed : exchange.gave(job),
                "a replay runs a new job");
-    const uint64_t words =
-        Exchange::kShape.control_rows() * kControlRow + Exchange::kD + Exchange::kR;
+    const uint64_t words = Exchange::kShape.control_words() + Exchange::kD + Exchange::kR;
     if (seed == 2)
       gpu.expect(cuda::bytes_sent() - before == 4 * (words + 3), "only marked rows are sent");
   }
@@ -192,9 +214,12 @@ void test_overlap_and_faults(const Device& device) {
   device.expect(exchange.result() == Floats(job.inputs.size()), "a stalled job leaves no result");
   exchange.submit(), exchange.wait();
   device.expect(exchange.status() == kStalled, "the next fails without waiting");
-  device.put(exchange.wanted, Ints{0});
-  exchange.submit(), exchange.wait();
-  device.expect(exchange.status() == kDone, "an exchange that is not wanted needs no host");
+  ExpertCase empty;
+  std::ranges::fill(empty.actions, kSkip);
+  exchange.load(empty), exchange.submit(), exchange.wait();
+  device.expect(exchange.status() == kDone, "an empty job needs no host");
+  exchange.submit(true), exchange.wait();
+  device.expect(exchange.status() == kStalled, "an empty job can be insisted on");
   hold_lanes(false);
   while (outstanding_jobs()) std::this_thread::yield();
 
@@ -213,16 +238,79 @@ void test_overlap_and_faults(const Device& device) {
 }
 
 void test_crowding(const Device& device) {
-  const Exchange loaded{device};
   const ExpertCase job = varied(9);
-  loaded.load(job);
-  std::vector<Exchange> crowd(33, loaded);
-  for (Exchange& each : crowd) each.ticket = device.array(kS32, {3}), each.submit();
+  std::vector<Exchange> crowd(33, Exchange{device});
+  for (Exchange& each : crowd) {
+    each.control = device.array(kS32, each.control.shape);
+    each.load(job), each.submit();
+  }
   for (const Exchange& each : crowd) {
     each.wait();
     device.expect(&each == &crowd.back() ? each.status() == kCrowded : each.gave(job),
                   "32 at once");
   }
+}
+
+// The transport alone, with this thread as the host. Rows end within each of a thread's four words,
+// there are more pieces than blocks, and more marks than a block has threads.
+void test_carrying(const Device& device) {
+  constexpr uint32_t kMarksPerRow = 12, kRows = 24, kWidest = 3 * kPieceWords;
+  static_assert(3 * kRows > kMostBlocks && kRows * kMarksPerRow > kBlockThreads);
+  constexpr int32_t kUntouched = -1;
+  const auto stream = device.context.stream;
+  std::unique_ptr<Transport> transport;
+  static auto& mailboxes = *new std::vector<Mailbox>;  // Shared memory is never freed.
+  Mailbox& box = mailboxes.emplace_back(Mailbox{{}, 1, 4 * kRows * kWidest});
+  cuda::before_a_program([&] {
+    transport = device.gpu ? cuda_transport(stream) : cpu_transport();
+    box.memory = transport->allocate(box.payload_offset(1));
+  });
+  Slot& slot = *new (&box.slot(0)) Slot{};
+  const std::span payload(reinterpret_cast<int32_t*>(box.memory.host + box.payload_offset(0)),
+                          kRows * kWidest);
+  const Buffer array = device.array(kS32, {kRows, kWidest}), status = device.array(kS32, {});
+  const Buffer marks = device.array(kS32, {kRows, kMarksPerRow});
+  const Buffer ticket = device.array(kS32, {Exchange::kTicketWords});
+  device.put(ticket, Ints(Exchange::kTicketWords));
+
+  for (uint32_t round = 0; round < 4; ++round) {
+    const uint32_t words = kWidest - 1 - round * kBlockThreads;
+    cuda::set_resident_blocks(round % 2 ? 1 : 3);
+    // In the first round only the very last mark is set.
+    Ints marked(kRows * kMarksPerRow), values(payload.size());
+    marked.back() = 1;
+    for (uint32_t row = 0; round && row < kRows; row += round + 1) {
+      marked[row * kMarksPerRow + row % kMarksPerRow] = 2;
+    }
+    std::iota(values.begin(), values.end(), 1);
+    Ints sent(values.size(), kUntouched), returned = values;
+    for (uint32_t i = 0; i < kRows * words; ++i) {
+      const auto own = marked.begin() + i / words * kMarksPerRow;
+      const bool travels = std::accumulate(own, own + kMarksPerRow, 0);
+      sent[i] = travels ? values[i] : kUntouched, returned[i] = travels ? -values[i] : 0;
+    }
+
+    const auto* mark_words = static_cast<const int32_t*>(marks.data);
+    const Parcel parcel{array.data, {mark_words, kMarksPerRow}, 0, kRows, words};
+    std::ranges::fill(payload, kUntouched);
+    device.put(array, values), device.put(marks, marked);
+    transport->submit(stream, box, static_cast<Ticket*>(ticket.data),
+                      {mark_words, kRows * kMarksPerRow}, {Parcel{}, parcel});
+    const auto wait = [&] {
+      transport->wait(stream, box, static_cast<Ticket*>(ticket.data), kPatient * 1e9, parcel,
+                      static_cast<int32_t*>(status.data));
+    };
+    if (device.gpu) wait();  // Its blocks are then polling while the host works.
+    while (slot.posted == round) std::this_thread::yield();
+    device.expect(std::ranges::equal(payload, sent), "just the marked rows go to the host");
+    for (int32_t& word : payload) word = -word;
+    slot.finished = round + 1;
+    if (!device.gpu) wait();
+    device.expect(device.get<int32_t>(array, values.size()) == returned &&
+                      device.get<int32_t>(status, 1)[0] == kDone && !slot.taken,
+                  "marked rows come back, and the others are zero");
+  }
+  cuda::set_resident_blocks(3);
 }
 
 // Two streams of one device, and a second device.
@@ -232,6 +320,7 @@ void test_threads(bool gpu) {
     callers.emplace_back([=] {
       const Device device(gpu, caller / 2);
       const Exchange exchange{device};
+      exchange.initialize();
       for (int round = 0; round < 3; ++round) {
         const ExpertCase job = varied(10 * caller + round);
         exchange.load(job), exchange.submit(), exchange.wait();
@@ -248,6 +337,7 @@ void test_fetch(const Device& device) {
   const size_t size = weights.stack().tile_bytes;
   const Buffer buffer = device.array(XLA_FFI_DataType_U32, {4, 1, int64_t(size / 4)});
   const Buffer request = device.array(kS32, {5}), status = device.array(kS32, {});
+  device.initialize(moejax_cuda_initialize_start_fetch, {});
   const auto fetch = [&](Ints words, float deadline) {
     device.put(request, words);
     device.call(moejax_start_fetch, moejax_cuda_start_fetch, {buffer, request, status},
@@ -283,9 +373,10 @@ int main() {
   test_missing_driver();
   for (bool gpu : {true, false}) {
     const Device device(gpu, 0);
-    if (gpu) test_replay(device);
+    if (gpu) test_initialization(device), test_replay(device);
     test_overlap_and_faults(device);
     test_crowding(device);
+    test_carrying(device);
     test_threads(gpu);
     test_fetch(device);
   }

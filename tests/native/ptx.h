@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,15 +18,21 @@ enum Operation {
   kLoad,
   kStore,
   kExchange,
+  kFetchAdd,
+  kBarrier,
+  kBarrierAny,
   kMove,
   kAdd,
   kSubtract,
+  kMultiply,
   kMultiplyAdd,
+  kDivide,
   kEqual,
   kUnequal,
   kLess,
   kNotLess,
   kSelect,
+  kAnd,
   kOr
 };
 
@@ -38,7 +45,7 @@ struct Operand {
 struct Instruction {
   Operation operation;
   bool wide;
-  std::memory_order order;
+  std::optional<std::memory_order> order;  // None for an access that is not atomic.
   Operand guard;
   bool runs_if;
   std::vector<Operand> operands;
@@ -55,11 +62,12 @@ std::map<std::string, Kernel> parse(const std::string& module);
 // Gives the word at a global address, which is about to be read or written.
 using Memory = std::function<uint32_t&(uint64_t address, bool write)>;
 
-struct Thread {
-  uint32_t index, count, block_x, block_y;
+struct Block {
+  uint32_t index, count, threads;
 };
 
-void run(const Kernel& kernel, const std::vector<uint8_t>& parameters, Thread thread,
+// A block's threads take turns, each running until it reaches a barrier.
+void run(const Kernel& kernel, const std::vector<uint8_t>& parameters, Block block,
          const Memory& memory);
 
 }  // namespace ptx

@@ -1,4 +1,5 @@
 // The device is this process: each step happens at once. cuda_kernels.h has the same steps in PTX.
+#include <algorithm>
 #include <chrono>
 #include <cstring>
 #include <new>
@@ -11,6 +12,49 @@ namespace {
 
 using namespace std::chrono_literals;
 
+bool is_marked(Marks marks, uint64_t row = 0) {
+  const int32_t* own = marks.words + row * marks.count;
+  return !marks.count || std::any_of(own, own + marks.count, [](int32_t word) { return word; });
+}
+
+Ticket claim(const Mailbox& mailbox) {
+  for (uint32_t index = 0; index < mailbox.slots; ++index) {
+    Slot& slot = mailbox.slot(index);
+    if (slot.taken.exchange(1)) continue;
+    if (const uint32_t posted = slot.posted; slot.finished == posted) {
+      return {int32_t(index), kDone, posted + 1};
+    }
+    slot.taken = 0;
+    return {-1, kStalled};
+  }
+  return {-1, kCrowded};
+}
+
+int32_t await(const Slot& slot, uint32_t job, uint64_t nanoseconds) {
+  const auto start = std::chrono::steady_clock::now();
+  while (slot.finished != job) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > std::chrono::nanoseconds(nanoseconds)) return kStalled;
+    // The job needs this core more than we do.
+    waited < 50us ? std::this_thread::yield() : std::this_thread::sleep_for(20us);
+  }
+  return slot.status;
+}
+
+void carry(const Mailbox& mailbox, const Ticket& ticket, const Parcel& parcel, bool back) {
+  const uint64_t bytes = uint64_t{4} * parcel.words;
+  for (uint32_t row = 0; row < parcel.rows; ++row) {
+    std::byte* own = static_cast<std::byte*>(parcel.array) + row * bytes;
+    if (ticket.slot >= 0 && ticket.status == kDone && is_marked(parcel.marks, row)) {
+      std::byte* shared =
+          mailbox.memory.host + mailbox.payload_offset(ticket.slot) + parcel.offset + row * bytes;
+      std::memcpy(back ? own : shared, back ? shared : own, bytes);
+    } else if (back) {
+      std::memset(own, 0, bytes);
+    }
+  }
+}
+
 class CpuTransport final : public Transport {
   bool posts_silently() const override { return false; }
 
@@ -19,64 +63,21 @@ class CpuTransport final : public Transport {
     return {memory, reinterpret_cast<uint64_t>(memory)};
   }
 
-  void claim(Stream, const Mailbox& mailbox, const int32_t* wanted, Ticket* ticket) override {
-    *ticket = {-1, *wanted ? kCrowded : kDone, 0};
-    for (uint32_t index = 0; *wanted && index < mailbox.slots; ++index) {
-      Slot& slot = mailbox.slot(index);
-      if (slot.taken.exchange(1)) continue;
-      if (const uint32_t posted = slot.posted; slot.finished == posted) {
-        *ticket = {int32_t(index), kDone, posted + 1};
-      } else {
-        ticket->status = kStalled;
-        slot.taken = 0;
-      }
-      return;
-    }
-  }
-
-  void carry(Stream, const Mailbox& mailbox, const Ticket* ticket, const Parcels& parcels,
-             bool back) override {
-    for (const Parcel& parcel : parcels) {
-      const auto* marks = reinterpret_cast<const int32_t*>(parcel.marks);
-      const uint64_t bytes = uint64_t{4} * parcel.words;
-      for (uint32_t row = 0; row < parcel.rows; ++row) {
-        std::byte* own = reinterpret_cast<std::byte*>(parcel.array) + row * bytes;
-        if (ticket->slot >= 0 && (!marks || marks[row])) {
-          std::byte* shared = mailbox.memory.host + mailbox.payload_offset(ticket->slot) +
-                              parcel.offset + row * bytes;
-          std::memcpy(back ? own : shared, back ? shared : own, bytes);
-        } else if (back) {
-          std::memset(own, 0, bytes);
-        }
-      }
-    }
-  }
-
-  void post(Stream, const Mailbox& mailbox, const Ticket* ticket) override {
-    if (ticket->slot >= 0) mailbox.slot(ticket->slot).posted = ticket->job;
-  }
-
-  void await(Stream, const Mailbox& mailbox, const Ticket* ticket, uint64_t nanoseconds,
-             Ticket* receipt) override {
-    *receipt = *ticket;
+  void submit(Stream, const Mailbox& mailbox, Ticket* ticket, Marks wanted,
+              const Parcels& parcels) override {
+    *ticket = is_marked(wanted) ? claim(mailbox) : Ticket{-1, kDone};
     if (ticket->slot < 0) return;
-    const Slot& slot = mailbox.slot(ticket->slot);
-    const auto start = std::chrono::steady_clock::now();
-    while (slot.finished != ticket->job) {
-      const auto waited = std::chrono::steady_clock::now() - start;
-      if (waited > std::chrono::nanoseconds(nanoseconds)) {
-        *receipt = {-1, kStalled, ticket->job};
-        return;
-      }
-      // The job needs this core more than we do.
-      waited < 50us ? std::this_thread::yield() : std::this_thread::sleep_for(20us);
-    }
-    receipt->status = slot.status;
-    if (receipt->status != kDone) receipt->slot = -1;
+    for (const Parcel& parcel : parcels) carry(mailbox, *ticket, parcel, false);
+    mailbox.slot(ticket->slot).posted = ticket->job;
   }
 
-  void release(Stream, const Mailbox& mailbox, const Ticket* ticket) override {
-    if (ticket->slot >= 0) mailbox.slot(ticket->slot).taken = 0;
+  void wait(Stream, const Mailbox& mailbox, Ticket* ticket, uint64_t nanoseconds,
+            const Parcel& reply, int32_t* status) override {
+    Slot* slot = ticket->slot < 0 ? nullptr : &mailbox.slot(ticket->slot);
+    if (slot) ticket->status = await(*slot, ticket->job, nanoseconds);
+    *status = ticket->status;
+    carry(mailbox, *ticket, reply, true);
+    if (slot) slot->taken = 0;
   }
 
   void read(Stream, void* host, const void* device, uint64_t bytes) override {

@@ -36,9 +36,9 @@ CudaDriver open_driver() {
                              std::to_string(version / 1000) + "." +
                              std::to_string(version % 1000 / 10) + ", and 12.0 is needed");
   }
-  find(d.init, d.context_of, d.push_context, d.pop_context, d.exchange_capture_mode, d.load_module,
-       d.find_function, d.allocate_pinned, d.device_address, d.launch, d.create_stream,
-       d.synchronize, d.copy_to_host, d.copy_to_device, d.set_words);
+  find(d.init, d.context_of, d.push_context, d.pop_context, d.load_module, d.find_function,
+       d.allocate_pinned, d.device_address, d.launch, d.create_stream, d.synchronize,
+       d.copy_to_host, d.copy_to_device, d.set_words);
   d.init(0);
   return d;
 }

@@ -18,14 +18,12 @@ struct DriverCall {
 struct CudaDriver {
   using Handle = void*;  // Of a context, stream, module or function.
   static constexpr unsigned kMapped = 0x02, kNonBlocking = 0x01;
-  static constexpr int kRelaxedCapture = 2;
 
   DriverCall<int*> version{"cuDriverGetVersion"};
   DriverCall<unsigned> init{"cuInit"};
   DriverCall<Handle, Handle*> context_of{"cuStreamGetCtx"};
   DriverCall<Handle> push_context{"cuCtxPushCurrent_v2"};
   DriverCall<Handle*> pop_context{"cuCtxPopCurrent_v2"};
-  DriverCall<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
   DriverCall<Handle*, const void*> load_module{"cuModuleLoadData"};
   DriverCall<Handle*, Handle, const char*> find_function{"cuModuleGetFunction"};
   DriverCall<void**, size_t, unsigned> allocate_pinned{"cuMemHostAlloc"};

@@ -1,4 +1,4 @@
-// An exchange is six small kernels, which read and write pinned memory themselves.
+// An exchange is two kernels, which read and write pinned memory themselves.
 //
 // A recorded copy has a fixed size, while a kernel can leave rows behind. A host function
 // (cuLaunchHostFunc) may not call the driver, may be serialised with those of other streams, has no
@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "../check.h"
 #include "../kernels.h"
 #include "cuda_driver.h"
 #include "cuda_kernels.h"
@@ -16,28 +15,23 @@
 namespace moejax {
 namespace {
 
-static_assert(sizeof(Slot) == 64 && offsetof(Slot, status) == 12 && sizeof(Ticket) == 12);
-static_assert(sizeof(Transport::Parcels) == 96 && offsetof(Parcel, words) == 28);
+static_assert(sizeof(Slot) == 64 && offsetof(Slot, status) == 12 && offsetof(Ticket, left) == 20);
+static_assert(sizeof(Transport::Parcels) == 120 && offsetof(Parcel, marks.count) == 16 &&
+              offsetof(Parcel, offset) == 24 && offsetof(Parcel, words) == 36);
 
 using Handle = CudaDriver::Handle;
 
-// Makes a context current. It also lets this thread allocate and load while a graph is being
-// recorded, which is safe because the graph does not need those calls replayed.
+// Makes a context current.
 class Scope {
  public:
-  explicit Scope(Handle context) {
-    driver_.push_context(context);
-    driver_.exchange_capture_mode.function(&mode_);
-  }
+  explicit Scope(Handle context) { driver_.push_context(context); }
   ~Scope() {
     Handle popped;
-    driver_.exchange_capture_mode.function(&mode_);
     driver_.pop_context.function(&popped);
   }
 
  private:
   const CudaDriver& driver_ = cuda_driver();
-  int mode_ = CudaDriver::kRelaxedCapture;
 };
 
 class CudaTransport final : public Transport {
@@ -46,13 +40,10 @@ class CudaTransport final : public Transport {
     driver_.context_of(stream, &context_);
     const Scope scope(context_);
     Handle module;
-    driver_.load_module(&module, kCudaKernels);
+    driver_.load_module(&module, cuda_kernels().c_str());
     // Finding a function loads it, which must not be left until another one is waiting.
-    driver_.find_function(&claim_, module, "claim");
-    driver_.find_function(&carry_, module, "carry");
-    driver_.find_function(&post_, module, "post");
-    driver_.find_function(&await_, module, "await");
-    driver_.find_function(&release_, module, "release");
+    driver_.find_function(&submit_, module, "submit");
+    driver_.find_function(&wait_, module, "wait");
     driver_.create_stream(&uploads_, CudaDriver::kNonBlocking);
   }
 
@@ -68,33 +59,14 @@ class CudaTransport final : public Transport {
     return {static_cast<std::byte*>(host), device};
   }
 
-  void claim(Stream stream, const Mailbox& box, const int32_t* wanted, Ticket* ticket) override {
-    launch(claim_, stream, {}, box.memory.device, box.slots, wanted, ticket);
+  void submit(Stream stream, const Mailbox& box, Ticket* ticket, Marks wanted,
+              const Parcels& parcels) override {
+    launch(submit_, stream, box, ticket, parcels, box.slots, wanted.words, wanted.count);
   }
 
-  void carry(Stream stream, const Mailbox& box, const Ticket* ticket, const Parcels& parcels,
-             bool back) override {
-    Grid grid{0, 1, kCarryThreads};
-    for (const Parcel& parcel : parcels) {
-      grid.x += parcel.rows;
-      grid.y = std::max<unsigned>(grid.y, ceil_div(parcel.words, kCarryThreads));
-    }
-    check(grid.x > 0 && grid.y < 65536, "an exchange has no rows, or too wide a one");
-    launch(carry_, stream, grid, box.memory.device + box.payload_offset(0), box.capacity, ticket,
-           uint32_t{back}, parcels);
-  }
-
-  void post(Stream stream, const Mailbox& box, const Ticket* ticket) override {
-    launch(post_, stream, {}, box.memory.device, ticket);
-  }
-
-  void await(Stream stream, const Mailbox& box, const Ticket* ticket, uint64_t nanoseconds,
-             Ticket* receipt) override {
-    launch(await_, stream, {}, box.memory.device, ticket, nanoseconds, receipt);
-  }
-
-  void release(Stream stream, const Mailbox& box, const Ticket* ticket) override {
-    launch(release_, stream, {}, box.memory.device, ticket);
+  void wait(Stream stream, const Mailbox& box, Ticket* ticket, uint64_t nanoseconds,
+            const Parcel& reply, int32_t* status) override {
+    launch(wait_, stream, box, ticket, {reply}, nanoseconds, status);
   }
 
   void read(Stream stream, void* host, const void* device, uint64_t bytes) override {
@@ -118,20 +90,22 @@ class CudaTransport final : public Transport {
     driver_.synchronize(uploads_);
   }
 
-  struct Grid {
-    unsigned x = 1, y = 1, threads = 1;
-  };
-
   // The driver copies the parameters before it returns.
-  template <typename... Parameters>
-  void launch(Handle kernel, Stream stream, Grid grid, Parameters... parameters) {
+  template <typename... Own>
+  void launch(Handle kernel, Stream stream, Mailbox box, Ticket* ticket, Parcels parcels,
+              Own... own) {
+    uint64_t pieces = 0, payloads = box.memory.device + box.payload_offset(0);
+    for (const Parcel& parcel : parcels) {
+      pieces += parcel.rows * ceil_div(parcel.words, kPieceWords);
+    }
+    const unsigned blocks = std::min<uint64_t>(pieces, kMostBlocks);
+    void* pointers[] = {&own..., &box.memory.device, &payloads, &box.capacity, &ticket, &parcels};
     const Scope scope(context_);
-    void* pointers[] = {&parameters...};
-    driver_.launch(kernel, grid.x, grid.y, 1, grid.threads, 1, 1, 0, stream, pointers, nullptr);
+    driver_.launch(kernel, blocks, 1, 1, kBlockThreads, 1, 1, 0, stream, pointers, nullptr);
   }
 
   const CudaDriver& driver_ = cuda_driver();
-  Handle context_, uploads_, claim_, carry_, post_, await_, release_;
+  Handle context_, uploads_, submit_, wait_;
 };
 
 }  // namespace

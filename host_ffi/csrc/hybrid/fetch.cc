@@ -11,7 +11,7 @@ namespace moejax {
 namespace {
 
 // The pool is not pinned. Threads fill one half of the staging memory while the other is uploaded.
-constexpr uint64_t kHalf = 8 << 20, kBytesPerTask = 256 << 10;
+constexpr uint64_t kHalf = Lane::kStagingBytes / 2, kBytesPerTask = 256 << 10;
 
 struct Fetch {
   std::promise<Status> outcome;
@@ -40,7 +40,6 @@ void copy_matrices(Lane& lane, Fetch& fetch, std::span<const int32_t> request,
   while (lanes_are_held()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 
   const std::lock_guard turn(lane.staging_turn);
-  if (!lane.staging) lane.staging = lane.transport().allocate(2 * kHalf).host;
   lane.transport().finish_uploads();  // A fetch that failed may have left one running.
   for (size_t place = 0, pieces = 0; place < matrices.size(); ++place) {
     if (matrices[place] < 0) continue;
@@ -48,7 +47,7 @@ void copy_matrices(Lane& lane, Fetch& fetch, std::span<const int32_t> request,
     for (uint64_t done = 0; done < size; done += kHalf) {
       const uint64_t bytes = std::min(kHalf, size - done);
       const uint8_t* source = pool.data() + matrices[place] * size + done;
-      std::byte* half = lane.staging + pieces++ % 2 * kHalf;
+      std::byte* half = lane.staging() + pieces++ % 2 * kHalf;
       lane.workspace().pool().run(ceil_div(bytes, kBytesPerTask), [&](uint64_t task, int) {
         const uint64_t start = task * kBytesPerTask;
         std::memcpy(half + start, source + start, std::min(kBytesPerTask, bytes - start));

@@ -11,6 +11,9 @@ namespace {
 struct Link {
   Lane& lane;
   Transport::Stream stream;
+  // XLA initializes a program before it runs on a GPU. For a CPU it has no such stage, and there
+  // the memory is ordinary, so a handler reserves its own.
+  bool initialized;
 };
 
 using Words = ffi::Buffer<ffi::U32, 3>;
@@ -23,58 +26,68 @@ JobShape shape_of(Sizes sizes) {
   return shape;
 }
 
-Ticket* ticket_in(const Ints<1>& buffer) { return reinterpret_cast<Ticket*>(shaped(buffer, {3})); }
+// The array that goes from a submit to its wait: a ticket, and then the job's control words.
+struct Control {
+  Control(const JobShape& shape, const Ints<1>& buffer, Out<Ints<1>>& result) : shape(shape) {
+    constexpr int64_t kTicketWords = sizeof(Ticket) / 4;
+    int32_t* start = shaped(buffer, {kTicketWords + shape.control_words()});
+    check(result->typed_data() == start, "an exchange's control must pass through in place");
+    ticket = reinterpret_cast<Ticket*>(start), words = start + kTicketWords;
+  }
 
-Parcel parcel(const Floats<2>& array, const Ints<1>& marks, uint64_t offset, int64_t rows,
-              int64_t words) {
-  return {reinterpret_cast<uint64_t>(shaped(array, {rows, words})),
-          reinterpret_cast<uint64_t>(shaped(marks, {rows})), offset, uint32_t(rows),
-          uint32_t(words)};
-}
+  Marks marks(ChoiceField field, int64_t count) const {
+    return {words + shape.word_of(field), uint32_t(count)};
+  }
+  // A token's row travels if the host has any of its choices.
+  Parcel of_tokens(const Floats<2>& array, uint64_t offset) const {
+    return {shaped(array, {shape.tokens, shape.width}), marks(kActions, shape.per_token), offset,
+            uint32_t(shape.tokens), uint32_t(shape.width)};
+  }
+  Parcel of_choices(float* gate_up, ChoiceField field) const {
+    return {gate_up, marks(field, 1), shape.gate_up_offset(), uint32_t(shape.choices()),
+            uint32_t(shape.gate_up_width)};
+  }
+
+  JobShape shape;
+  Ticket* ticket;
+  int32_t* words;
+};
 
 uint64_t nanoseconds(float seconds) {
   check(seconds > 0 && seconds <= 86400, "a deadline must be above 0 and at most a day");
   return seconds * 1e9;
 }
 
-// `inputs` and `gate_up` pass through, so that work which reads them from here comes after this.
-// `gate_up` has no rows if the host is to compute all that it needs.
-void Submit(Link link, Floats<2> inputs, Ints<1> input_marks, Floats<2> gate_up,
-            Ints<1> gate_up_marks, Ints<2> control, Ints<0> wanted, Out<Floats<2>> passed_inputs,
-            Out<Floats<2>> passed_gate_up, Out<Ints<1>> ticket_buffer, Sizes sizes) {
+// `gate_up` has no tokens if the host is to compute all that it needs. The remaining results are
+// operands that pass through in place, so that work which reads them comes after this.
+void Submit(Link link, Ints<1> buffer, Floats<2> inputs, Floats<3> gate_up, ffi::RemainingArgs,
+            Out<Ints<1>> result, ffi::RemainingRets, Sizes sizes, bool even_if_empty) {
   const JobShape shape = shape_of(sizes);
-  check(passed_inputs->typed_data() == inputs.typed_data() &&
-            (size(gate_up, 0) == 0 || passed_gate_up->typed_data() == gate_up.typed_data()),
-        "a submit's arrays must pass through in place");
-  const int64_t rows = shape.control_rows(), given = size(gate_up, 0) ? shape.choices() : 0;
-  const Transport::Parcels parcels{
-      Parcel{reinterpret_cast<uint64_t>(shaped(control, {rows, kControlRow})), 0, 0, uint32_t(rows),
-             kControlRow},
-      parcel(inputs, input_marks, shape.inputs_offset(), shape.tokens, shape.width),
-      parcel(gate_up, gate_up_marks, shape.gate_up_offset(), given, shape.gate_up_width)};
-  Ticket* ticket = ticket_in(*ticket_buffer);
-  const Mailbox& mailbox = link.lane.mailbox(shape.bytes());
-  Transport& transport = link.lane.transport();
-  transport.claim(link.stream, mailbox, wanted.typed_data(), ticket);
-  transport.carry(link.stream, mailbox, ticket, parcels, false);
-  transport.post(link.stream, mailbox, ticket);
+  const Control control(shape, buffer, result);
+  Transport::Parcels parcels{Parcel{control.words, {}, 0, 1, uint32_t(shape.control_words())},
+                             control.of_tokens(inputs, shape.inputs_offset())};
+  if (size(gate_up, 0)) {
+    parcels[2] = control.of_choices(
+        shaped(gate_up, {shape.tokens, shape.per_token, shape.gate_up_width}), kGiven);
+  }
+  const Marks wanted = even_if_empty ? Marks{} : control.marks(kActions, shape.choices());
+  if (!link.initialized) link.lane.reserve_mailbox(shape.bytes());
+  link.lane.transport().submit(link.stream, link.lane.mailbox(shape.bytes()), control.ticket,
+                               wanted, parcels);
   link.lane.wake();
 }
 
 // The unnamed operand is the result of the work that must come before the wait.
-void Wait(Link link, Ints<1> ticket_buffer, Ints<1> marks, ffi::AnyBuffer, Out<Floats<2>> results,
-          Out<Ints<1>> receipt_buffer, Sizes sizes, bool finished, float deadline) {
+void Wait(Link link, Ints<1> buffer, ffi::AnyBuffer, Out<Ints<1>> result, Out<Floats<2>> rows,
+          Out<Ints<0>> status, Sizes sizes, bool finished, float deadline) {
   const JobShape shape = shape_of(sizes);
+  const Control control(shape, buffer, result);
   const Parcel reply =
       finished
-          ? parcel(*results, marks, shape.outputs_offset(), shape.tokens, shape.width)
-          : parcel(*results, marks, shape.gate_up_offset(), shape.choices(), shape.gate_up_width);
-  Ticket *ticket = ticket_in(ticket_buffer), *receipt = ticket_in(*receipt_buffer);
-  const Mailbox& mailbox = link.lane.mailbox(shape.bytes());
-  Transport& transport = link.lane.transport();
-  transport.await(link.stream, mailbox, ticket, nanoseconds(deadline), receipt);
-  transport.carry(link.stream, mailbox, receipt, {reply}, true);
-  transport.release(link.stream, mailbox, ticket);
+          ? control.of_tokens(*rows, shape.outputs_offset())
+          : control.of_choices(shaped(*rows, {shape.choices(), shape.gate_up_width}), kLacksBase);
+  link.lane.transport().wait(link.stream, link.lane.mailbox(shape.bytes()), control.ticket,
+                             nanoseconds(deadline), reply, status->typed_data());
 }
 
 std::span<std::byte> in_place(const Words& buffer, Out<Words>& result) {
@@ -85,6 +98,7 @@ std::span<std::byte> in_place(const Words& buffer, Out<Words>& result) {
 // The unnamed operand passes through, for the work that must come after this.
 void StartFetch(Link link, Words buffer, Ints<1> request_buffer, ffi::AnyBuffer, Out<Words> result,
                 Out<ffi::AnyBuffer>) {
+  if (!link.initialized) link.lane.reserve_staging();
   std::vector<int32_t> request(size(request_buffer, 0));
   // This also waits for whatever still reads the places that are about to be filled.
   link.lane.transport().read(link.stream, request.data(), request_buffer.typed_data(),
@@ -105,8 +119,10 @@ template <bool Cuda, typename... Parameters>
 ffi::Ffi* make_handler(void (*operation)(Link, Parameters...), Names names, Traits traits) {
   const auto run = [operation](void* stream, int32_t device, std::string_view isa, int32_t threads,
                                Parameters... rest) {
-    return guarded(
-        [&] { operation({Lane::of(Cuda, device, isa, threads, stream), stream}, rest...); });
+    return guarded([&] {
+      const LaneName name{Cuda, device, std::string(isa), threads};
+      operation({Cuda ? Lane::of(name) : Lane::open(name, stream), stream, Cuda}, rest...);
+    });
   };
   const auto rest = [&](auto&& binding, auto function) {
     return Binder<Parameters...>::bind(std::move(binding)
@@ -122,6 +138,35 @@ ffi::Ffi* make_handler(void (*operation)(Link, Parameters...), Names names, Trai
   }
 }
 
+template <typename T>
+T attribute(const ffi::Dictionary& attributes, std::string_view name) {
+  const auto value = attributes.get<T>(name);
+  check(value.has_value(), "a handler lacks an attribute");
+  return *value;
+}
+
+void InitializeSubmit(Lane& lane, const ffi::Dictionary& attributes) {
+  lane.reserve_mailbox(shape_of(attribute<Sizes>(attributes, "shape")).bytes());
+}
+
+void InitializeStartFetch(Lane& lane, const ffi::Dictionary&) { lane.reserve_staging(); }
+
+// XLA runs all of these on a GPU before it launches or records any of the program.
+ffi::Ffi* make_initializer(void (*reserve)(Lane&, const ffi::Dictionary&)) {
+  return ffi::Ffi::Bind<ffi::ExecutionStage::kInitialize>()
+      .Ctx<ffi::PlatformStream<void*>>()
+      .Ctx<ffi::DeviceOrdinal>()
+      .Attrs<ffi::Dictionary>()
+      .To([reserve](void* stream, int32_t device, ffi::Dictionary attributes) {
+        return guarded([&] {
+          const std::string isa(attribute<std::string_view>(attributes, "isa"));
+          const LaneName name{true, device, isa, attribute<int32_t>(attributes, "threads")};
+          reserve(Lane::open(name, stream), attributes);
+        });
+      })
+      .release();
+}
+
 constexpr Traits kReplayable = {ffi::Traits::kCmdBufferCompatible};
 
 }  // namespace
@@ -131,7 +176,9 @@ constexpr Traits kReplayable = {ffi::Traits::kCmdBufferCompatible};
   MOEJAX_HANDLER(moejax_##name, make_handler<false>(operation, {__VA_ARGS__}, {})) \
   MOEJAX_HANDLER(moejax_cuda_##name, make_handler<true>(operation, {__VA_ARGS__}, cuda_traits))
 
-MOEJAX_HANDLERS(submit, Submit, kReplayable, "shape")
+MOEJAX_HANDLERS(submit, Submit, kReplayable, "shape", "even_if_empty")
 MOEJAX_HANDLERS(wait, Wait, kReplayable, "shape", "finished", "deadline")
 MOEJAX_HANDLERS(start_fetch, StartFetch, {})
 MOEJAX_HANDLERS(finish_fetch, FinishFetch, {}, "deadline")
+MOEJAX_HANDLER(moejax_cuda_initialize_submit, make_initializer(InitializeSubmit))
+MOEJAX_HANDLER(moejax_cuda_initialize_start_fetch, make_initializer(InitializeStartFetch))

@@ -9,8 +9,8 @@
 
 namespace moejax {
 
-int64_t JobShape::control_rows() const {
-  return ceil_div(sizeof(JobHeader) / 4 + experts + 4 * choices(), kControlRow);
+int64_t JobShape::word_of(ChoiceField field) const {
+  return sizeof(JobHeader) / 4 + experts + field * choices();
 }
 
 void JobShape::validate() const {
@@ -29,10 +29,11 @@ void run_job(Workspace& workspace, std::span<std::byte> payload) {
   check(shape.bytes() <= payload.size(), "a job is larger than its exchange");
 
   const auto* locations = reinterpret_cast<const int32_t*>(payload.data() + sizeof header);
-  const int32_t* experts = locations + shape.experts;
-  const int32_t* wanted = experts + shape.choices();
-  const int32_t* lacks_base = wanted + shape.choices();
-  const auto* mixing = reinterpret_cast<const float*>(lacks_base + shape.choices());
+  const auto field = [&](ChoiceField name) {
+    return reinterpret_cast<const int32_t*>(payload.data()) + shape.word_of(name);
+  };
+  const int32_t *wanted = field(kActions), *lacks_base = field(kLacksBase);
+  const auto* mixing = reinterpret_cast<const float*>(field(kMixing));
   const auto floats = [&](uint64_t offset) {
     return reinterpret_cast<float*>(payload.data() + offset);
   };
@@ -40,13 +41,13 @@ void run_job(Workspace& workspace, std::span<std::byte> payload) {
   float* gate_up = floats(shape.gate_up_offset());
 
   const auto actions = workspace.allocate<int8_t>(shape.choices());
-  const Choices choices{shape.tokens, shape.per_token, experts, actions.data(),
+  const Choices choices{shape.tokens, shape.per_token, field(kExperts), actions.data(),
                         std::span(locations, shape.experts)};
-  const auto open = [](const auto& stack) {
-    return stack.handle ? std::optional(MappedStack(stack.description, stack.handle))
-                        : std::nullopt;
+  const auto open = [&](int stack) {
+    const int32_t handle = header.handles[stack];
+    return handle ? std::optional(MappedStack(header.descriptions[stack], handle)) : std::nullopt;
   };
-  const auto base = open(header.base), low = open(header.down_low);
+  const auto base = open(0), low = open(1);
   check(base && low && base->stack.rows == shape.gate_up_width &&
             base->stack.columns == shape.width && low->stack.rows == shape.width &&
             2 * low->stack.columns == shape.gate_up_width,
@@ -57,7 +58,7 @@ void run_job(Workspace& workspace, std::span<std::byte> payload) {
   if (!header.finish) return;
 
   for (size_t i = 0; i < actions.size(); ++i) actions[i] = std::clamp(wanted[i], -1, kRefine + 1);
-  const auto refinement = open(header.refinement), high = open(header.down_high);
+  const auto refinement = open(2), high = open(3);
   const FinishingWeights weights{low->stack, refinement ? &refinement->stack : nullptr,
                                  high ? &high->stack : nullptr, header.replaces != 0,
                                  header.activation};

@@ -7,18 +7,21 @@
 
 namespace moejax {
 
-constexpr int kControlRow = 256;  // The control words are padded to whole rows of this many.
+// After its header, a job's control words are `locations` [experts] and then these, each
+// [tokens][per_token]. `given` marks the rows of gate and up that the device supplies.
+enum ChoiceField { kExperts, kActions, kLacksBase, kGiven, kMixing, kChoiceFields };
 
 struct JobShape {
   int32_t tokens, per_token, experts, width;
   int32_t gate_up_width;
 
   int64_t choices() const { return int64_t{tokens} * per_token; }
-  // The header, `locations`, and four arrays over choices.
-  int64_t control_rows() const;
+  // Where a field starts among the control words.
+  int64_t word_of(ChoiceField field) const;
+  int64_t control_words() const { return word_of(kChoiceFields); }
 
   // A payload is the control words and then these arrays of floats. Only marked rows are valid.
-  uint64_t inputs_offset() const { return control_rows() * kControlRow * 4; }
+  uint64_t inputs_offset() const { return rows_bytes(1, control_words()); }
   uint64_t outputs_offset() const { return inputs_offset() + rows_bytes(tokens, width); }
   uint64_t gate_up_offset() const { return outputs_offset() + rows_bytes(tokens, width); }
   uint64_t bytes() const { return gate_up_offset() + rows_bytes(choices(), gate_up_width); }
@@ -30,17 +33,15 @@ struct JobShape {
   static uint64_t rows_bytes(int64_t rows, int64_t width) { return round_up(rows * width * 4, 64); }
 };
 
-// host_ffi/exchange.py writes this. It is followed by `locations` [experts], and by `experts`,
-// `actions`, `lacks_base` and `mixing`, each [tokens][per_token].
+// host_ffi/exchange.py writes this.
 struct JobHeader {
   JobShape shape;
   int32_t finish;    // Otherwise the job ends after base gate and up.
   int32_t replaces;  // The third stack holds whole matrices, not residuals.
   Nonlinearity activation;
-  struct {
-    int32_t handle;  // Zero if the pool has no such stack.
-    int32_t description[5 + 64];
-  } base, down_low, refinement, down_high;
+  // Of base gate and up, low down, the refinement of gate and up, and high down.
+  int32_t descriptions[4][5 + 64];
+  int32_t handles[4];  // Zero if the pool has no such stack.
 };
 
 // Computes base gate and up of the choices that lack them and then, if asked, the mixed outputs.

@@ -3,9 +3,9 @@
 #include <bit>
 #include <map>
 #include <thread>
-#include <tuple>
 #include <utility>
 
+#include "../check.h"
 #include "../isa.h"
 #include "job.h"
 
@@ -20,8 +20,8 @@ constexpr uint64_t kFewestSlots = 2, kMostSlots = 32, kMailboxBytes = 64 << 20;
 constexpr auto kSpinForGpu = 2ms;
 
 struct Globals {
-  std::mutex creating, listing;
-  std::map<std::tuple<bool, int, std::string, int>, Lane*> lanes;
+  std::mutex creating, listing;  // `listing` is never held during a call of the driver.
+  std::map<LaneName, Lane*> lanes;
   std::vector<const Mailbox*> mailboxes;
   std::string failure;
   std::atomic<bool> held{false};
@@ -32,17 +32,31 @@ Globals& globals() {
   return instance;
 }
 
+Lane* find_lane(const LaneName& name) {
+  const std::lock_guard lock(globals().listing);
+  const auto found = globals().lanes.find(name);
+  return found == globals().lanes.end() ? nullptr : found->second;
+}
+
+template <typename T>
+T* reserved(T* pointer) {
+  check(pointer, "XLA ran a program without initializing its link to the host");
+  return pointer;
+}
+
 }  // namespace
 
-Lane& Lane::of(bool cuda, int device, std::string_view isa, int threads, Transport::Stream stream) {
+Lane& Lane::open(const LaneName& name, Transport::Stream stream) {
+  if (Lane* lane = find_lane(name)) return *lane;
   const std::lock_guard lock(globals().creating);
-  Lane*& lane = globals().lanes[{cuda, device, std::string(isa), threads}];
-  if (!lane) {
-    const int number = globals().lanes.size();
-    lane = new Lane(cuda ? cuda_transport(stream) : cpu_transport(), isa, threads, number);
-  }
-  return *lane;
+  if (Lane* lane = find_lane(name)) return *lane;
+  auto* lane = new Lane(name.cuda ? cuda_transport(stream) : cpu_transport(), name.isa,
+                        name.threads, globals().lanes.size() + 1);
+  const std::lock_guard listing(globals().listing);
+  return *(globals().lanes[name] = lane);
 }
+
+Lane& Lane::of(const LaneName& name) { return *reserved(find_lane(name)); }
 
 Lane::Lane(std::unique_ptr<Transport> transport, std::string_view isa, int threads, int number)
     : transport_(std::move(transport)),
@@ -53,21 +67,30 @@ Lane::Lane(std::unique_ptr<Transport> transport, std::string_view isa, int threa
   std::thread([this] { serve(); }).detach();
 }
 
-const Mailbox& Lane::mailbox(uint64_t bytes) {
+void Lane::reserve_mailbox(uint64_t bytes) {
   const uint64_t capacity = std::bit_ceil(bytes);
   std::atomic<const Mailbox*>& entry = mailboxes_.at(std::countr_zero(capacity));
   const std::lock_guard lock(allocating_);
-  if (!entry) {
-    Mailbox box{
-        {}, uint32_t(std::clamp(kMailboxBytes / capacity, kFewestSlots, kMostSlots)), capacity};
-    box.memory = transport_->allocate(box.payload_offset(box.slots));
-    std::uninitialized_value_construct_n(&box.slot(0), box.slots);
-    entry = new Mailbox(box);
-    const std::lock_guard listing(globals().listing);
-    globals().mailboxes.push_back(entry);
-  }
-  return *entry;
+  if (entry) return;
+  Mailbox box{
+      {}, uint32_t(std::clamp(kMailboxBytes / capacity, kFewestSlots, kMostSlots)), capacity};
+  box.memory = transport_->allocate(box.payload_offset(box.slots));
+  std::uninitialized_value_construct_n(&box.slot(0), box.slots);
+  entry = new Mailbox(box);
+  const std::lock_guard listing(globals().listing);
+  globals().mailboxes.push_back(entry);
 }
+
+const Mailbox& Lane::mailbox(uint64_t bytes) const {
+  return *reserved(mailboxes_.at(std::countr_zero(std::bit_ceil(bytes))).load());
+}
+
+void Lane::reserve_staging() {
+  const std::lock_guard lock(allocating_);
+  if (!staging_) staging_ = transport_->allocate(kStagingBytes).host;
+}
+
+std::byte* Lane::staging() const { return reserved(staging_.load()); }
 
 void Lane::wake() {
   const std::lock_guard lock(sleeping_);

@@ -20,18 +20,25 @@ struct alignas(64) Slot {
   std::atomic<uint32_t> status;    // and how the last one did.
 };
 
-// What submit tells wait, and wait the program. It lies in device memory, as all must that changes
-// between replays of a graph.
+// What submit tells wait. It lies in device memory, as all must that changes between replays of a
+// graph, and the program fills it with zeros before the submit.
 struct Ticket {
   int32_t slot;  // Negative if there is nothing to carry.
   int32_t status;
-  uint32_t job;
+  uint32_t job = 0;
+  uint32_t arrived = 0, decided = 0, left = 0;  // For a kernel's blocks, which leave them zero.
+};
+
+// Words on the device. They say yes if any is not zero, or if there are none.
+struct Marks {
+  const int32_t* words = nullptr;
+  uint32_t count = 0;
 };
 
 // An array of 32-bit words on the device, and its place in a slot's payload.
 struct Parcel {
-  uint64_t array;
-  uint64_t marks;  // Null, or an int32 for each row; a row whose mark is zero stays behind.
+  void* array;
+  Marks marks;  // Whether the first row travels. Those of the other rows follow.
   uint64_t offset;
   uint32_t rows, words;
 };
@@ -64,15 +71,13 @@ class Transport {
   virtual bool posts_silently() const = 0;
   virtual SharedMemory allocate(uint64_t bytes) = 0;
 
-  // Takes a free slot, unless `*wanted` is zero. Fails at once if a stalled job still has it.
-  virtual void claim(Stream, const Mailbox&, const int32_t* wanted, Ticket*) = 0;
-  // Copies marked rows to the ticket's slot, or back from it. Rows that do not come back are zero.
-  virtual void carry(Stream, const Mailbox&, const Ticket*, const Parcels&, bool back) = 0;
-  virtual void post(Stream, const Mailbox&, const Ticket*) = 0;
-  // The receipt names the slot only if its job was done in time.
-  virtual void await(Stream, const Mailbox&, const Ticket*, uint64_t nanoseconds,
-                     Ticket* receipt) = 0;
-  virtual void release(Stream, const Mailbox&, const Ticket*) = 0;
+  // If the job is wanted, takes a free slot, copies the marked rows to it, and posts it. Fails at
+  // once if a stalled job still has that slot.
+  virtual void submit(Stream, const Mailbox&, Ticket*, Marks wanted, const Parcels&) = 0;
+  // Copies the marked rows back if the job is done in time, and gives up the slot. Rows that do
+  // not come back are zero.
+  virtual void wait(Stream, const Mailbox&, Ticket*, uint64_t nanoseconds, const Parcel& reply,
+                    int32_t* status) = 0;
 
   // For fetches, which are never recorded in a graph. `read` returns once the stream has run dry.
   virtual void read(Stream, void* host, const void* device, uint64_t bytes) = 0;

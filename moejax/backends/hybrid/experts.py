@@ -137,8 +137,7 @@ class ExpertLayer:
             if sent is None and self._sources["gate_up"] and pool.refinement:
                 sent = self._multiply("gate_up", given, x)
             job = self._job(actions * hosts, hosts & based & ~given, task.mixing)
-            pending, x, sent = self._link.submit(job, x, sent, None if sent is None else given)
-            gate_up = sent if task.decide_by_norms else None
+            pending, (x, gate_up) = self._link.submit(job, x, sent, given, through=(x, gate_up))
 
         if gate_up is None:
             gate_up = self._multiply("gate_up", own & based, x)
@@ -162,7 +161,7 @@ class ExpertLayer:
         if not (self._uses_host and "gate_up" in _lacking(self._pool)):
             return self._multiply("gate_up", wanted, x)
         lacking = wanted & ~self._has("gate_up")
-        pending, x, _ = self._link.submit(self._job(lacking * BASE, lacking, None), x)
+        pending, x = self._link.submit(self._job(lacking * BASE, lacking, None), x, through=x)
         gate_up = self._multiply("gate_up", wanted, x)
         return gate_up + self._wait(pending, gate_up).reshape(gate_up.shape)
 
