@@ -1,10 +1,12 @@
 PYTHON ?= python3
+GPU_PYTHON ?= python3.12
 VENV ?= .venv
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Why is the sky blue?
 export MODEL PROMPT
 
 BIN := $(VENV)/bin
+GPU_ENVIRONMENTS := $(VENV)/jax-0.11.2/.built $(VENV)/jax-0.12.1/.built
 CXX_SOURCES := $(shell find host_ffi tests -name '*.cc' -o -name '*.h')
 
 .PHONY: demo test test-granite test-gpu-compile test-exhaustive gpu-kit lint format
@@ -18,12 +20,12 @@ test: $(VENV)/.built $(VENV)/.test
 test-granite: $(VENV)/.built $(VENV)/.test
 	$(BIN)/pytest -m granite
 
-test-gpu-compile: $(VENV)/.built $(VENV)/.test $(VENV)/.cuda
-	PYTHONPATH=$(VENV)/cuda $(BIN)/pytest -n 2 --dist load --confcutdir tests/gpu tests/gpu
+test-gpu-compile: $(GPU_ENVIRONMENTS)
+	tests/gpu/run $(VENV)
 
-test-exhaustive: $(VENV)/.built $(VENV)/.test $(VENV)/.cuda
+test-exhaustive: $(VENV)/.built $(VENV)/.test $(GPU_ENVIRONMENTS)
 	$(BIN)/pytest -n 2 --dist load -m exhaustive
-	PYTHONPATH=$(VENV)/cuda $(BIN)/pytest -n 2 --dist load -m exhaustive --confcutdir tests/gpu tests/gpu
+	tests/gpu/run $(VENV) exhaustive
 
 gpu-kit: $(VENV)/.built
 	$(BIN)/python experiments/gpu_kit/pack.py
@@ -53,10 +55,10 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(VENV)/.built
 	$(BIN)/pip install --quiet --no-compile --group $*
 	@touch $@
 
-# XLA's GPU compiler and NVIDIA's assembler, kept apart so that nothing else finds them.
-$(VENV)/.cuda: | $(VENV)/.built
-	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') && \
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/cuda \
-	  jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version \
-	  'nvidia-cuda-nvcc~=13.5.0' 'nvidia-nvvm~=13.5.0'
+# The oldest and the newest JAX that a GPU can use, each with NVIDIA's compiler and disassembler.
+$(VENV)/jax-%/.built: pyproject.toml CMakeLists.txt $(CXX_SOURCES)
+	$(GPU_PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --editable . jax==$* jaxlib==$* pytest pytest-xdist pytest-timeout
+	$(@D)/bin/pip install --quiet --no-deps jax-cuda13-plugin==$* jax-cuda13-pjrt==$* \
+	  'nvidia-cuda-nvcc~=13.5.0' 'nvidia-nvvm~=13.5.0' nvidia-cuda-nvdisasm
 	@touch $@

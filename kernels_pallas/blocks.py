@@ -1,4 +1,7 @@
-"""How much of a job one program of each kernel takes."""
+"""How much of a job one program of each kernel takes.
+
+A kernel uses the nearest sizes that it can: at least four warps, and no more than registers hold.
+"""
 
 import dataclasses
 from typing import Literal
@@ -41,7 +44,7 @@ class GroupedBlock(_Block):
     tokens: int  # At most.
     programs: int  # Columns are cut into parts until the grid has about this many.
     warps: int  # Each has 32 rows.
-    stages: int  # Above 1, loads run ahead of the products.
+    stages: int  # Above 1, the L2 cache is filled so many groups, less one, ahead.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +53,7 @@ class AttentionBlock(_Block):
     positions: int
     programs: int  # Sequences are cut into parts until the grid has about this many.
     warps: int
-    stages: int
+    stages: int  # As for products, in steps of `positions`.
 
 
 @dataclasses.dataclass(frozen=True)

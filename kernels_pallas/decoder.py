@@ -5,9 +5,8 @@ gathers eight windows into the nibbles of a word, and looks up four at a time wi
 """
 
 import functools
-import operator
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,94 +14,117 @@ import numpy as np
 from jaxtyping import Array, Float, UInt32
 
 from kernels_pallas.layout import GROUP, TILE_ROWS, Table, Tiling
-from kernels_pallas.triton import Target
+from kernels_pallas.threads import Memory, Place, Thread, Value, as_word
 
+Stack = UInt32[Array, "N tiles words"]
+WORDS = GROUP // 4  # Of a group's levels, or of its inputs as int8.
 _EACH_BYTE = 0x01010101
 # A quarter's columns s and s + 2 use the same table, so they share a word of windows.
 _STEPS = [step for step in range(GROUP // 4) if step % 4 < 2]
-# The column of each byte of a group's 32 words of levels.
+# The column of each byte of a group's words of levels.
 COLUMN_ORDER = np.array(
     [32 * quarter + step + later for step in _STEPS for quarter in range(4) for later in (0, 2)]
 )
 
 
+def first_column(word: Value) -> Value:
+    """`COLUMN_ORDER` of a word's first byte. The others are 2, 32 and 34 columns on."""
+    return 64 * (word & 1) + (word >> 1 & 1) + (word & ~3)
+
+
 class Decoder:
-    """Reads some rows of one matrix. `threads` has their shape, and differs between threads."""
+    """Reads one matrix of a stack. Rows past its last tile repeat that, so no load needs a mask."""
 
-    def __init__(
-        self, target: Target, tiling: Tiling, ref: Any, matrix: Array, row: Array, threads: Array
-    ) -> None:
-        self._target, self._tiling = target, tiling
-        tile, self._lane = _place(ref, row)
-        self._read = lambda word: ref[matrix, tile, word]
-        # The assembler cannot tell that this is zero, so it keeps a table that is added to it in a
-        # register. A constant one it would move there again for every lookup.
-        self._zero = ((matrix >> 30) >> (threads & 31)).astype(jnp.uint32)
+    def __init__(self, thread: Thread, tiling: Tiling, stack: Memory, matrix: Value) -> None:
+        self._thread, self._tiling, self._stack, self._matrix = thread, tiling, stack, matrix
+        self._in_register = functools.cache(thread.in_register)
+        for tables in tiling.tables:  # Here, because a loop would make them in every pass.
+            for part, _ in itertools.chain(*map(_below_128, tables)):
+                self._table_words(part)
 
-    def levels(self, group: Array, half: Array | int) -> list[UInt32[Array, "..."]]:
-        """Each row's 16 words of levels in one half of a group's lines."""
-        tiling, planes = self._tiling, []
-        first = (tiling.first_line + group * tiling.lines) * TILE_ROWS + self._lane
-        for half_bits, tables in zip(tiling.half_bits, tiling.tables, strict=True):
-            own = first + half * half_bits * TILE_ROWS
-            lines = [self._read(own + line * TILE_ROWS) for line in range(half_bits)]
-            if half_bits < 8:
-                # A quarter's stream continues the one before it, and the first starts after zeros.
-                before = self._read(first + ((2 - half) * half_bits - 1) * TILE_ROWS)
-                lines.append(before << jnp.uint32(8 * (1 - half)))
-            planes.append(list(self._plane(half_bits, tables, lines)))
-            first += 2 * half_bits * TILE_ROWS
-        # No byte carries: a format's levels add up to at most 255.
-        return [functools.reduce(operator.add, words) for words in zip(*planes, strict=True)]
+    def scales(self, row: Value, count: int, group: Value) -> list[Value]:
+        """Of an even number of rows, from one that is a multiple of it."""
+        pairs = self._stack.load(self._place(row, group * (TILE_ROWS // 2), 1), count // 2)
+        halves = [half for pair in pairs for half in (pair << 16, pair & -(2**16))]
+        return [self._thread.reinterpret(half, np.float32) for half in halves]
+
+    def levels(self, row: Value, count: int, group: Value) -> list[Iterator[list[Value]]]:
+        """For each of some rows its `WORDS` words, each as terms whose bytes add up to levels."""
+        place = self._place(row, self._first_word(group), 0)
+        lines = [self._stack.load(place, count, n * TILE_ROWS) for n in range(self._tiling.lines)]
+        return [self._row(own) for own in zip(*lines, strict=True)]
+
+    def prefetch(self, row: Value, group: Value) -> None:
+        """The 16 threads that have a tile's rows each ask for two lines."""
+        xp, tiling = self._thread.xp, self._tiling
+        line = xp.minimum(2 * (row & TILE_ROWS - 1), tiling.lines - 1)
+        first = self._first_word(xp.minimum(group, tiling.groups - 1))
+        self._stack.prefetch(self._place(row, first + line * TILE_ROWS, 0))
+
+    def _first_word(self, group: Value) -> Value:
+        return (self._tiling.first_line + group * self._tiling.lines) * TILE_ROWS
+
+    def _place(self, row: Value, word: Value, halving: int) -> Place:
+        tile, lane = self._thread.divide(row, TILE_ROWS)
+        tile = self._thread.xp.minimum(tile, self._stack.shape[1] - 1)
+        return self._matrix, tile, word + (lane >> halving)
+
+    def _row(self, lines: Sequence[Value]) -> Iterator[list[Value]]:
+        planes = []
+        for half_bits, tables in zip(self._tiling.half_bits, self._tiling.tables, strict=True):
+            own, lines = lines[: 2 * half_bits], lines[2 * half_bits :]
+            # A quarter's stream continues the one before it, and the first starts after zeros.
+            planes.append(self._plane(half_bits, tables, [*own, own[-1] << 8]))
+        for terms in zip(*planes, strict=True):
+            yield [term for plane in terms for term in plane]
 
     def _plane(
-        self, half_bits: int, tables: tuple[Table, Table], lines: Sequence[Array]
-    ) -> Iterator[Array]:
-        for step in _STEPS[: len(_STEPS) // 2]:
+        self, half_bits: int, tables: tuple[Table, Table], lines: Sequence[Value]
+    ) -> Iterator[list[Value]]:
+        for step in _STEPS:
             early, late = ((each + 1) * half_bits // 2 - 4 for each in (step, step + 2))
             if late == early + 4:
                 windows = _bits(lines, early, 8, 0)
             else:
                 windows = _bits(lines, early, 4, 0) | _bits(lines, late, 4, 4)
-            yield self._look_up(tables[step % 2], windows)
-            yield self._look_up(tables[step % 2], windows >> 16)
+            flipped = windows ^ as_word(0x88888888)
+            yield self._look_up(tables[step % 2], windows, flipped)
+            yield self._look_up(tables[step % 2], windows >> 16, flipped >> 16)
 
-    def _look_up(self, table: Table, windows: Array) -> Array:
-        """The levels of the low four nibbles.
+    def _look_up(self, table: Table, windows: Value, flipped: Value) -> list[Value]:
+        """Terms of the levels of the low four nibbles.
 
         `prmt` has eight entries, and gives an entry's sign if bit 3 of its nibble is set. Below 128
-        that is zero, so the table's halves can be looked up apart and added, without any mask.
+        that is zero, so the table's halves can be looked up apart, without any mask.
         """
-        if max(table) > 127:
-            doubled = self._look_up(tuple(level >> 1 for level in table), windows) << 1
-            odd = tuple(level & 1 for level in table)
-            return doubled + self._look_up(odd, windows) if any(odd) else doubled
-        a, b, c, d = np.array(table, np.uint8).view("<u4")
-        low = self._target.pick_bytes(self._zero + a, int(b), windows)
-        return low + self._target.pick_bytes(self._zero + c, int(d), windows ^ np.uint32(0x8888))
+        terms, pick = [], self._thread.pick_bytes
+        for part, shift in _below_128(table):
+            a, b, c, d = self._table_words(part)
+            low, high = pick(a, b, windows), pick(c, d, flipped)
+            terms += [(low + high) << shift] if shift else [low, high]
+        return terms
+
+    def _table_words(self, table: Table) -> list[Value]:
+        """`prmt` takes only its second word as a constant."""
+        a, b, c, d = np.array(table, np.uint8).view("<i4").tolist()
+        return [self._in_register(a), b, self._in_register(c), d]
 
 
-def scales(ref: Any, matrix: Array, row: Array, group: Array) -> Float[Array, "..."]:
-    tile, lane = _place(ref, row)
-    pairs = ref[matrix, tile, group * (TILE_ROWS // 2) + (lane >> 1)]
-    bits = jnp.where(lane & 1 == 0, pairs << 16, pairs & np.uint32(0xFFFF0000))
-    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+def _below_128(table: Table) -> list[tuple[Table, int]]:
+    """Tables that add up to this one, once each is shifted left by its number."""
+    if max(table) < 128:
+        return [(table, 0)]
+    odd = tuple(level & 1 for level in table)
+    return [(tuple(level >> 1 for level in table), 1)] + [(odd, 0)] * any(odd)
 
 
-def _place(ref: Any, row: Array) -> tuple[Array, Array]:
-    """Rows past the last tile repeat it, so that no load needs a mask."""
-    tile, last = jax.lax.div(row, TILE_ROWS), ref.shape[1] - 1
-    # With a minimum, Triton would not see that neighbouring rows can share a load.
-    return jnp.where(tile < last, tile, last), jax.lax.rem(row, TILE_ROWS)
-
-
-def _bits(lines: Sequence[Array], first: int, count: int, place: int) -> Array:
+def _bits(lines: Sequence[Value], first: int, count: int, place: int) -> Value:
     """Moves `count` bits of each quarter's stream, from bit `first` on, to `place` in its byte."""
     line, shift = divmod(first, 8)
     here = min(count, 8 - shift)
     words = lines[line]  # The line before the first is kept last.
     moved = words >> shift - place if shift >= place else words << place - shift
-    field = moved & np.uint32(((1 << here) - 1 << place) * _EACH_BYTE)
+    field = moved & as_word(((1 << here) - 1 << place) * _EACH_BYTE)
     return (
         field if here == count else field | _bits(lines, first + here, count - here, place + here)
     )

@@ -1,21 +1,28 @@
 """One entry for each kernel, which runs compiled for a GPU, interpreted, or as its twin."""
 
 import dataclasses
+import importlib
+import math
 from typing import get_args
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas import attention, decoder, products
+from kernels_pallas import activations, attention, decoder, grouped, heads, odds, routing, vectors
+from kernels_pallas.activations import Activation, Inputs, Rounded, values_of
 from kernels_pallas.blocks import Blocks, Mode
 from kernels_pallas.layout import GROUP, Tiling, rotation
-from kernels_pallas.triton import Target
+from kernels_pallas.products import Product, multiply_plainly
+from kernels_pallas.threads import Runner
+
+_RUNNERS = {"pallas": "kernels_pallas.mosaic", "interpret": "kernels_pallas.interpreter"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """No kernel checks an index: one out of range reads other memory."""
+    """No kernel checks the index of a matrix: one out of range reads other memory."""
 
     mode: Mode
     blocks: Blocks
@@ -25,31 +32,73 @@ class Kernels:
             raise ValueError(f"kernels run as {', '.join(get_args(Mode))}, not as {self.mode!r}")
 
     @property
-    def _target(self) -> Target:
-        return Target(interpret=self.mode == "interpret")
+    def _run(self) -> Runner:
+        return importlib.import_module(_RUNNERS[self.mode]).run
+
+    def round(self, x: Inputs) -> Rounded:
+        """For packed matrices. What is already rounded in the same rows costs nothing."""
+        if isinstance(x, Rounded) and len(x.codes) == math.prod(x.shape[:-1]):
+            return x
+        return self._round(values_of(x))
+
+    @jax.jit(static_argnums=0)
+    def _round(self, x: Array) -> Rounded:
+        if self.mode == "twin":
+            return activations.round_plainly(x)
+        return activations.round_inputs(self._run, x)
+
+    @jax.jit(static_argnums=(0, 4))
+    def normalise(
+        self,
+        gains: Float[Array, "L N"],
+        index: Int[Array, ""],
+        x: Float[Array, "T N"],
+        epsilon: float,
+    ) -> tuple[Rounded, Float[Array, " T"]]:
+        """RMSNorm, and the norms that the rows had."""
+        if self.mode == "twin":
+            return activations.normalise_plainly(gains, index, x, epsilon)
+        return activations.normalise(self._run, gains, index, x, epsilon)
+
+    @jax.jit(static_argnums=(0, 1))
+    def activate(self, activation: Activation, gate_up: Float[Array, "*R 2N"]) -> Rounded:
+        if self.mode == "twin":
+            return activations.round_plainly(activation(gate_up))
+        return activations.activate(self._run, activation, gate_up)
 
     @jax.jit(static_argnums=(0, 1), static_argnames="distinct")
     def multiply(
         self,
         tiling: Tiling,
-        stack: products.Stack,
+        stack: decoder.Stack,
         matrices: Int[Array, "T K"],
-        x: Float[Array, "T N"] | Float[Array, "T K N"],
+        x: Inputs,
         *,
         distinct: int,
     ) -> Float[Array, "T K M"]:
-        """Each choice's input times its matrix, or zeros if that is -1.
+        """Each choice's input, of [T, N] or [T, K, N], times its matrix; zeros if that is -1.
 
         At most `distinct` different matrices are named.
         """
-        operands = tiling, stack, matrices.ravel(), x.reshape(-1, x.shape[-1])
+        job = Product(tiling, stack, matrices.ravel(), self.round(x), distinct, None)
+        return self._multiply(job, len(matrices)).reshape(*matrices.shape, -1)
+
+    @jax.jit(static_argnums=(0, 1))
+    def multiply_dense(
+        self, tiling: Tiling, stack: decoder.Stack, layer: Int[Array, ""], x: Inputs
+    ) -> Float[Array, "T *H M"]:
+        """Inputs [T, N] times one matrix or, of [T, H, N], head h times matrix `layer · H + h`."""
+        count = math.prod(x.shape[1:-1])
+        matrices = np.tile(np.arange(count, dtype=np.int32), len(x))
+        job = Product(tiling, stack, matrices, self.round(x), count, layer[None])
+        return self._multiply(job, len(x)).reshape(*x.shape[:-1], -1)
+
+    def _multiply(self, job: Product, tokens: int) -> Float[Array, "C M"]:
         if self.mode == "twin":
-            flat = products.multiply_plainly(*operands, distinct)
-        elif len(matrices) == 1:
-            flat = products.multiply_vectors(self._target, self.blocks.vector, *operands)
-        else:
-            flat = products.multiply_grouped(self._target, self.blocks.grouped, *operands, distinct)
-        return flat.reshape(*matrices.shape, -1)
+            return multiply_plainly(job)
+        if tokens == 1 or len(job.matrices) <= job.distinct:  # Few choices then share a matrix.
+            return vectors.multiply(self._run, self.blocks.vector, job)
+        return grouped.multiply(self._run, self.blocks.grouped, job)
 
     @jax.jit(static_argnums=0)
     def multiply_floats(
@@ -57,16 +106,49 @@ class Kernels:
     ) -> Float[Array, "T M"]:
         if self.mode == "twin":
             return jnp.matmul(x, stack[index].T, precision="highest")
-        return products.multiply_floats(self._target, stack, index, x)
+        return routing.multiply_floats(self._run, stack, index[None], x)
+
+    def can_route(self, router: routing.Router, chosen: int) -> bool:
+        """If not, `route` is left to its twin, which the model has."""
+        return self.mode != "twin" and max(chosen, router.groups) <= routing.MOST_CHOSEN
+
+    @jax.jit(static_argnums=(0, 1, 2))
+    def route(
+        self,
+        router: routing.Router,
+        chosen: int,
+        stack: Float[Array, "L E N"],
+        bias: Float[Array, "L E"] | None,
+        index: Int[Array, ""],
+        x: Inputs,
+    ) -> list[Array]:
+        """Each token's experts, their weights, and its scale."""
+        weights, x = (stack, bias, index[None]), self.round(x)
+        return routing.route(self._run, router, chosen, weights, x.values, x.tally)
 
     @jax.jit(static_argnums=0)
-    def attend(self, job: attention.Attending) -> Float[Array, "T kv_heads sharing width"]:
+    def store_heads(self, job: heads.Heads, pages: heads.Pages) -> attention.Attending:
         if self.mode == "twin":
-            return attention.attend_plainly(job)
-        return attention.attend(self._target, self.blocks.attention, job)
+            return heads.store_plainly(job, pages)
+        return heads.store(self._run, job, pages)
+
+    @jax.jit(static_argnums=0)
+    def attend(self, job: attention.Attending) -> Rounded:
+        if self.mode == "twin":
+            return activations.round_plainly(attention.attend_plainly(job))
+        return attention.attend(self._run, self.blocks.attention, job)
+
+    @jax.jit(static_argnums=0)
+    def least_kept(
+        self, rows: Float[Array, "N V"], top_k: Int[Array, " N"], top_p: Float[Array, " N"]
+    ) -> Float[Array, " N"]:
+        """The smallest odds of each row that top-k, and then top-p, keep."""
+        if self.mode == "twin":
+            return odds.least_kept_plainly(rows, top_k, top_p)
+        return odds.least_kept(self._run, rows, top_k, top_p)
 
     def rows(
-        self, tiling: Tiling, stack: products.Stack, rows: Int[Array, " T"]
+        self, tiling: Tiling, stack: decoder.Stack, rows: Int[Array, " T"]
     ) -> Float[Array, "T N"]:
         """Some rows of the first matrix, with the rotation undone. So few need no kernel."""
         groups = decoder.decode(tiling, *decoder.rows_of(tiling, stack[0], rows)).reshape(-1, GROUP)

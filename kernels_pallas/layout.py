@@ -10,21 +10,18 @@ GROUP = 128  # Columns that share a rotation and a scale.
 TILE_ROWS = 16  # A line of a tile has one 32-bit word for each.
 
 # Input i of a group is negated where bit i is set. The C++ kernels have the same bits.
-_SIGNS = 0x13198A2E_03707344_243F6A88_85A308D3
+SIGNS = 0x13198A2E_03707344_243F6A88_85A308D3
 
 Table = tuple[int, ...]
 
 
 @functools.cache
-def hadamard() -> Float[np.ndarray, "128 128"]:
-    """The rotation of a group of inputs, times √128, so that every entry is ±1."""
-    index = np.arange(GROUP)
-    signs = np.array([_SIGNS >> bit & 1 for bit in range(GROUP)])
-    return (-1.0) ** (np.bitwise_count(index[:, None] & index[None]) + signs[:, None])
-
-
 def rotation() -> Float[np.ndarray, "128 128"]:
-    return (hadamard() / np.sqrt(GROUP)).astype(np.float32)
+    """Of a group of inputs: the signs, and then a Walsh-Hadamard transform."""
+    index = np.arange(GROUP)
+    signs = np.array([SIGNS >> bit & 1 for bit in range(GROUP)])
+    entries = (-1.0) ** (np.bitwise_count(index[:, None] & index[None]) + signs[:, None])
+    return (entries / np.sqrt(GROUP)).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

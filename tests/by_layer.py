@@ -36,13 +36,13 @@ def _record(*arrays):
 @contextlib.contextmanager
 def watching(forced=None):
     """Programs that are traced here record their streams, and normalise `forced` in their place."""
-    layers, norm, batches = Decoder.layers, Layer.norm, []
+    layers, batches = Decoder.layers, []
 
     def watched_layers(decoder, backend, stream, cache, batch, *rest):
         batches.append(batch)
         return layers(decoder, backend, stream, cache, batch, *rest)
 
-    def watched_norm(layer, stack, x, *rest):
+    def watched_norm(layer, norm, stack, x, *rest):
         halves = {"attention_norm": 0, "feed_forward_norm": 1}
         if stack in (halves := halves | {"final_norm": 2 * layer.architecture.depth}):
             half, batch = 2 * layer.number + halves[stack], batches[-1]
@@ -50,8 +50,12 @@ def watching(forced=None):
             x = x if forced is None else forced[half]
         return norm(layer, stack, x, *rest)
 
+    norms = {
+        name: functools.partialmethod(watched_norm, getattr(Layer, name))
+        for name in ("norm", "normed_inputs")
+    }
     with mock.patch.object(Decoder, "layers", watched_layers):  # noqa: SIM117
-        with mock.patch.object(Layer, "norm", watched_norm):
+        with mock.patch.multiple(Layer, **norms):
             yield
 
 

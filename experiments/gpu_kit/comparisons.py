@@ -82,7 +82,7 @@ class DecodeProducts:
 
         # Each way's program, its operands, and the number of products that it stands for.
         self._ways: dict[str, tuple[Callable[..., Any], tuple[Any, ...], int]] = {
-            "kernel": (jax.jit(kernel), (stack, x), copies),
+            "kernel": (jax.jit(kernel), (stack, kernels.round(x)), copies),
             "reads": (jax.jit(reads), (stack,), copies),
             "bfloat16": (jax.jit(bfloat16), (plains, x.astype(jnp.bfloat16)), len(plains)),
         }

@@ -12,7 +12,8 @@ from jaxtyping import Array, Int
 from host_ffi import Host, Mapping
 from kernels_pallas.layout import Tiling
 from moejax.errors import InputError
-from moejax.models.backend import Backend, Choices, ExpertPool, SingleProcessorExperts, Weights
+from moejax.models.activation import Activation
+from moejax.models.backend import Backend, Choices, ExpertPool, Ops, SingleProcessorExperts, Weights
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.shapes import PAGE, Fixed, StateShape
@@ -70,7 +71,7 @@ def _operands(choices: Choices) -> list[Array]:
 
 
 @dataclasses.dataclass(frozen=True)
-class CpuOps:
+class CpuOps(Ops):
     host: Host
 
     @staticmethod
@@ -141,10 +142,16 @@ class CpuExperts(SingleProcessorExperts):
 
     open = staticmethod(Mapped.open)
 
+    # These three are as the GPU's `Kernels`, for a CPU that is one device of a mesh.
+    def round(self, x: Array) -> Array:
+        return x
+
+    def activate(self, activation: Activation, gate_up: Array) -> Array:
+        return activation(gate_up)
+
     def multiply(
         self, tiling: Tiling, stack: Array, matrices: Array, x: Array, *, distinct: int
     ) -> Array:
-        """As the GPU's `Kernels.multiply`, for a CPU that is one device of a mesh."""
         chosen = matrices if x.ndim == 2 else matrices.reshape(-1, 1)
         operands = stack, *_ints(chosen), x.reshape(-1, x.shape[-1])
         products = self.host.call(

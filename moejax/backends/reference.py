@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from moejax.backends import recurrence
-from moejax.models.backend import Backend, Choices, ExpertPool, SingleProcessorExperts, Weights
+from moejax.models.backend import Backend, Choices, ExpertPool, Ops, SingleProcessorExperts, Weights
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.rotary import turn
@@ -32,7 +32,7 @@ class ReferenceBackend(Backend):
 
 
 @dataclasses.dataclass(frozen=True)
-class ReferenceOps:
+class ReferenceOps(Ops):
     emulate_rounding: bool = False
 
     convolve = staticmethod(recurrence.convolve)

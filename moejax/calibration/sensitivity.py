@@ -102,9 +102,10 @@ class Sensitivity:
         squares, counts, exposures = np.zeros((3, *shape))
         for done, ids in enumerate(self._windows):
             self._progress("Measuring each expert", done, len(self._windows))
-            _, cache, routing, (distances, _) = run(model.params, model.new_cache(1, len(ids)), ids)
-            model.check(cache)
-            routing = jax.device_get(routing)
+            flow = run(model.params, model.new_cache(1, len(ids)), ids)
+            model.check(flow.cache)
+            routing = jax.device_get(flow.routing(model.architecture.experts.per_token))
+            distances, _ = flow.staging
             norms = np.maximum(np.float64(routing.activation_norms), 1e-30)
             where = np.arange(shape[0])[:, None, None], routing.experts
             np.add.at(squares, where, (np.asarray(distances) / norms) ** 2)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from moejax.engine.sampling import sample_rows
 from moejax.models.batch import Batch, Routing
 from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
@@ -43,6 +42,7 @@ class LoopState(NamedTuple):
 
 def decode_loop(
     step: Callable[[Decoder, Cache, Batch, Gate], tuple[Array, Cache, Routing]],
+    draw: Callable[[Array, Array, dict[str, Any]], Array],
     params: Decoder,
     cache: Cache,
     rows: LoopInputs,
@@ -57,7 +57,7 @@ def decode_loop(
         ids = jnp.where(live, state.tokens[state.length], 0)
         batch = Batch(ids, sequences, state.cache.lengths, jnp.full_like(ids, DECODE))
         logits, cache, routing = step(params, state.cache, batch, gate)
-        drawn = sample_rows(logits, cache.lengths, sampling)
+        drawn = draw(logits, cache.lengths, sampling)
         return LoopState(
             cache,
             logits,

@@ -7,9 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moejax.backends.hybrid.ops import DeviceOps
 from moejax.engine.caches import CacheAllocator
 from moejax.engine.decode_loop import LoopInputs, LoopState, decode_loop
-from moejax.engine.sampling import sample_rows
+from moejax.engine.sampling import sample_at_once, sample_rows
 from moejax.errors import InputError
 from moejax.models.backend import Backend
 from moejax.models.batch import CHUNKS, Batch, Routing
@@ -40,7 +41,9 @@ class Executor:
         self.architecture = params.architecture
         self._run = jax.jit(self.forward, donate_argnums=1)
         self._head = jax.jit(self.head)
-        self._decode = jax.jit(functools.partial(decode_loop, self.step), donate_argnums=1)
+        self._draw = jax.jit(self.draw)
+        loop = functools.partial(decode_loop, self.step, self.draw)
+        self._decode = jax.jit(loop, donate_argnums=1)
 
     def forward(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
@@ -50,10 +53,17 @@ class Executor:
     def head(self, params: Decoder, hidden: Float[Array, "N D"]) -> Float[Array, "N V"]:
         return params.logits(self.backend, hidden)
 
+    def draw(
+        self, logits: Float[Array, "N V"], positions: Array, settings: dict
+    ) -> Int[Array, " N"]:
+        if isinstance(ops := self.backend.ops, DeviceOps):
+            return sample_at_once(ops.kernels.least_kept, logits, positions, settings)
+        return sample_rows(logits, positions, settings)
+
     def step(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
     ) -> tuple[Float[Array, "N V"], Cache, Routing]:
-        """`forward` and `head`. These three are pure, and the other methods call programs."""
+        """`forward` and `head`. These four are pure, and the other methods call programs."""
         hidden, cache, routing = self.forward(params, cache, batch, gate)
         return self.head(params, hidden), cache, routing
 
@@ -76,9 +86,9 @@ class Executor:
     def sample(
         self, hidden: np.ndarray, positions: np.ndarray, settings: dict, *, with_logits: bool
     ) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, "N V"] | None]:
-        """The head, and then `sample_rows`."""
+        """The head, and then `draw`."""
         logits = self._head(self.params, hidden)
-        tokens = np.asarray(sample_rows(logits, positions, settings))
+        tokens = np.asarray(self._draw(logits, positions, settings))
         return tokens, np.asarray(logits) if with_logits else None
 
     def logits(self, hidden: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N V"]:

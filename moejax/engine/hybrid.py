@@ -141,6 +141,11 @@ class HybridExecutor(Executor):
             return super().head(params, hidden)
         return self._on_devices(super().head, (partitioning(params), WHOLE), WHOLE)(params, hidden)
 
+    def draw(self, logits: Array, positions: Array, settings: dict) -> Array:
+        if self.setup.mesh.size == 1:
+            return super().draw(logits, positions, settings)
+        return self._on_devices(super().draw, WHOLE, WHOLE)(logits, positions, settings)
+
     def refill_slots(self) -> None:
         spans = self.setup.plan.division.spans(self.architecture.sparse_layers)
         contents = self.slots.contents.copy()  # Another thread may be refilling them.

@@ -20,7 +20,7 @@ from moejax.distributed import job
 from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
 from moejax.engine.placements import Replanner
-from moejax.engine.sampling import Sampling, sample_rows
+from moejax.engine.sampling import Sampling
 from moejax.errors import HostError
 from moejax.models.backend import Backend
 from moejax.models.batch import CHUNKS, Batch, Routing
@@ -104,7 +104,7 @@ class MeshExecutor(Executor):
 
     def _sample_own(self, params: Decoder, hidden: Array, at: Array, *settings: Array) -> Array:
         named = dict(zip(Sampling().arrays(), settings, strict=True))
-        return sample_rows(params.logits(self.backend, hidden), at, named)
+        return self.draw(params.logits(self.backend, hidden), at, named)
 
     def _counts(self, routing: Routing) -> Int[np.ndarray, "L E"]:
         """Of the choices that were sent. A gate that needs norms skips only after that."""

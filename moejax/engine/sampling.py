@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from moejax.errors import InputError
+
+_COLDEST = 1e-30  # A lower temperature is greedy.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +79,7 @@ def sample(
         start: tuple[Array, ...] = (key, jnp.float32(0), jnp.int32(0), jnp.bool(False))
         return jax.lax.while_loop(lambda state: ~state[3], attempt, start)[2]
 
-    greedy = settings["temperature"] < 1e-30
+    greedy = settings["temperature"] < _COLDEST
     return jax.lax.cond(greedy, lambda: jnp.argmax(logits).astype(jnp.int32), draw)
 
 
@@ -87,6 +89,28 @@ def sample_rows(
 ) -> Int[Array, " N"]:
     """Each row has settings of its own. One whose logits are not finite gives -1."""
     tokens = jax.lax.map(lambda row: sample(*row), (logits, positions, settings))
+    return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
+
+
+def sample_at_once(
+    least_kept: Callable[[Array, Array, Array], Array],
+    logits: Float[Array, "N V"],
+    positions: Int[Array, " N"],
+    settings: dict[str, Array],
+) -> Int[Array, " N"]:
+    """`sample_rows` for a GPU, which waits for the host at each branch and loop of a program.
+
+    It has neither. `least_kept` is the kernel that finds where top-k and top-p cut.
+    """
+    greedy = settings["temperature"] < _COLDEST
+    temperature = jnp.where(greedy, 1, settings["temperature"])[:, None]
+    odds = jnp.exp((logits - logits.max(axis=1, keepdims=True)) / temperature)
+    limits = jnp.where(greedy, 0, settings["top_k"]), jnp.where(greedy, 1, settings["top_p"])
+    least = jnp.maximum(least_kept(odds, *limits), settings["min_p"])[:, None]
+    keys = jax.random.wrap_key_data(settings["seed"], impl="threefry2x32")
+    keys = jax.vmap(jax.random.fold_in)(keys, positions)
+    drawn = jax.vmap(_pick)(keys, jnp.where(odds >= least, odds, 0))
+    tokens = jnp.where(greedy, jnp.argmax(logits, axis=1).astype(jnp.int32), drawn)
     return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
 
 

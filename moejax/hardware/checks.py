@@ -10,21 +10,28 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from host_ffi import Host, instruction_sets
 from host_ffi.exchange import STALLED, host_held
-from kernels_pallas.attention import Attending
+from kernels_pallas.activations import values_of
+from kernels_pallas.heads import HeadNorms
 from kernels_pallas.kernels import Kernels
 from moejax.backends.cpu import CpuOps, cpu_backend, host_devices
+from moejax.backends.hybrid.memory import Division
+from moejax.backends.hybrid.ops import DeviceOps
 from moejax.backends.hybrid.settings import Hybrid
 from moejax.backends.reference import ReferenceBackend
 from moejax.engine.executor import Executor
 from moejax.hardware.random_experts import RandomExperts, run_layer
 from moejax.models.architecture import RoutedExperts
-from moejax.models.backend import Backend
+from moejax.models.backend import Backend, Ops
 from moejax.models.batch import Batch
+from moejax.models.cache import LayerState
 from moejax.models.mixers.delta_rule import DeltaRule
-from moejax.models.shapes import PAGE
+from moejax.models.rotary import Rotary
+from moejax.models.router import Router
+from moejax.models.shapes import PAGE, UNLIMITED, Pages
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Format, Layout, Packed
 from moejax.resplit.synthetic import random_matrices
@@ -79,6 +86,8 @@ def trials(settings: Hybrid, kernels: Kernels, host: Host, devices: int) -> Iter
     for name, format in distinct_formats().items():
         yield Trial(f"host products, {name} bits", _KERNEL, partial(_host_products, host, format))
         yield Trial(f"device products, {name} bits", _KERNEL, partial(_products, kernels, format))
+    yield Trial("device products, unpacked", _KERNEL, partial(_dense_products, kernels))
+    yield Trial("top-k and top-p", _KERNEL, partial(_sampling, kernels))
     for tokens in (1, 37):
         yield Trial(f"the router, {tokens} at once", _KERNEL, partial(_router, kernels, tokens))
         for kind in ("grouped", "windowed", "latent"):
@@ -98,7 +107,7 @@ def _on_host() -> Any:
     return jax.default_device(host_devices()[0])
 
 
-def _gaussian(*shape: int) -> np.ndarray:
+def _gaussian(*shape: int) -> Any:
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
 
@@ -127,30 +136,63 @@ def _products(kernels: Kernels, format: Format) -> float | None:
     return relative_error(np.concatenate(found), expected)
 
 
+def _dense_products(kernels: Kernels) -> float | None:
+    """For so many tokens that the matrix is unpacked first."""
+    stack, (_, x), expected = _product_case(next(iter(distinct_formats().values())))
+    words, many = stack.data.view(np.uint32), np.tile(x, (4, 1))
+    found = kernels.multiply_dense(stack.layout.tiling, words, np.int32(1), many)
+    return relative_error(found, np.tile(expected[1:], (4, 1)))
+
+
+def _against_twin(kernels: Kernels, run: Callable[[Ops], Any]) -> float | None:
+    with _on_host():
+        expected = np.asarray(jax.jit(run, static_argnums=0)(TWIN.ops))
+    return relative_error(
+        jax.jit(run, static_argnums=0)(DeviceOps(kernels, Division(1, 1))), expected
+    )
+
+
 def _router(kernels: Kernels, tokens: int) -> float | None:
-    stack, x = _gaussian(2, 21, 1200), _gaussian(tokens, 1200)
-    return relative_error(kernels.multiply_floats(stack, np.int32(1), x), x @ stack[1].T)
+    """With the norm before it, and with DeepSeek-V3's rule."""
+    router = Router(sigmoid=True, scale=2.5, groups=8, kept_groups=4)
+    stack, bias = _gaussian(2, 64, 1200) / 40, _gaussian(2, 64) / 10
+
+    def run(ops: Ops) -> Array:
+        x, _ = ops.normed_inputs(
+            _gaussian(2, 1200) / 4 + 1, 1, _gaussian(200, 1200)[-tokens:], 1e-6
+        )
+        experts, weights, scale = ops.route(router, 8, stack, bias, 1, x)
+        return jnp.sum(jax.nn.one_hot(experts, 64) * (weights * scale)[..., None], axis=1)
+
+    return _against_twin(kernels, run)
 
 
 def _attention(kernels: Kernels, kind: str, tokens: int) -> float | None:
-    """Latent attention has DeepSeek-V3's widths."""
-    kv_heads, planes, width, rotary = (1, 1, 512, 64) if kind == "latent" else (2, 2, 128, 0)
-    pages = _gaussian(2, kv_heads, 4, planes, PAGE, width + rotary)
-    queries = _gaussian(tokens, kv_heads, 3, width + rotary) / width**0.5
-    position = 200 + jnp.arange(tokens)
-    job = Attending(
-        jnp.asarray(pages, jnp.float16),
-        jnp.int32(1),
-        jnp.array([[2, 0], [3, 1]]),
-        jnp.asarray(queries[..., :width], jnp.float16),
-        jnp.arange(tokens) // 20,
-        position,
-        earliest=position - 90 if kind == "windowed" else None,
-        rotary_queries=jnp.asarray(queries[..., width:], jnp.float16) if rotary else None,
-    )
-    return relative_error(
-        kernels.attend(job), dataclasses.replace(kernels, mode="twin").attend(job)
-    )
+    """The last tokens of two sequences. Latent attention has DeepSeek-V3's widths."""
+    shape = Pages(2, 2, (128,), 90 if kind == "windowed" else UNLIMITED)
+    shape, length = Pages(1, 1, (512, 64)) if kind == "latent" else shape, 2 * 230
+    qkv = _gaussian(length, (3 + shape.planes) * shape.heads, sum(shape.widths))
+    gains = tuple(_gaussian(2, 2, 128) / 4 + 1)
+    norms = HeadNorms(gains, 1, 1e-6) if kind == "grouped" else None
+
+    def run(ops: Ops) -> Array:
+        entry, (position, sequence) = ops.entry(shape), divmod(jnp.arange(length), 2)
+        pages = jnp.zeros((2, shape.heads, 4, *entry.shape), entry.dtype)
+        for own in np.split(np.arange(length), [length - tokens]):
+            state = LayerState(shape, pages, jnp.array([[2, 0], [3, 1]]), 1)
+            batch = Batch(sequence[own], sequence[own], position[own], sequence[own])
+            rotary, scale = Rotary(64, 1e4)(batch.position), qkv.shape[2] ** -0.5
+            heads, pages = ops.attend_normed(norms, state, batch, qkv[own], rotary, scale)
+        return values_of(heads)
+
+    return _against_twin(kernels, run)
+
+
+def _sampling(kernels: Kernels) -> float | None:
+    odds = np.exp(-np.abs(3 * _gaussian(3, 5000)))
+    limits = np.array([40, 0, 900], np.int32), np.array([1, 0.9, 0.5], np.float32)
+    twin = dataclasses.replace(kernels, mode="twin")
+    return relative_error(*(each.least_kept(odds, *limits)[:, None] for each in (kernels, twin)))
 
 
 def _small_experts() -> RandomExperts:

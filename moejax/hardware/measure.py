@@ -137,7 +137,7 @@ def device_bandwidths(experts: RandomExperts, executor: Any) -> dict[str, float]
         return jax.lax.fori_loop(0, _LAYERS, add, jnp.uint32(0), unroll=True)
 
     @jax.jit
-    def multiply(stack: Array, chosen: Array, x: Array) -> list[Array]:
+    def multiply(stack: Array, chosen: Array, x: Any) -> list[Array]:
         call = functools.partial(setup.kernels.multiply, layout.tiling, stack, distinct=len(stack))
         return [call(matrices, x) for matrices in chosen]
 
@@ -149,7 +149,7 @@ def device_bandwidths(experts: RandomExperts, executor: Any) -> dict[str, float]
 
     reading, multiplying, fetching = median_seconds(
         functools.partial(read, held),
-        functools.partial(multiply, held, chosen, jnp.asarray(experts.inputs(1))),
+        functools.partial(multiply, held, chosen, setup.kernels.round(experts.inputs(1))),
         functools.partial(fetch, pool.gate_up.handle),
     )
     return {

@@ -91,8 +91,8 @@ def _workloads(width: int, expert_width: int) -> dict[str, list[Workload]]:
 
         def run(kernels: Kernels, words: jax.Array, matrices: jax.Array, x: jax.Array) -> jax.Array:
             multiply = functools.partial(kernels.multiply, layout.tiling, words, distinct=distinct)
-            shifts = range(0, _MATRICES, _MATRICES // _CALLS)
-            return jnp.stack([multiply((matrices + n) % _MATRICES, x)[:, 0] for n in shifts])
+            shifts, inputs = range(0, _MATRICES, _MATRICES // _CALLS), kernels.round(x)
+            return jnp.stack([multiply((matrices + n) % _MATRICES, inputs)[:, 0] for n in shifts])
 
         x = generator.standard_normal((tokens, columns), np.float32)
         return run, jax.device_put((words, matrices, x))
@@ -102,23 +102,13 @@ def _workloads(width: int, expert_width: int) -> dict[str, list[Workload]]:
         pages = generator.standard_normal((_CALLS, 4, count, 2, PAGE, 128), np.float32)
         queries = generator.standard_normal((tokens, 4, 8, 128), np.float32) / 11
         position = count * PAGE - 1 - np.arange(tokens)[::-1]
-        job = Attending(
-            *jax.device_put(
-                (
-                    pages.astype(np.float16),
-                    0,
-                    np.arange(count)[None],
-                    queries.astype(np.float16),
-                    position * 0,
-                    position,
-                )
-            )
-        )
+        cache = pages.astype(np.float16), np.zeros(1, np.int32), np.arange(count)[None]
+        arrays: list[Any] = [*cache, queries.astype(np.float16), 0 * position, position, 128]
+        job = jax.device_put(Attending(*arrays))
 
         def run(kernels: Kernels, job: Attending) -> jax.Array:
-            return jnp.stack(
-                [kernels.attend(job._replace(layer=jnp.int32(n))) for n in range(_CALLS)]
-            )
+            jobs = (dataclasses.replace(job, layer=job.layer + n) for n in range(_CALLS))
+            return jnp.stack([kernels.attend(each).values for each in jobs])
 
         return run, (job,)
 

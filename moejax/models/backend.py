@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.activations import Inputs, values_of
+from kernels_pallas.heads import HeadNorms
 from moejax.models.activation import SWIGLU, Activation
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
+from moejax.models.router import Routed, Router, route
 from moejax.models.shapes import StateShape
 from moejax.resplit.formats import Layout
 from moejax.umia.base import REFINE
@@ -25,7 +29,11 @@ EXPERT_STACKS = ("gate_up", "down", "gate_up_residual", "gate_up_high", "down_hi
 
 
 class Ops(Protocol):
-    """Products, norms and each mixer's kernel. Those that take a state return its new array."""
+    """Products, norms and each mixer's kernel. Those that take a state return its new array.
+
+    The last few are steps that a backend may fuse. What they make for `linear` may then be in a
+    form of the backend's own, which is why it is called `Inputs`; `values_of` gives the array.
+    """
 
     def entry(self, state: StateShape) -> jax.ShapeDtypeStruct:
         """How one head's page, or its fixed-size value, is laid out."""
@@ -38,7 +46,7 @@ class Ops(Protocol):
     ) -> tuple[Float[Array, "T D"], Float[Array, " T"]]:
         """Returns the normalised input, and the norm it had."""
 
-    def linear(self, weights: Weights, index: Index, x: Float[Array, "T *H N"]) -> Array:
+    def linear(self, weights: Weights, index: Index, x: Inputs) -> Float[Array, "T *H M"]:
         """Multiplies by one matrix of a stack or, with heads, head h by matrix `index · H + h`."""
 
     def attend(
@@ -48,11 +56,11 @@ class Ops(Protocol):
         qkv: Float[Array, "T heads_and_kv head_dim"],
         rotary: Float[Array, "T 2 half_dim"],
         scale: float,
-    ) -> tuple[Float[Array, "T heads value_dim"], Array]:
+    ) -> tuple[Inputs, Array]:
         """Applies rotary cosines and sines, stores keys and values, and attends causally.
 
         If the pages have one plane, `qkv` has no values: the part of a key that is not turned
-        serves as its value.
+        serves as its value. The result is [T, heads, value_dim].
         """
 
     def convolve(
@@ -69,6 +77,38 @@ class Ops(Protocol):
         rate: Float[Array, "T H"],
     ) -> tuple[Float[Array, "T H value_dim"], Array]:
         """The recurrence of `DeltaRule`, one token after another."""
+
+    def normed_inputs(
+        self, gains: Float[Array, "L D"], index: Index, x: Float[Array, "T D"], epsilon: float
+    ) -> tuple[Inputs, Float[Array, " T"]]:
+        return self.rms_norm(gains, index, x, epsilon)
+
+    def activate(self, activation: Activation, gate_up: Float[Array, "T gate_up"]) -> Inputs:
+        return activation(gate_up)
+
+    def route(
+        self, router: Router, chosen: int, stack: Array, bias: Array | None, index: Index, x: Inputs
+    ) -> Routed:
+        logits = self.linear(stack, index, x)
+        return route(router, logits, None if bias is None else bias[index], chosen)
+
+    def attend_normed(
+        self,
+        norms: HeadNorms | None,
+        state: LayerState,
+        batch: Batch,
+        qkv: Float[Array, "T heads_and_kv head_dim"],
+        rotary: Float[Array, "T 2 half_dim"],
+        scale: float,
+    ) -> tuple[Inputs, Array]:
+        if norms:
+            parts = jnp.split(qkv, [qkv.shape[1] - n * state.shape.heads for n in (2, 1)], axis=1)
+            for n, gains in enumerate(norms.gains):
+                rows = jax.lax.collapse(parts[n], 0, 2)
+                rows, _ = self.rms_norm(gains, norms.index, rows, norms.epsilon)
+                parts[n] = rows.reshape(parts[n].shape)
+            qkv = jnp.concatenate(parts, axis=1)
+        return self.attend(state, batch, qkv, rotary, scale)
 
 
 @jax.tree_util.register_dataclass
@@ -114,11 +154,11 @@ class ExpertTask(NamedTuple):
     """One layer's work after routing."""
 
     choices: Choices
-    x: Float[Array, "T D"]
+    x: Inputs  # [T, D]
     mixing: Float[Array, "T K"]
     # From the norms of the base activations to the final actions, if the gate needs those.
     decide_by_norms: Callable[[Float[Array, "T K"]], Int[Array, "T K"]] | None = None
-    shared: Callable[[Float[Array, "T D"]], Float[Array, "T D"]] | None = None  # Shared experts.
+    shared: Callable[[Inputs], Float[Array, "T D"]] | None = None  # Shared experts.
     # If that only refines the choices whose own norms reach some bounds: those bounds.
     norm_thresholds: Float[Array, "T K"] | None = None
 
@@ -156,8 +196,8 @@ class SingleProcessorExperts(abc.ABC):
         return None
 
     def run(self, pool: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:
-        choices, x, mixing, decide_by_norms, shared, _ = task
-        started = choices
+        choices, inputs, mixing, decide_by_norms, shared, _ = task
+        started, x = choices, values_of(inputs)
         if pool.gate_up_high and not decide_by_norms:
             started = choices._replace(actions=choices.actions * (choices.actions != REFINE))
         gate_up, norms = self.start(pool, started, x, norms=decide_by_norms is not None)

@@ -71,12 +71,6 @@ class Routing:
     activation_norms: Float[Array, "L T K"] | None  # If the gate asked for them.
     scale: Float[Array, "L T"]
 
-    @classmethod
-    def blank(cls, shape: tuple[int, int, int], *, norms: bool) -> "Routing":
-        floats, per_token = jnp.zeros(shape, jnp.float32), jnp.zeros(shape[:2], jnp.float32)
-        experts, actions = jnp.zeros(shape, jnp.int32), jnp.zeros(shape, jnp.int8)
-        return cls(experts, floats, actions, per_token, floats if norms else None, per_token)
-
     @property
     def mixing(self) -> Float[Array, "L T K"]:
         """What the experts' outputs were multiplied by."""

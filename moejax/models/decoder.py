@@ -23,8 +23,14 @@ class Flow(NamedTuple):
 
     stream: Float[Array, "T D"]
     cache: Cache
-    routing: Routing
+    records: Float[Array, "L T fields"]  # A `Routing` in one array, so that a layer writes once.
     staging: Any  # The backend's, for its experts.
+
+    def routing(self, per_token: int) -> Routing:
+        norm, scale, rest = self.records[..., 0], self.records[..., 1], self.records[..., 2:]
+        experts, weights, actions, *norms = jnp.split(rest, rest.shape[2] // per_token, axis=2)
+        experts, actions = experts.astype(jnp.int32), actions.astype(jnp.int8)
+        return Routing(experts, weights, actions, norm, norms[0] if norms else None, scale)
 
 
 Walk = Callable[[Sequence[LayerKind], Visit[Flow], Flow], Flow]  # `walk`, or what builds on it.
@@ -48,10 +54,11 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "N D"], Cache, Routing]:
         """Returns what `logits` needs for the batch's outputs, or NaN if a step has failed."""
         stream = self.embed(backend, batch.ids)
-        stream, cache, routing, _ = self.layers(backend, stream, cache, batch, gate, walk)
-        outputs = stream if batch.outputs is None else stream[batch.outputs]
-        hidden, _ = Layer(self.architecture, backend.ops, self.weights).norm("final_norm", outputs)
-        return jnp.where(cache.status == 0, hidden, jnp.nan), cache, routing
+        flow = self.layers(backend, stream, cache, batch, gate, walk)
+        outputs = flow.stream if batch.outputs is None else flow.stream[batch.outputs]
+        hidden = Layer(self.architecture, backend.ops, self.weights).norm("final_norm", outputs)
+        routing = flow.routing(self.architecture.experts.per_token)
+        return jnp.where(flow.cache.status == 0, hidden, jnp.nan), flow.cache, routing
 
     def embed(self, backend: Backend, ids: Int[Array, " T"]) -> Float[Array, "T D"]:
         rows = backend.ops.embed(self.weights["embedding"], ids)
@@ -74,35 +81,32 @@ class Decoder(nnx.Module):
         prepared = {mixer: mixer.prepare(batch) for mixer in dict.fromkeys(architecture.mixers)}
 
         def visit(kind: LayerKind, number: Index, flow: Flow) -> Flow:
-            stream, cache, routing, staging = flow
+            stream, cache, records, staging = flow
             layer = Layer(architecture, backend.ops, self.weights, number)
-            x, _ = layer.norm("attention_norm", stream)
+            x, _ = layer.normed_inputs("attention_norm", stream)
             update, cache = kind.mixer(layer, x, cache, batch, prepared[kind.mixer])
             stream += update * multiplier
 
-            x, norm = layer.norm("feed_forward_norm", stream)
+            x, norm = layer.normed_inputs("feed_forward_norm", stream)
             if not kind.sparse:
                 stream += layer.feed_forward("dense_", x) * multiplier
-                return Flow(stream, cache, routing, staging)
+                return Flow(stream, cache, records, staging)
             task, (experts, weights, scale) = architecture.experts.task(
                 layer, self.location, x, norm, batch, gate
             )
             result, staging = backend.experts.run(self.pool, task, staging)
             if result.status is not None:
                 cache = cache.replace(status=jnp.where(cache.status, cache.status, result.status))
-            chosen = Routing(experts, weights, result.actions, norm, result.norms, scale[:, 0])
-            routing = jax.tree.map(
-                lambda every, one: jax.lax.dynamic_update_index_in_dim(
-                    every, one, task.choices.layer, 0, allow_negative_indices=False
-                ),
-                routing,
-                chosen,
+            fields = norm[:, None], scale, experts, weights, result.actions, result.norms
+            record = jnp.concatenate(jax.tree.leaves(fields), axis=1, dtype=jnp.float32)
+            records = jax.lax.dynamic_update_index_in_dim(
+                records, record, task.choices.layer, 0, allow_negative_indices=False
             )
-            return Flow(stream + result.mixed * multiplier, cache, routing, staging)
+            return Flow(stream + result.mixed * multiplier, cache, records, staging)
 
-        shape = len(self.location), len(stream), architecture.experts.per_token
+        fields = 2 + (3 + gate.needs_norms) * architecture.experts.per_token
+        records = jnp.zeros((len(self.location), len(stream), fields), jnp.float32)
         staging = backend.experts.begin_step(self.pool, self.location, len(stream))
-        routing = Routing.blank(shape, norms=gate.needs_norms)
         return walk(
-            architecture.kinds, visit, Flow(stream, cache.advanced_by(batch), routing, staging)
+            architecture.kinds, visit, Flow(stream, cache.advanced_by(batch), records, staging)
         )

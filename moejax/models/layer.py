@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from kernels_pallas.activations import Inputs
 from moejax.models.backend import Ops, Weights
 from moejax.models.batch import Index
 from moejax.models.cache import Cache, LayerState
@@ -39,25 +40,34 @@ class Layer(NamedTuple):
         """A small weight, such as a bias."""
         return self.weights[stack][self.stack_index(stack)]
 
-    def linear(self, stack: str, x: Float[Array, "T *H N"]) -> Float[Array, "T *H M"]:
+    def linear(self, stack: str, x: Inputs) -> Float[Array, "T *H M"]:
         return self.ops.linear(self.weights[stack], self.stack_index(stack), x)
 
     def biased(self, stack: str, x: Float[Array, "T N"]) -> Float[Array, "T N"]:
         """Adds a bias, if the model has it."""
         return x + self.small_weight(stack)[None] if stack in self.weights else x
 
-    def norm(self, stack: str, x: Array, epsilon: float | None = None) -> tuple[Array, Array]:
-        """RMSNorm of each run of values as long as the gains. Also returns the norms they had."""
+    def norm(self, stack: str, x: Array, epsilon: float | None = None) -> Array:
+        """RMSNorm of each run of values as long as the gains."""
         gains, epsilon = self.weights[stack], epsilon or self.architecture.norm_epsilon
-        rows, norms = self.ops.rms_norm(
+        rows, _ = self.ops.rms_norm(
             gains, self.stack_index(stack), x.reshape(-1, gains.shape[1]), epsilon
         )
-        return rows.reshape(x.shape), norms
+        return rows.reshape(x.shape)
 
-    def feed_forward(self, prefix: str, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
+    def normed_inputs(
+        self, stack: str, x: Float[Array, "T D"], epsilon: float | None = None
+    ) -> tuple[Inputs, Float[Array, " T"]]:
+        """RMSNorm before `linear`. Also returns the norms that the rows had."""
+        epsilon = epsilon or self.architecture.norm_epsilon
+        return self.ops.normed_inputs(self.weights[stack], self.stack_index(stack), x, epsilon)
+
+    def feed_forward(self, prefix: str, x: Inputs) -> Float[Array, "T D"]:
         """The single block of a dense layer, or a shared expert."""
         gate_up = self.linear(f"{prefix}gate_up", x)
-        return self.linear(f"{prefix}down", self.architecture.activation(gate_up))
+        return self.linear(
+            f"{prefix}down", self.ops.activate(self.architecture.activation, gate_up)
+        )
 
     def state(self, cache: Cache, name: str) -> LayerState:
         shape = self.architecture.states[name]

@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.activations import Inputs
 from moejax.models.backend import Choices, ExpertTask
 from moejax.models.batch import Batch
 from moejax.models.layer import Layer
-from moejax.models.router import Routed, Router, route
+from moejax.models.router import Routed, Router
 from moejax.models.shapes import StackShape, vectors
 from moejax.umia.base import Candidates, Gate, decide
 from moejax.umia.gates import Top
@@ -61,15 +62,15 @@ class RoutedExperts:
         self,
         layer: Layer,
         location: Int[Array, "L E"],
-        x: Float[Array, "T D"],
+        x: Inputs,
         stream_norm: Float[Array, " T"],
         batch: Batch,
         gate: Gate,
     ) -> tuple[ExpertTask, Routed]:
         """Routes the tokens and asks the gate. What is left is for a backend's `Experts`."""
-        bias = layer.small_weight("router_bias") if self.router.sigmoid else None
-        routed = route(self.router, layer.linear("router", x), bias, self.per_token)
         index, where = jnp.asarray(layer.stack_index("router")), (batch.position, batch.sequence)
+        weights = layer.weights["router"], layer.weights.get("router_bias")
+        routed = layer.ops.route(self.router, self.per_token, *weights, index, x)
         candidates = Candidates(
             routed.weights,
             routed.experts,
@@ -94,7 +95,7 @@ class RoutedExperts:
             gate.norm_thresholds(candidates) if gate.needs_norms else None,
         ), routed
 
-    def _shared(self, layer: Layer, x: Float[Array, "T D"]) -> Float[Array, "T D"]:
+    def _shared(self, layer: Layer, x: Inputs) -> Float[Array, "T D"]:
         output = layer.feed_forward("shared_", x)
         return (
             output * jax.nn.sigmoid(layer.linear("shared_gate", x)) if self.shared_gate else output

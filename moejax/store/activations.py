@@ -76,7 +76,7 @@ def _run_window(
     )
     layer = Decoder(single, weights, ExpertPool(None, None))
     flow = layer.layers(Backend("recorder", recorder, recorder), stream, cache, batch, Top(0))
-    return flow.stream, recorder.inputs, flow.routing
+    return flow.stream, recorder.inputs, flow.routing(single.experts.per_token)
 
 
 class _Means:

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import re
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -78,6 +80,29 @@ def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
     assert model.executor.limits.chunks == (32, 64)
     twin = moejax.load(folder, ReferenceBackend(emulate_rounding=True))
     assert_layers_agree(model, twin, IDS, "top:2")
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen3_moe"]
+    + [pytest.param(each, marks=pytest.mark.exhaustive) for each in ("deepseek_v3", "qwen3_next")],
+)
+def test_a_whole_model_on_the_interpreted_kernels(family, tmp_path):
+    tiny_families.save(tmp_path / "source", family, initializer_range=0.06)
+    folder = moejax.convert(tmp_path / "source", tmp_path / "store").folder
+    twin = moejax.load(folder, ReferenceBackend(emulate_rounding=True))
+    model = hybrid(folder, device_memory="50%", kernels="interpret")
+    assert_layers_agree(model, twin, IDS[:32], "top:2")
+
+
+def test_a_cpu_imports_no_gpu_backend(store):
+    program = f"""import sys, moejax
+for backend in "cpu", moejax.Hybrid(device="cpu"):
+    moejax.load({str(store)!r}, backend)
+print(*sys.modules)"""
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "kernels_pallas.kernels" in modules
+    assert not [name for name in modules if re.match(r"jax.experimental.(pallas|mosaic)", name)]
 
 
 @pytest.mark.exhaustive

@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -6,9 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moejax
-from moejax.engine.sampling import Sampling, sample
+from kernels_pallas.odds import least_kept_plainly
+from moejax.engine.sampling import Sampling, sample_at_once, sample_rows, stacked
 
-draw_many = jax.jit(jax.vmap(sample, (None, 0, None)))
+SAMPLERS = {
+    "cpu": sample_rows,
+    "gpu": jax.jit(functools.partial(sample_at_once, least_kept_plainly)),
+}
 
 
 def plain_odds(logits, settings):
@@ -22,6 +28,7 @@ def plain_odds(logits, settings):
     return odds / odds.sum()
 
 
+@pytest.mark.parametrize("device", SAMPLERS)
 @given(
     st.builds(
         Sampling,
@@ -32,12 +39,22 @@ def plain_odds(logits, settings):
         seed=st.integers(0, 2**64 - 1),
     )
 )
-def test_samples_follow_the_filtered_distribution(settings):
+def test_samples_follow_the_filtered_distribution(device, settings):
     logits = np.random.default_rng(settings.seed).standard_normal(24) * 2
-    drawn = draw_many(logits.astype(np.float32), np.arange(4000), settings.arrays())
+    rows = np.tile(np.float32(logits), (4000, 1))
+    drawn = SAMPLERS[device](rows, np.arange(4000), stacked([settings.arrays()] * 4000))
     shares, expected = np.bincount(drawn, minlength=24) / 4000, plain_odds(logits, settings)
     assert not shares[expected == 0].any()
     assert (np.abs(shares - expected) <= 5 * np.sqrt(expected / 4000) + 1e-3).all()
+
+
+def test_both_samplers_give_each_row_its_own_settings():
+    logits = np.random.default_rng(0).standard_normal((5, 300), np.float32)
+    logits[4, 7] = np.inf
+    rows = Sampling(top_k=5), Sampling(9, top_k=1), Sampling(1, seed=3), Sampling(2, seed=2**63)
+    settings = stacked([each.arrays() for each in (*rows, Sampling())])
+    cpu, gpu = (each(logits, np.arange(5), settings).tolist() for each in SAMPLERS.values())
+    assert cpu == gpu and cpu[:2] == logits.argmax(axis=1)[:2].tolist() and cpu[4] == -1
 
 
 @pytest.mark.parametrize(

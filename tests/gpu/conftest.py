@@ -1,9 +1,22 @@
-"""These tests need NVIDIA's compiler, but no GPU; `make test-gpu-compile` runs them."""
+"""These tests need NVIDIA's compiler, but no GPU; `make test-gpu-compile` runs them.
+
+Mosaic compiles for only one architecture in a process, which `--gpu` names.
+"""
 
 import os
 import tempfile
 
+import pytest
+
 _dump = tempfile.TemporaryDirectory()
 os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["MOEJAX_TEST_DUMP"] = f"{_dump.name}/dump"
-os.environ["XLA_FLAGS"] = f"--xla_dump_to={_dump.name}/dump --xla_dump_emitter_re=ptx"
+os.environ["MOSAIC_GPU_DUMP_TO"] = f"{_dump.name}/dump"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", type=int, default=90, help="The compute capability, such as 89.")
+
+
+@pytest.fixture(scope="session")
+def capability(pytestconfig):
+    return pytestconfig.getoption("gpu")

@@ -54,6 +54,15 @@ DEEPSEEK = Architecture(
     dense_layers=(0, 1, 2),
     dense_width=18432,
 )
+QWEN3 = Architecture(
+    vocabulary=151936,
+    width=4096,
+    context=40960,
+    mixers=(GroupedQuery(64, 4, 128, 128**-0.5, Rotary(128, 1e6), norms="head"),) * 94,
+    experts=RoutedExperts(128, 8, 1536),
+    norm_epsilon=1e-6,
+    tied_head=False,
+)
 _NEXT = {"model_type": "qwen3_next", "vocab_size": 151936, "hidden_size": 2048}
 _NEXT |= {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2}
 _NEXT |= {"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512}
@@ -80,7 +89,7 @@ def unloaded(architecture, layouts):
 
 
 class Programs:
-    def __init__(self, architecture, settings, mesh, capability):
+    def __init__(self, architecture, settings, mesh, capability, sequences=1):
         layouts = stored_layouts(architecture, load_recipe(settings.recipe))
         self.plan = plan = plan_memory(architecture, layouts, settings, math.inf)
         kernels, self._link = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
@@ -89,7 +98,7 @@ class Programs:
         self._describe(
             Decoder(architecture, arrange(architecture, dense, plan.division), pool), plan.slots
         )
-        self.cache = self._cache(architecture, plan.division, DIVIDED, 1)
+        self.cache = self._cache(architecture, plan.division, DIVIDED, sequences)
         # Its own constructor would put weights on the devices.
         self._executor = executor = object.__new__(HybridExecutor)
         executor.setup = Setup(
@@ -102,8 +111,9 @@ class Programs:
         return self._executor._run, self.params, self.cache, *self._whole([batch, gate])
 
     def decode(self, gate):
-        settings, stops = stacked([Sampling().arrays()]), stop_table([()])
-        rows = LoopInputs(np.zeros(1, np.int32), settings, stops, np.int32(1))
+        count = len(self.cache.lengths)
+        settings, stops = stacked([Sampling().arrays()] * count), stop_table([()] * count)
+        rows = LoopInputs(np.zeros(count, np.int32), settings, stops, np.int32(1))
         return self._executor._decode, self.params, self.cache, *self._whole([rows, gate])
 
     def refill(self):

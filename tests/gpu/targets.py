@@ -9,7 +9,9 @@ import subprocess
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import utils
 
 from host_ffi.library import library
 from moejax.distributed.job import AXIS
@@ -17,8 +19,11 @@ from moejax.distributed.job import AXIS
 # Each architecture's GPU, multiprocessors, and the most shared memory that a block may ask for.
 GPUS = {
     80: ("NVIDIA A100-SXM4-80GB", 108, 163 * 1024),
+    86: ("NVIDIA GeForce RTX 3090", 82, 99 * 1024),
     89: ("NVIDIA GeForce RTX 4090", 128, 99 * 1024),
     90: ("NVIDIA H100 80GB HBM3", 132, 227 * 1024),
+    100: ("NVIDIA B200", 148, 227 * 1024),
+    120: ("NVIDIA GeForce RTX 5090", 170, 99 * 1024),
 }
 _TARGET = """
 platform_name: "CUDA"
@@ -41,6 +46,7 @@ gpu_device_info {{
 def gpu_mesh(capability, devices=1):
     jax.devices()  # This finds the plugin.
     library()  # Its CUDA handlers must be registered.
+    utils._infer_arch = lambda: divmod(capability, 10)  # Mosaic would ask a device.
     name, cores, shared = GPUS[capability]
     target = _TARGET.format(
         name=name,
@@ -48,7 +54,7 @@ def gpu_mesh(capability, devices=1):
         shared=shared,
         major=capability // 10,
         minor=capability % 10,
-        features="ACCELERATED_FEATURES" if capability == 90 else "NONE",
+        features="ACCELERATED_FEATURES" if capability >= 90 else "NONE",
     )
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=target, topology=f"1x1x{devices}"
@@ -56,10 +62,44 @@ def gpu_mesh(capability, devices=1):
     return jax.sharding.Mesh(topology.devices, (AXIS,))
 
 
+def described(mesh, shape, dtype=np.int32):
+    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+
+@dataclasses.dataclass
+class Kernel:
+    """What Mosaic made, and how its host code launches it."""
+
+    ptx: str
+    machine_code: str
+    spilled_bytes: int
+    grid: list[int]
+    shared_bytes: int
+    buffers: list[int]  # Each parameter's place among the call's operands and results.
+
+    @classmethod
+    def read(cls, path):
+        log = path.with_suffix(".mlir-passes.log").read_text()
+        launch = re.search(r"launch_func.*?blocks in \((.*?)\)(.*) args\((.*?)\)", log)
+        host = log[log.rindex("func.func", 0, launch.start()) : launch.start()]
+        places = dict(re.findall(r"(%\w+) = llvm.getelementptr \S+\[(\d+)\]", host))
+        loaded = dict(re.findall(r"(%\w+) = llvm.load (%\w+)", host))
+        return cls(
+            path.read_text(),
+            next(path.parent.glob(f"{path.stem}.sass*")).read_text(),
+            int(re.search(r"(\d+) bytes spill stores", path.with_suffix(".ptxas").read_text())[1]),
+            [int(size) for size in re.findall(r"%c(\d+)", launch[1])],
+            int(re.search(r"shared_memory_size %c(\d+)", launch[2])[1]),
+            [int(places.get(loaded[name], 0)) for name in re.findall(r"%\w+", launch[3])],
+        )
+
+
 @dataclasses.dataclass
 class Compiled:
+    source: str  # StableHLO.
     executable: jax.stages.Compiled
-    kernels: dict[str, list[str]]  # Each entry point's PTX modules.
+    kernels: dict[str, list[Kernel]]  # Only those that this process had not yet compiled.
+    fusions: list[str]  # The PTX of XLA's own kernels.
     thunks: str
 
     def parents_of(self, kind):
@@ -71,16 +111,20 @@ class Compiled:
 
 
 def compile_for(mesh, function, *arguments):
-    dump = Path(os.environ["MOEJAX_TEST_DUMP"])
+    dump = Path(os.environ["MOSAIC_GPU_DUMP_TO"])
     shutil.rmtree(dump, ignore_errors=True)
+    dump.mkdir()
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        executable = function.lower(*arguments).compile()
+        lowered = function.lower(*arguments)
+        executable = lowered.compile({"xla_dump_to": f"{dump}/xla", "xla_dump_emitter_re": "ptx"})
     kernels = {}
-    for text in (path.read_text() for path in dump.glob("*.ptx")):
-        for name in re.findall(r"\.entry (\w+)", text):
-            kernels.setdefault(re.sub(r"_+\d+$", "", name), []).append(text)
-    thunks = sorted(dump.glob("*thunk_sequence*.txt"))[-1].read_text()
-    return Compiled(executable, kernels, thunks)
+    for path in dump.glob("*.ptx"):
+        kernels.setdefault(re.sub(r"_\d+$", "", path.stem), []).append(Kernel.read(path))
+    spills = {name: max(kernel.spilled_bytes for kernel in each) for name, each in kernels.items()}
+    assert not any(spills.values()), spills
+    fusions = [text for path in dump.glob("xla/*.ptx") if ".entry" in (text := path.read_text())]
+    thunks = sorted(dump.glob("xla/*thunk_sequence*.txt"))[-1].read_text()
+    return Compiled(lowered.as_text(), executable, kernels, fusions, thunks)
 
 
 def spilled_bytes(ptx, capability):
@@ -88,7 +132,7 @@ def spilled_bytes(ptx, capability):
     [folder] = [
         Path(p) for p in importlib.import_module("nvidia").__path__ if Path(p, "cu13/bin").exists()
     ]
-    architecture = f"sm_{capability}" + "a" * (capability == 90)
+    architecture = f"sm_{capability}" + "a" * (capability >= 90)
     command = [folder / "cu13/bin/ptxas", "-v", "-arch", architecture, "-o", os.devnull, "-"]
     report = subprocess.run(command, input=ptx, capture_output=True, text=True, check=True).stderr
     found = re.findall(r"properties for (\w+)\n.*?(\d+) bytes spill stores", report)

@@ -1,3 +1,4 @@
+import itertools
 import math
 import re
 
@@ -5,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from programs import DEEPSEEK, GRANITE, QWEN3_NEXT, ParallelPrograms, Programs, words_shape
-from targets import GPUS, compile_for, gpu_mesh, spilled_bytes
+from programs import DEEPSEEK, GRANITE, QWEN3, QWEN3_NEXT, ParallelPrograms, Programs, words_shape
+from targets import compile_for, described, gpu_mesh, spilled_bytes
 
 import moejax
 from host_ffi.library import library
@@ -14,83 +15,129 @@ from kernels_pallas.attention import Attending
 from kernels_pallas.kernels import Kernels
 from moejax.backends.hybrid.block_table import blocks_for
 from moejax.engine.mesh_loading import Parallel
-from moejax.resplit.codebooks import distinct_formats
+from moejax.resplit.codebooks import codebooks, distinct_formats
 from moejax.resplit.formats import Layout
 
-every_gpu = pytest.mark.parametrize("capability", GPUS)
 
-
-def assert_no_spills(compiled, capability, *expected):
-    assert compiled.kernels.keys() >= set(expected)
-    for module in {text for modules in compiled.kernels.values() for text in modules}:
-        spills = spilled_bytes(module, capability)
-        assert not any(spills.values()), spills
-
-
-def described(mesh, shape, dtype=jnp.int32):
-    return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
-
-
-@every_gpu
+@pytest.mark.every_gpu
 def test_the_exchange_kernels_assemble(capability):
     spills = spilled_bytes(library().moejax_cuda_kernels().decode(), capability)
     assert spills == dict.fromkeys(["submit", "wait"], 0)
 
 
-# In CI each GPU takes its own share of the formats.
-_SHARES = [
-    pytest.param(gpu, share, marks=[pytest.mark.exhaustive] * (share != own))
-    for own, gpu in enumerate(GPUS)
-    for share in range(len(GPUS))
-]
-
-
-@pytest.mark.parametrize(("capability", "share"), _SHARES)
-def test_every_format(capability, share):
+def compile_product(capability, layout, tokens):
+    """The stack needs 64-bit offsets."""
     mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
-    formats = [*distinct_formats().values()][share :: len(GPUS)]
-    # Rows and columns end inside a block, and the stack needs 64-bit offsets.
-    layouts = [Layout(4100, 7000, format) for format in formats]
-
-    def multiply(stacks, matrices, x):
-        return [
-            kernels.multiply(layout.tiling, stack, matrices[:tokens], x[:tokens], distinct=1)
-            for layout, stack in zip(layouts, stacks, strict=True)
-            for tokens in (1, 70)
-        ]
-
-    stacks = [described(mesh, words_shape(layout, 1024), jnp.uint32) for layout in layouts]
-    arguments = stacks, described(mesh, (70, 2)), described(mesh, (70, 7000), jnp.float32)
-    compiled = compile_for(mesh, jax.jit(multiply), *arguments)
-    assert_no_spills(compiled, capability, "quantize")
-    for name, instruction in [("multiply_vectors", "dp4a"), ("multiply_grouped", "mma")]:
-        assert len(compiled.kernels[name]) == len(layouts)
-        assert all(instruction in module for module in compiled.kernels[name])
-    assert all("ld.global.v4" in module for module in compiled.kernels["multiply_vectors"])
+    stack = described(mesh, words_shape(layout, 1024), jnp.uint32)
+    inputs = described(mesh, (tokens, 2)), described(mesh, (tokens, layout.columns), jnp.float32)
+    multiply = jax.jit(lambda *operands: kernels.multiply(layout.tiling, *operands, distinct=2))
+    return compile_for(mesh, multiply, stack, *inputs).kernels
 
 
-@every_gpu
-def test_attention_at_other_widths(capability):
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.every_gpu] * (n == "4")) for n in distinct_formats()],
+)
+def test_every_format_fits_the_registers(capability, name):
+    layout = Layout(4100, 7000, distinct_formats()[name])  # Both end inside a block.
+    [vectors] = compile_product(capability, layout, 1)["multiply_vectors"]
+    [grouped] = compile_product(capability, layout, 70)["multiply_grouped"]
+    assert "mma" in vectors.ptx and "mma" in grouped.ptx
+
+
+@pytest.mark.every_gpu
+def test_instructions_for_a_weight_of_the_base(capability, record_property):
+    """In one pass of its loop, a thread has 128 weights of each of four rows."""
+    layout = Layout(3072, 8192, codebooks()["2"].formats[0])
+    [kernel] = compile_product(capability, layout, 1)["multiply_vectors"]
+    loops = re.findall(
+        r"^(\.L_x_\d+):(?=(.*?)BRA(?:\.U)? [^\n]*\(\1\))", kernel.machine_code, re.M | re.S
+    )
+    [loop] = [body for _, body in loops if "MMA" in body]
+    assert loop.count("MMA") == 4 * 128 * 2 // 16 and ".128" in loop
+    record_property("instructions", count := len(re.findall(r"/\*\w{4}\*/", loop)) / (4 * 128))
+    assert count <= 1.5
+
+
+@pytest.mark.every_gpu
+def test_the_kernels_of_dense_prefill(capability):
     mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
+    layout, x = (
+        Layout(4096, 4096, distinct_formats()["4"]),
+        described(mesh, (512, 4096), jnp.float32),
+    )
 
-    def job(tokens, sharing, width):
-        pages = described(mesh, (2, 2, 8, 2, 128, width), jnp.float16)
-        queries = described(mesh, (tokens, 2, sharing, width), jnp.float16)
-        rest = [described(mesh, (tokens,))] * 2
-        return Attending(pages, described(mesh, ()), described(mesh, (1, 8)), queries, *rest)
+    def multiply(stack, floats, x):
+        index = jnp.int32(1)
+        return kernels.multiply_dense(layout.tiling, stack, index, x), kernels.multiply_floats(
+            floats, index, x
+        )
 
-    jobs = [job(3, 3, 16), job(100, 7, 256), job(1, 128, 512)]
-    jobs[1] = jobs[1]._replace(earliest=jobs[1].position)
-    compiled = compile_for(mesh, jax.jit(lambda jobs: list(map(kernels.attend, jobs))), jobs)
-    assert_no_spills(compiled, capability, "attend")
+    stack = described(mesh, words_shape(layout, 2), jnp.uint32)
+    compiled = compile_for(
+        mesh, jax.jit(multiply), stack, described(mesh, (2, 64, 4096), jnp.float32), x
+    )
+    [unpack], [product] = compiled.kernels["unpack"], compiled.kernels["multiply_grouped"]
+    assert "prmt" in unpack.ptx and "prmt" not in product.ptx
 
 
-def layer_schedule(text):
-    """The calls of the computation that runs a layer, in their scheduled order."""
+@pytest.mark.parametrize(
+    ("tokens", "sharing", "planes", "width"),
+    [(3, 3, 2, 16), (100, 2, 2, 64), (100, 8, 2, 128), (100, 7, 2, 256), (1, 128, 1, 512)],
+)
+def test_attention_fits_the_registers(capability, tokens, sharing, planes, width):
+    mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
+    entry, positions = width + 64 * (planes == 1), described(mesh, (tokens,))
+    pages = described(mesh, (2, 2, 8, planes, 128, entry), jnp.float16)
+    queries = described(mesh, (tokens, 2, sharing, entry), jnp.float16)
+    where = described(mesh, (1,)), described(mesh, (1, 8))
+    job = Attending(pages, *where, queries, positions, positions, width, window=300)
+    assert "attend" in compile_for(mesh, jax.jit(lambda job: kernels.attend(job)), job).kernels
+
+
+def layer_of(text):
+    """The instructions of the computation that runs a layer, in their scheduled order."""
     assert "is_scheduled=true" in text
     [body] = [part for part in text.split("\n}\n") if re.search("moejax_(wait|finish_fetch)", part)]
-    calls = [line for line in body.splitlines() if "custom_call_target" in line]
-    return [re.search(r'moejax_(\w+)"|\bname = "(\w+)"', line).group(1, 2) for line in calls]
+    return body.strip().splitlines()[1:]
+
+
+def calls_in(lines):
+    pattern = r'target="moejax_(\w+)"|target="mosaic_gpu_v2".*?op_name="[^"]*?(\w+)/\w+"'
+    return [max(found) for line in lines for found in re.findall(pattern, line)]
+
+
+@pytest.mark.every_gpu
+def test_a_decode_layer_is_one_graph_of_few_launches(capability, record_property):
+    mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory="100%", long_prompt=0)
+    programs = Programs(QWEN3, settings, mesh, capability)
+    compiled = compile_for(mesh, *programs.decode(moejax.Top(2)))
+    free = r" (parameter|get-tuple-element|tuple|bitcast|constant|after-all)\("
+    launches = [
+        line for line in layer_of(compiled.executable.as_text()) if not re.search(free, line)
+    ]
+    before = list(itertools.takewhile(lambda line: "moejax_submit" not in line, launches))
+    record_property("launches", (len(launches), len(before)))
+    assert len(launches) <= 24 and len(before) <= 16
+    assert check_program(programs, compiled, capability) == (
+        ["multiply", "submit", "multiply", "multiply", "wait"]
+    )
+    layer = re.search(r"^( +)body:\n((?:\1 .*\n)*)", compiled.thunks.partition("body:")[2], re.M)[2]
+    assert layer.count("kCommandBuffer") == 1 and layer.lstrip().startswith("000: kCommandBuffer")
+    assert_the_host_waits_only_between_steps(compiled)
+
+
+def assert_the_host_waits_only_between_steps(compiled):
+    """XLA reads back the condition of a branch, and of a loop whose length it does not know."""
+    text = compiled.executable.as_text()
+    unknown = [line for line in re.findall(r" while\(.*", text) if "known_trip_count" not in line]
+    assert len(unknown) == 1 and " conditional(" not in text
+
+
+def test_a_batch_is_sampled_on_the_device(capability):
+    mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory="100%", long_prompt=0)
+    programs = Programs(GRANITE, settings, mesh, capability, sequences=8)
+    assert_the_host_waits_only_between_steps(compile_for(mesh, *programs.decode(moejax.Top(2))))
 
 
 def assert_nothing_large_is_copied(text):
@@ -107,11 +154,9 @@ def assert_nothing_large_is_copied(text):
 def check_program(programs, compiled, capability):
     """Returns the order of a layer's exchanges and products, from its router on."""
     text = compiled.executable.as_text()
-    assert_no_spills(compiled, capability, "attend", "multiply_floats")
+    assert not any(n for ptx in compiled.fusions for n in spilled_bytes(ptx, capability).values())
     targets = set(re.findall(r'custom_call_target="([^"]+)"', text))
-    assert all(
-        re.match(r"moejax_|__gpu\$xla.gpu.triton|__cublas|xla.gpu.ext.cub", t) for t in targets
-    )
+    assert all(re.match(r"moejax_|mosaic_gpu|__cublas|xla.gpu.ext.cub", t) for t in targets)
 
     assert_nothing_large_is_copied(text)
     memory, arrays = compiled.executable.memory_analysis(), programs.cache.arrays.values()
@@ -121,27 +166,21 @@ def check_program(programs, compiled, capability):
     )
     assert memory.temp_size_in_bytes <= programs.plan.working_bytes
 
-    names = [ours or kernel for ours, kernel in layer_schedule(text)]
-    after_router = names[names.index("multiply_floats") + 1 :]
-    return [name.partition("_")[0] for name in after_router if not name.startswith("quantize")]
+    names = calls_in(layer_of(text))
+    after_router = names[names.index("route") + 1 :]
+    return [name.partition("_")[0] for name in after_router if name not in ("activate", "unpack")]
 
 
-# Between them these have each shape, phase, GPU, kind of gate and kind of budget.
-_IN_CI = {"granite-decode-80", "granite-prefill-89", "deepseek-decode-89", "deepseek-prefill-90"}
-_PROGRAMS = [
-    pytest.param(
-        architecture, phase, gpu, id=name, marks=[pytest.mark.exhaustive] * (name not in _IN_CI)
-    )
-    for shape, architecture in {"granite": GRANITE, "deepseek": DEEPSEEK}.items()
-    for phase in ("prefill", "decode")
-    for gpu in GPUS
-    for name in [f"{shape}-{phase}-{gpu}"]
-]
-
-
-@pytest.mark.parametrize(("architecture", "phase", "capability"), _PROGRAMS)
-def test_whole_programs(architecture, phase, capability):
-    with_norms, share = {80: (False, "100%"), 89: (True, "25%"), 90: (True, "100%")}[capability]
+@pytest.mark.parametrize(
+    ("architecture", "phase", "with_norms", "share"),
+    [
+        (GRANITE, "prefill", False, "100%"),
+        (DEEPSEEK, "decode", True, "25%"),
+        (DEEPSEEK, "prefill", True, "100%"),
+    ],
+    ids=["granite-prefill", "deepseek-decode", "deepseek-prefill"],
+)
+def test_whole_programs(capability, architecture, phase, with_norms, share):
     gains = np.ones((len(architecture.sparse_layers), architecture.experts.count), np.float32)
     gate = moejax.Impact(gains=gains) if with_norms else moejax.Top(2)
     mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory=share, long_prompt=0)
@@ -157,41 +196,39 @@ def test_whole_programs(architecture, phase, capability):
 
 
 @pytest.mark.parametrize("tokens", [1, pytest.param(512, marks=pytest.mark.exhaustive)])
-def test_fixed_size_state_is_updated_in_place(tokens):
-    mesh, gate = gpu_mesh(90), moejax.Top(2)
-    programs = Programs(QWEN3_NEXT, moejax.Hybrid(long_prompt=0), mesh, 90)
+def test_fixed_size_state_is_updated_in_place(capability, tokens):
+    mesh, gate = gpu_mesh(capability), moejax.Top(2)
+    programs = Programs(QWEN3_NEXT, moejax.Hybrid(long_prompt=0), mesh, capability)
     program = programs.decode(gate) if tokens == 1 else programs.prefill(gate, tokens)
     compiled, state = compile_for(mesh, *program), programs.cache.arrays["delta_matrices"]
-    assert_no_spills(compiled, 90, "attend")
     shape = ",".join(map(str, state.shape))
     assert not re.search(rf"= f32\[{shape}\]\S* copy\(", compiled.executable.as_text())
     assert compiled.executable.memory_analysis().temp_size_in_bytes <= programs.plan.working_bytes
 
 
-def test_a_long_prompt_streams_on_two_gpus():
-    mesh, settings = gpu_mesh(80, devices=2), moejax.Hybrid(devices=2, long_prompt=2048)
-    programs = Programs(DEEPSEEK, settings, mesh, 80)
+def test_a_long_prompt_streams_on_two_gpus(capability):
+    mesh, settings = gpu_mesh(capability, devices=2), moejax.Hybrid(devices=2, long_prompt=2048)
+    programs = Programs(DEEPSEEK, settings, mesh, capability)
     compiled = compile_for(mesh, *programs.prefill(moejax.Top(2), 4096))
-    order = check_program(programs, compiled, 80)
+    order = check_program(programs, compiled, capability)
     assert order[:-6].count("start") == 2 and order[-6:] == ["multiply"] * 6
 
 
-def test_fetching_misses_and_refilling_slots():
-    mesh, settings = gpu_mesh(89), moejax.Hybrid(baseline="apex-g", device_memory="50%")
-    programs = Programs(GRANITE, settings, mesh, 89)
-    order = check_program(programs, compile_for(mesh, *programs.decode(moejax.Top(2))), 89)
+def test_fetching_misses_and_refilling_slots(capability):
+    mesh, settings = gpu_mesh(capability), moejax.Hybrid(baseline="apex-g", device_memory="50%")
+    programs = Programs(GRANITE, settings, mesh, capability)
+    order = check_program(programs, compile_for(mesh, *programs.decode(moejax.Top(2))), capability)
     assert order.count("start") == order.count("finish") == 4 and "submit" not in order
     refill = compile_for(mesh, *programs.refill()).executable
     assert_nothing_large_is_copied(refill.as_text())
     assert refill.memory_analysis().temp_size_in_bytes < 2**20
 
 
-def test_expert_parallelism_on_four_gpus():
-    mesh = gpu_mesh(90, devices=4)
-    programs = ParallelPrograms(DEEPSEEK, Parallel(overlap=True), mesh, 90)
+def test_expert_parallelism_on_four_gpus(capability):
+    mesh = gpu_mesh(capability, devices=4)
+    programs = ParallelPrograms(DEEPSEEK, Parallel(overlap=True), mesh, capability)
     compiled = compile_for(programs._mesh, *programs.decode(moejax.Top(2)))
     text = compiled.executable.as_text()
-    assert_no_spills(compiled, 90, "attend", "multiply_grouped")
     assert_nothing_large_is_copied(text)
     assert "callback" not in text
     # A group's body waits for its slots and starts the next copy, and only then runs its layers.
@@ -199,7 +236,9 @@ def test_expert_parallelism_on_four_gpus():
     steps = re.findall(r'"moejax_(start|finish)_fetch"| (while)\(', group)
     assert [max(step) for step in steps][-1] == "while" and len(steps) == 5
     [layer] = [part for part in text.split("\n}\n") if "moejax_wait" in part]
-    # From JAX 0.11 on, one that nothing runs beside is not split into a start and an end.
+    # One that nothing runs beside is not split into a start and an end.
     assert len(re.findall(r" all-to-all(?:-start)?\(", layer)) == 4
     during = re.findall(r" all-to-all-start\((.*?) all-to-all-done\(", layer, re.DOTALL)
-    assert any('"multiply_grouped"' in each and "moejax_wait" in each for each in during)
+    # XLA's scheduler for older GPUs overlaps only the shared expert.
+    wanted = {"multiply_grouped", "wait"} if capability == 90 else {"multiply_grouped"}
+    assert any(wanted <= {*calls_in(each.splitlines())} for each in during)

@@ -8,17 +8,19 @@ layer ahead, or fetched on demand. The host finishes the rest.
 """
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from host_ffi.exchange import Buffer, Job, Link, Pending
+from kernels_pallas.activations import Inputs, Rounded, values_of
 from kernels_pallas.layout import Tiling
 from moejax.backends.cpu import Mapped
 from moejax.backends.hybrid.memory import Division
 from moejax.backends.hybrid.slots import empty_buffer
 from moejax.backends.hybrid.weights import DevicePool
+from moejax.models.activation import Activation
 from moejax.models.backend import Choices, ExpertResult, ExpertTask
 from moejax.models.batch import Index
 from moejax.models.shapes import Layers
@@ -29,10 +31,15 @@ Staging = dict[str, Buffer]  # For each stack, two layers' experts: even layers,
 
 
 class Multiplier(Protocol):
+    """See `Kernels`."""
+
+    def round(self, x: Any) -> Inputs: ...
+
+    def activate(self, activation: Activation, gate_up: Array) -> Inputs: ...
+
     def multiply(
-        self, tiling: Tiling, stack: Buffer, matrices: Array, x: Array, *, distinct: int
-    ) -> Array:
-        """See `Kernels.multiply`."""
+        self, tiling: Tiling, stack: Buffer, matrices: Array, x: Any, *, distinct: int
+    ) -> Array: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +70,13 @@ class HybridExperts:
         misses = None if streams else "fetch" if self.fetch_misses else "host"
         layer = ExpertLayer(self.kernels, self.link, pool, choices, misses)
         if staging is not None:
-            staging = {name: layer.finish_fetch(each, task.x) for name, each in staging.items()}
-            staging, x = self._fetch_layer(
-                pool, choices.location, staging, choices.layer + 1, task.x
+            read = _read_by_products(x := self.kernels.round(task.x))
+            staging = {name: layer.finish_fetch(each, read) for name, each in staging.items()}
+            staging, read = self._fetch_layer(
+                pool, choices.location, staging, choices.layer + 1, read
             )
-            task, first = task._replace(x=x), choices.layer % 2 * choices.location.shape[1]
+            task = task._replace(x=_reading(x, read))
+            first = choices.layer % 2 * choices.location.shape[1]
             for name, buffer in staging.items():
                 layer.add_source(name, buffer, first + choices.experts)
         return layer.run(task), staging
@@ -113,10 +122,10 @@ class ExpertLayer:
         self._sources[name].append((buffer, jnp.where(self._has(name), -1, places)))
 
     def run(self, task: ExpertTask) -> ExpertResult:
-        pool, x, actions = self._pool, task.x, task.choices.actions
+        pool, x, actions = self._pool, self._kernels.round(task.x), task.choices.actions
         gate_up = norms = None
         if task.decide_by_norms:
-            gate_up = self._whole_base(x, actions != SKIP)
+            gate_up, x = self._whole_base(x, actions != SKIP)
             norms = jnp.linalg.norm(pool.activation(gate_up), axis=-1)
             actions = task.decide_by_norms(norms)
         replaces = pool.gate_up_high is not None
@@ -137,14 +146,21 @@ class ExpertLayer:
             if sent is None and self._sources["gate_up"] and pool.refinement:
                 sent = self._multiply("gate_up", given, x)
             job = self._job(actions * hosts, hosts & based & ~given, task.mixing)
-            pending, (x, gate_up) = self._link.submit(job, x, sent, given, through=(x, gate_up))
+            pending, (read, gate_up) = self._link.submit(
+                job,
+                values_of(x),
+                *(() if sent is None else (sent, given)),
+                through=(_read_by_products(x), gate_up),
+            )
+            x = _reading(x, read)
 
         if gate_up is None:
             gate_up = self._multiply("gate_up", own & based, x)
-        if pool.refinement:
+        elif replaces:
             gate_up = jnp.where(based[..., None], gate_up, 0)
+        if pool.refinement:
             gate_up += self._multiply(refinement, own & refined, x)
-        hidden = pool.activation(gate_up)
+        hidden = self._kernels.activate(pool.activation, gate_up)
         outputs = self._multiply("down", own & plain, hidden)
         if pool.refinement:
             outputs += self._multiply("down_high", own & refined, hidden)
@@ -152,18 +168,19 @@ class ExpertLayer:
         if task.shared:
             mixed += task.shared(x)
         if self._uses_host:
-            mixed += self._wait(pending, mixed)
+            mixed += self._wait(pending, mixed if task.shared else outputs)  # One fusion fewer.
         return ExpertResult(mixed, actions, norms, self._status)
 
-    def _whole_base(self, x: Array, wanted: Mask) -> Float[Array, "T K gate_up"]:
+    def _whole_base(self, x: Inputs, wanted: Mask) -> tuple[Float[Array, "T K gate_up"], Inputs]:
         """For a gate that needs norms. Those of experts that the device lacks cost an exchange."""
         self._fetch({"gate_up": wanted})
         if not (self._uses_host and "gate_up" in _lacking(self._pool)):
-            return self._multiply("gate_up", wanted, x)
+            return self._multiply("gate_up", wanted, x), x
         lacking = wanted & ~self._has("gate_up")
-        pending, x = self._link.submit(self._job(lacking * BASE, lacking, None), x, through=x)
-        gate_up = self._multiply("gate_up", wanted, x)
-        return gate_up + self._wait(pending, gate_up).reshape(gate_up.shape)
+        job = self._job(lacking * BASE, lacking, None)
+        pending, read = self._link.submit(job, values_of(x), through=_read_by_products(x))
+        gate_up = self._multiply("gate_up", wanted, x := _reading(x, read))
+        return gate_up + self._wait(pending, gate_up).reshape(gate_up.shape), x
 
     def _has(self, name: str) -> Mask:
         found = jnp.zeros(self._choices.experts.shape, bool)
@@ -171,7 +188,7 @@ class ExpertLayer:
             found |= places >= 0
         return found
 
-    def _multiply(self, name: str, wanted: Mask, x: Array) -> Float[Array, "T K M"]:
+    def _multiply(self, name: str, wanted: Mask, x: Inputs) -> Float[Array, "T K M"]:
         """Zeros for the choices that are not wanted, or not on the device."""
         layout = self._pool.stacks[name].layout
         products = jnp.zeros((*wanted.shape, layout.rows))
@@ -219,6 +236,15 @@ class ExpertLayer:
         buffer, status = self._link.finish_fetch(buffer, after)
         self._status = jnp.maximum(self._status, status)
         return buffer
+
+
+def _read_by_products(x: Inputs) -> Array:
+    """If this passes through a call, the products of `_reading` it come after that call."""
+    return x.codes if isinstance(x, Rounded) else x
+
+
+def _reading(x: Inputs, passed: Array) -> Inputs:
+    return dataclasses.replace(x, codes=passed) if isinstance(x, Rounded) else passed
 
 
 def _lacking(pool: DevicePool) -> list[str]:

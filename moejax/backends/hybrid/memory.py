@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
+from kernels_pallas.attention import kernel_width
+from kernels_pallas.grouped import unpacked_bytes
 from moejax.backends.hybrid.settings import LONG_PROMPT, Hybrid
 from moejax.distributed.job import AXIS
 from moejax.errors import InputError
@@ -88,11 +90,6 @@ def held_stacks(stacks: Mapping[str, object]) -> tuple[str, str]:
     return ("gate_up_high", "down_high") if stacks.get("gate_up_high") else ("gate_up", "down")
 
 
-def kernel_width(width: int) -> int:
-    """The next that the attention kernel can take."""
-    return max(16, 1 << (width - 1).bit_length())
-
-
 def device_entry(state: StateShape) -> jax.ShapeDtypeStruct:
     """`Ops.entry` on a GPU."""
     if isinstance(state, Fixed):
@@ -168,10 +165,16 @@ def plan_memory(
     slot = sum(layouts[name].nbytes for name in held)
     whole = sum(each.nbytes for name, each in layouts.items() if name in EXPERT_STACKS)
 
+    unpacked = max(
+        unpacked_bytes(layouts[name].tiling, stack.per_layer)
+        for name, stack in stacks.items()
+        if stack.kind == "dense"
+    )
+
     def attempt(long_prompt: int, complete: bool) -> MemoryPlan:
         copies = 2 if long_prompt else 1 if settings.misses == "fetch" else 0
         staging = copies * architecture.experts.count * (whole - slot * complete)
-        working = staging + _activation_bytes(architecture, _chunks(long_prompt)[-1])
+        working = staging + unpacked + _activation_bytes(architecture, _chunks(long_prompt)[-1])
         sequences = planned_sequences(settings)
         entries = planned_entries(architecture, tokens, sequences, _chunks(long_prompt)[-1])
         cache = peak_bytes(architecture, division, entries)

@@ -28,4 +28,4 @@ def take_turns(
 
     flow = jax.lax.fori_loop(0, division.devices + 1, turn, flow)
     cache = flow.cache.replace(status=jax.lax.pmax(flow.cache.status, AXIS))
-    return flow._replace(cache=cache, routing=jax.lax.psum(flow.routing, AXIS))
+    return flow._replace(cache=cache, records=jax.lax.psum(flow.records, AXIS))

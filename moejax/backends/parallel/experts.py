@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from host_ffi.exchange import Link
+from kernels_pallas.activations import values_of
 from moejax.backends.cpu import Mapped
 from moejax.backends.hybrid.experts import ExpertLayer, Multiplier, Staging
 from moejax.backends.hybrid.slots import empty_buffer
@@ -153,7 +154,7 @@ class _Trip:
         self._task, self._rows, self._swap = task, rows, swap
         self._marks = target[rows][None] == jnp.arange(devices)[:, None, None]
         fields = [
-            task.x,
+            values_of(task.x),
             task.mixing,
             task.choices.experts,
             *([] if task.norm_thresholds is None else [task.norm_thresholds]),

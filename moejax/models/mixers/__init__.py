@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 from jaxtyping import Array, Float
 
+from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
@@ -26,5 +27,5 @@ class Mixer(Protocol):
         """What all its layers share in a step."""
 
     def __call__(
-        self, layer: Layer, x: Float[Array, "T D"], cache: Cache, batch: Batch, prepared: Any
+        self, layer: Layer, x: Inputs, cache: Cache, batch: Batch, prepared: Any
     ) -> tuple[Float[Array, "T D"], Cache]: ...

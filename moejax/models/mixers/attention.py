@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from kernels_pallas.activations import Inputs, values_of
+from kernels_pallas.heads import HeadNorms
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache, entries_needed
 from moejax.models.layer import Layer
@@ -24,7 +26,7 @@ class GroupedQuery:
     bias: bool = False  # Of queries, keys and values.
     out_bias: bool = False
     norms: Literal["head", "projection"] | None = None  # What RMSNorms of queries and keys span.
-    clip: float | None = None
+    clip: float | None = None  # After the norms of projections, and before those of heads.
     window: int = UNLIMITED  # The positions that a token sees, its own included.
     gated: bool = False  # Each head's query is followed by a gate for that head's output.
 
@@ -59,39 +61,40 @@ class GroupedQuery:
         return self.rotary(batch.position)
 
     def __call__(
-        self, layer: Layer, x: Float[Array, "T D"], cache: Cache, batch: Batch, prepared: Array
+        self, layer: Layer, x: Inputs, cache: Cache, batch: Batch, prepared: Array
     ) -> tuple[Float[Array, "T D"], Cache]:
         qkv, tokens = layer.linear("qkv", x), len(x)
-        if self.bias or self.norms or self.gated:
+        if self.bias or self.norms == "projection" or self.gated:
             parts = jnp.split(qkv, [self._rows[0], sum(self._rows[:2])], axis=1)
             queries, keys, values = map(
                 layer.biased, ("query_bias", "key_bias", "value_bias"), parts
             )
             if self.gated:
                 queries, gates = jnp.split(queries.reshape(tokens, self.heads, -1), 2, axis=2)
-            if self.norms:
-                queries, keys = (
-                    layer.norm("query_norm", queries)[0],
-                    layer.norm("key_norm", keys)[0],
-                )
+            if self.norms == "projection":
+                queries, keys = layer.norm("query_norm", queries), layer.norm("key_norm", keys)
             qkv = jnp.concatenate([queries.reshape(tokens, -1), keys, values], axis=1)
         if self.clip is not None:
             qkv = jnp.clip(qkv, -self.clip, self.clip)
         qkv = qkv.reshape(tokens, -1, self.head_dim)
         heads, cache = self._attend(layer, cache, batch, qkv, prepared)
         if self.gated:
-            heads *= jax.nn.sigmoid(gates)
+            heads = values_of(heads) * jax.nn.sigmoid(gates)
         output = layer.linear("attention_out", heads.reshape(tokens, -1))
         return layer.biased("attention_out_bias", output), cache
 
     def _attend(
         self, layer: Layer, cache: Cache, batch: Batch, qkv: Array, rotary: Array
-    ) -> tuple[Array, Cache]:
-        [name], tokens = self.states(), len(qkv)
+    ) -> tuple[Inputs, Cache]:
+        [name], tokens, norms = self.states(), len(qkv), None
         state = layer.state(cache, name)
+        if self.norms == "head":
+            gains = layer.weights["query_norm"], layer.weights["key_norm"]
+            norms = HeadNorms(gains, layer.stack_index("key_norm"), layer.architecture.norm_epsilon)
 
-        def attend(pages: Array, inputs: tuple[Batch, Array, Array]) -> tuple[Array, Array]:
-            return layer.ops.attend(state._replace(array=pages), *inputs, self.scale)[::-1]
+        def attend(pages: Array, inputs: tuple[Batch, Array, Array]) -> tuple[Array, Inputs]:
+            own = state._replace(array=pages)
+            return layer.ops.attend_normed(norms, own, *inputs, self.scale)[::-1]
 
         if tokens <= PAGE or entries_needed(self.window, cache.capacity) * PAGE >= cache.capacity:
             pages, heads = attend(state.array, (batch, qkv, rotary))
@@ -102,4 +105,5 @@ class GroupedQuery:
         pages, heads = jax.lax.scan(
             attend, state.array, (batch.take(rows), qkv[rows], rotary[rows])
         )
-        return jax.lax.collapse(heads, 0, 2)[jnp.argsort(order)], cache.with_array(name, pages)
+        heads = jax.lax.collapse(values_of(heads), 0, 2)
+        return heads[jnp.argsort(order)], cache.with_array(name, pages)

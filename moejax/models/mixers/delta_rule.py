@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
@@ -56,7 +57,7 @@ class DeltaRule:
         return None
 
     def __call__(
-        self, layer: Layer, x: Float[Array, "T D"], cache: Cache, batch: Batch, prepared: None
+        self, layer: Layer, x: Inputs, cache: Cache, batch: Batch, prepared: None
     ) -> tuple[Float[Array, "T D"], Cache]:
         qkv, gates = jnp.split(layer.linear("delta_in", x), [sum(self._channels)], axis=1)
         rate, decay = jnp.split(layer.linear("delta_rate_and_decay", x), 2, axis=1)
@@ -66,6 +67,6 @@ class DeltaRule:
         inputs, matrices = (layer.state(cache, name) for name in self.states())
         qkv, kept = layer.ops.convolve(inputs, batch, qkv, layer.small_weight("delta_taps"))
         heads, updated = layer.ops.delta_rule(matrices, batch, qkv, decay, jax.nn.sigmoid(rate))
-        heads, _ = layer.norm("delta_norm", heads.reshape(gates.shape))
+        heads = layer.norm("delta_norm", heads.reshape(gates.shape))
         cache = cache.with_array("delta_inputs", kept).with_array("delta_matrices", updated)
         return layer.linear("delta_out", heads * jax.nn.silu(gates)), cache

@@ -5,6 +5,7 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
@@ -62,14 +63,14 @@ class Latent:
         return self.rotary(batch.position)
 
     def __call__(
-        self, layer: Layer, x: Float[Array, "T D"], cache: Cache, batch: Batch, prepared: Array
+        self, layer: Layer, x: Inputs, cache: Cache, batch: Batch, prepared: Array
     ) -> tuple[Float[Array, "T D"], Cache]:
         down = layer.linear("latents" if self.query_rank else "query_and_latent", x)
         queries, entry = jnp.split(down, [down.shape[1] - self.rank - self.rotary.width], axis=1)
         if self.query_rank:
             queries = layer.biased("query_latent_bias", queries)
             queries = layer.linear(
-                "query_up", layer.norm("query_latent_norm", queries, _EPSILON)[0]
+                "query_up", layer.normed_inputs("query_latent_norm", queries, _EPSILON)[0]
             )
         plain, turning = jnp.split(queries.reshape(len(x), self.heads, -1), [self.key_dim], 2)
         latent, key = jnp.split(layer.biased("latent_bias", entry), [self.rank], axis=1)
@@ -77,7 +78,7 @@ class Latent:
         turning = jnp.concatenate([turning, key[:, None]], axis=1)
         if self.interleaved:
             turning = jnp.concatenate([turning[..., 0::2], turning[..., 1::2]], axis=2)
-        latent, _ = layer.norm("latent_norm", latent, _EPSILON)
+        latent = layer.norm("latent_norm", latent, _EPSILON)
         absorbed = jnp.concatenate([layer.linear("key_up", plain), latent[:, None]], axis=1)
         qkv, state = jnp.concatenate([turning, absorbed], axis=2), layer.state(cache, "latents")
         mixed, pages = layer.ops.attend(state, batch, qkv, prepared, self.scale)
