@@ -6,7 +6,7 @@ have no layout that could be wrong. What Pallas has no operation for is written 
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -86,7 +86,9 @@ def _assembly(text: str, results: Sequence[Any], operands: Sequence[Any], pure: 
     uses += [] if pure else ["~{memory}"]
     whole = llvm.StructType.get_literal(kinds) if kinds else ir.Type.parse("!llvm.void")
     whole = kinds[0] if len(kinds) == 1 else whole
-    made: Any = llvm.inline_asm(whole, operands, text, ",".join(uses), has_side_effects=not pure)
+    # Unless it is convergent, LLVM may copy a barrier into both arms of a branch that lanes divide.
+    fixed = dict.fromkeys(["has_side_effects", "convergent"], not pure)
+    made = cast(Any, llvm.inline_asm)(whole, operands, text, ",".join(uses), **fixed)
     if len(kinds) == 1:
         return [made]
     return [llvm.extractvalue(kind, made, [index]) for index, kind in enumerate(kinds)]

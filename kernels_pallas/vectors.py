@@ -43,7 +43,8 @@ def multiply(run: Runner, block: VectorBlock, job: Product) -> Float[Array, "C M
         [floats(count, tiling.rows)],
         [floats(4 * sides, rows)],
     )
-    return run(launch, job.stack, job.layer, job.matrices, job.x.codes, job.x.factors)[0]
+    matrices = None if isinstance(job.matrices, np.ndarray) else job.matrices  # Then 0, 1, 2...
+    return run(launch, job.stack, job.layer, matrices, job.x.codes, job.x.factors)[0]
 
 
 def _kernel(
@@ -59,7 +60,8 @@ def _kernel(
     (choice, program), xp, groups = thread.program, thread.xp, tiling.groups
     (band, side), (quad, slot) = thread.divide(thread.warp, sides), thread.divide(thread.lane, 4)
     rows, place = partial.shape[1], (8 * band + quad) * own
-    matrix, token, row = matrices[choice], thread.divide(choice, sharing)[0], program * rows + place
+    matrix = thread.divide(choice, distinct)[1] if matrices is None else matrices[choice]
+    token, row = thread.divide(choice, sharing)[0], program * rows + place
     decoder = Decoder(thread, tiling, stack, first_matrix(layer, distinct) + matrix)
 
     def add_groups(first: Value, totals: list[Value]) -> list[Value]:
