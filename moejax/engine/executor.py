@@ -1,6 +1,7 @@
 """Compiles and calls the few programs that run a model, and holds the weights that they see."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -41,7 +42,7 @@ class Executor:
         self.architecture = params.architecture
         self._run = jax.jit(self.forward, donate_argnums=1)
         self._head = jax.jit(self.head)
-        self._draw = jax.jit(self.draw)
+        self._draw: Callable[..., Array] = self.draw  # On a CPU, all models share its program.
         loop = functools.partial(decode_loop, self.step, self.draw)
         self._decode = jax.jit(loop, donate_argnums=1)
 

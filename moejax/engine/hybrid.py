@@ -117,7 +117,7 @@ class HybridExecutor(Executor):
             backend, params, CacheAllocator(architecture, backend.ops, mesh, plan), limits
         )
         self._uses = np.zeros(params.location.shape) if usage is None else usage * PRIOR_TOKENS
-        self._lock = threading.Lock()
+        self._lock, self._draw = threading.Lock(), jax.jit(self.draw)
         self.refill_slots()
 
     def forward(

@@ -214,6 +214,14 @@ def test_a_long_prompt_streams_on_two_gpus(capability):
     assert order[:-6].count("start") == 2 and order[-6:] == ["multiply"] * 6
 
 
+def test_two_gpus_decode_and_sample(capability):
+    mesh, settings = gpu_mesh(capability, devices=2), moejax.Hybrid(devices=2, long_prompt=0)
+    programs = Programs(GRANITE, settings, mesh, capability)
+    text = compile_for(mesh, *programs.decode(moejax.Top(2))).executable.as_text()
+    assert_nothing_large_is_copied(text)
+    assert "least_kept" in calls_in(text.splitlines())
+
+
 def test_fetching_misses_and_refilling_slots(capability):
     mesh, settings = gpu_mesh(capability), moejax.Hybrid(baseline="apex-g", device_memory="50%")
     programs = Programs(GRANITE, settings, mesh, capability)

@@ -192,20 +192,20 @@ def test_heads_are_stored(kernels, shape, half, normed):
         np.testing.assert_allclose(*pair, rtol=2**-10, atol=64 * EPSILON)
 
 
-_PROMPTS = [0] * 11 + [PADDING, MISFIT] + [1] * 9, [*range(120, 131), 0, 5, *range(9)]
-_DECODE = [1, PADDING, 0, MISFIT], [200, 7, 0, 3]
+PROMPTS = [0] * 11 + [PADDING, MISFIT] + [1] * 9, [*range(120, 131), 0, 5, *range(9)]
+DECODE = [1, PADDING, 0, MISFIT], [200, 7, 0, 3]
 
 
 @pytest.mark.parametrize(
     ("shape", "sharing", "tokens"),
     [
-        (Pages(2, 2, (128,)), 3, _DECODE),
-        (Pages(2, 2, (12,), window=7), 3, _PROMPTS),
-        (Pages(1, 2, (64,), window=70), 18, _DECODE),
-        (Pages(1, 2, (256,)), 2, _PROMPTS),
-        (Pages(1, 1, (512, 64)), 3, _DECODE),
-        (Pages(1, 1, (200, 16)), 3, _DECODE),
-        (Pages(1, 1, (32, 32)), 3, _PROMPTS),
+        (Pages(2, 2, (128,)), 3, DECODE),
+        (Pages(2, 2, (12,), window=7), 3, PROMPTS),
+        (Pages(1, 2, (64,), window=70), 18, DECODE),
+        (Pages(1, 2, (256,)), 2, PROMPTS),
+        (Pages(1, 1, (512, 64)), 3, DECODE),
+        (Pages(1, 1, (200, 16)), 3, DECODE),
+        (Pages(1, 1, (32, 32)), 3, PROMPTS),
     ],
     ids=lambda each: each.widths if isinstance(each, Pages) else "",
 )

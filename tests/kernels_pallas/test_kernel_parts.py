@@ -5,14 +5,16 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+import test_device_kernels as cases
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from packing import random_stack, unpack
 
-from kernels_pallas import grouped, instructions, interpreter
+from kernels_pallas import blocks, grouped, instructions, interpreter
 from kernels_pallas.kernels import Kernels
 from kernels_pallas.threads import Launch, words
 from moejax.backends.hybrid.block_table import blocks_for
+from moejax.models.shapes import Pages
 
 TWIN = Kernels("twin", blocks_for(80))
 
@@ -27,6 +29,26 @@ def test_blocks_hold_each_wanted_choice_once(matrices):
     assert sorted(members[members >= 0]) == np.flatnonzero(matrices >= 0).tolist()
     assert ((matrices[members] == owners[:, None]) | (members < 0)).all()
     assert (owners >= 0).sum() == np.ceil(np.bincount(matrices[matrices >= 0]) / 4).sum()
+
+
+def any_sizes(kind):
+    limits = {field.name: blocks._LIMITS[field.name] for field in dataclasses.fields(kind)}
+    sizes = {
+        name: st.sampled_from([1 << n for n in range(13) if least <= 1 << n <= most])
+        for name, (least, most) in limits.items()
+    }
+    return st.builds(kind, **sizes)
+
+
+@settings(max_examples=4)
+@given(*map(any_sizes, [blocks.VectorBlock, blocks.GroupedBlock, blocks.AttentionBlock]))
+def test_any_sizes_in_a_table_of_blocks_give_the_same_results(vector, many, attention):
+    kernels = Kernels("interpret", blocks.Blocks(vector, many, attention))
+    stack, x = random_stack(2, 300, 1100), cases.gaussian(70, 1100)
+    for tokens in (1, 70):
+        cases.assert_products(kernels, stack, np.arange(tokens)[:, None] % 2, x[:tokens])
+    for shape in Pages(1, 2, (32,)), Pages(1, 1, (256, 32)):
+        cases.test_attention_reads_only_what_is_visible(kernels, shape, 3, cases.PROMPTS)
 
 
 def test_picking_bytes_follows_the_ptx_manual():
