@@ -4,6 +4,7 @@ Mosaic keeps a scalar in one register of each thread, so the kernels' values are
 have no layout that could be wrong. What Pallas has no operation for is written in MLIR or PTX.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -174,16 +175,20 @@ class _Thread(Thread):
         return jax.lax.while_loop(condition, body, carry)
 
     def when(self, condition: Value, body: Callable[[], None]) -> None:
-        pl.when(condition)(body)
+        @pl.when(condition)
+        def _() -> None:
+            body()
 
     def barrier(self, threads: int) -> None:
         if threads == WARP:
             _ptx("bar.warp.sync -1;", [], pure=False)
         elif threads == self.threads:
             _ptx("bar.sync 0;", [], pure=False)
-        else:  # Mosaic numbers its own from 1 up, one for each four warps.
-            number = 15 - self.divide(self.index, threads)[0]
-            _ptx(f"bar.sync $0, {threads};", [], number, pure=False)
+        else:  # A number in a register would reserve all 16 barriers, and fewer programs would fit.
+            for run in range(self.threads // threads):
+                text = f"bar.sync {run + 1}, {threads};"
+                wait: Any = functools.partial(_ptx, text, [], pure=False)
+                self.when(self.divide(self.index, threads)[0] == run, wait)
 
     def divide(self, number: Value, divisor: int) -> tuple[Value, Value]:
         quotient = jax.lax.div(jnp.uint32(number), jnp.uint32(divisor)).astype(jnp.int32)

@@ -31,7 +31,7 @@ from moejax.models.cache import LayerState
 from moejax.models.mixers.delta_rule import DeltaRule
 from moejax.models.rotary import Rotary
 from moejax.models.router import Router
-from moejax.models.shapes import PAGE, UNLIMITED, Pages
+from moejax.models.shapes import PAGE, Pages
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Format, Layout, Packed
 from moejax.resplit.synthetic import random_matrices
@@ -40,8 +40,8 @@ from moejax.umia.gates import Top
 
 TWIN = ReferenceBackend(emulate_rounding=True)
 # The twin rounds alike, but a near-tie may fall the other way. Rounding itself is a noise of 0.9%,
-# and through a whole model the two soon round independently.
-_KERNEL, _EXPERTS, _WHOLE_MODEL = 0.002, 0.005, 0.08
+# which one such tie can bring to an expert's second product, and a whole model to every product.
+_KERNEL, _EXPERTS, _WHOLE_MODEL = 0.002, 0.009, 0.08
 # Settings, whether the gate needs norms, and the tokens of a step.
 _EXCHANGES: dict[str, tuple[dict[str, Any], bool, int]] = {
     "all of the base held": ({"device_memory": "100%"}, False, 1),
@@ -169,7 +169,7 @@ def _router(kernels: Kernels, tokens: int) -> float | None:
 
 def _attention(kernels: Kernels, kind: str, tokens: int) -> float | None:
     """The last tokens of two sequences. Latent attention has DeepSeek-V3's widths."""
-    shape = Pages(2, 2, (128,), 90 if kind == "windowed" else UNLIMITED)
+    shape = Pages(2, 2, (256,), 90) if kind == "windowed" else Pages(2, 2, (128,))
     shape, length = Pages(1, 1, (512, 64)) if kind == "latent" else shape, 2 * 230
     qkv = _gaussian(length, (3 + shape.planes) * shape.heads, sum(shape.widths))
     gains = tuple(_gaussian(2, 2, 128) / 4 + 1)

@@ -128,9 +128,11 @@ class _Machine:
         types = [_TYPES[each] for each in options if each in _TYPES]
         if name in ("ld", "st", "atom", "prefetch"):
             return self.access(name, options, operands, types[0] if types else np.uint8)
-        if name == "bar":
+        if name in ("bar", "fence"):
             return None
-        if name == "mma":
+        if name == "elect":
+            results, made = operands[0].split("|"), [0 * self.active, self.active % 32 == 0]
+        elif name == "mma":
             results, left, right, sums = map(_elements, operands)
             sums = [self.read(each, types[0]) for each in sums]
             sides = ([self.read(each, np.int32) for each in side] for side in (left, right))

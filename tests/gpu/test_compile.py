@@ -92,7 +92,8 @@ def test_attention_fits_the_registers(capability, tokens, sharing, planes, width
     queries = described(mesh, (tokens, 2, sharing, entry), jnp.float16)
     where = described(mesh, (1,)), described(mesh, (1, 8))
     job = Attending(pages, *where, queries, positions, positions, width, window=300)
-    assert "attend" in compile_for(mesh, jax.jit(lambda job: kernels.attend(job)), job).kernels
+    [kernel] = compile_for(mesh, jax.jit(lambda job: kernels.attend(job)), job).kernels["attend"]
+    assert not re.search(r"bar.sync\s+%", kernel.ptx)  # That would reserve every barrier.
 
 
 def layer_of(text):
