@@ -139,6 +139,8 @@ class _Machine:
             made = instructions.add_product(".".join(options[-3:-1]), sums, *sides)
         elif name == "mov" and "{" in "".join(operands):
             results, sources = map(_elements, operands)
+            # LLVM may pack a register that has no value, and then drop that half.
+            sources = [s if s in self.registers or s[0] != "%" else "-1" for s in sources]
             part = _TYPES[f"u{8 * types[0]().itemsize // len(sources)}"]
             whole = np.stack([self.read(each, part) for each in sources], axis=1)
             made = whole.view(f"u{types[0]().itemsize // len(results)}").T
