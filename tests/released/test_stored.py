@@ -25,9 +25,9 @@ QUICK = {"cpu": ["plain", "calibrated", "paper", "latent", "window"], "reference
 def opened(tmp_path_factory):
     @functools.cache
     def opened(name, backend):
-        chosen = (
-            moejax.Hybrid(device="cpu", device_memory="50%") if backend == "hybrid" else backend
-        )
+        # Of two separate precisions a device uses the higher, so there the share changes results.
+        hybrid = moejax.Hybrid(device="cpu", device_memory="0%" if name == "separate" else "50%")
+        chosen = hybrid if backend == "hybrid" else backend
         return stores.load(stores.copy(name, tmp_path_factory.mktemp("released")), chosen)
 
     return opened
