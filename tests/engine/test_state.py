@@ -114,7 +114,7 @@ def test_other_backends_resume_and_set_back(recurrent, backend):
     options = {
         "reference": {"backend": "reference"},
         "hybrid": {"backend": moejax.Hybrid(device="cpu", device_memory="50%", devices=2)},
-        # With copies of experts, the batch would decide where, and so in what order, they are added.
+        # With copies of experts, the batch would decide the order in which they are added.
         "mesh": {"mesh": moejax.distributed.init(), "threads": 1, "policy": "vanilla"},
     }
     model = moejax.load(recurrent.folder, **options[backend])
