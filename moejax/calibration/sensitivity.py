@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.activations import values_of
 from moejax.engine.feeding import run_sequence
 from moejax.errors import InputError
 from moejax.evaluation.quality import check_comparable, compare, reference_states
@@ -137,7 +138,7 @@ class _ErrorRecorder:
 
     def run(self, pool: ExpertPool, task: ExpertTask, staging: Any) -> tuple[ExpertResult, Any]:
         (distances, staging), status = staging, jnp.int32(0)
-        choices, x = task.choices, jnp.repeat(task.x, task.mixing.shape[1], axis=0)
+        choices, x = task.choices, jnp.repeat(values_of(task.x), task.mixing.shape[1], axis=0)
         experts = choices.experts.reshape(-1, 1)  # Each choice becomes a token of its own.
         outputs = []
         for action in (BASE, REFINE):

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import tiny
+from by_layer import INT8
 
 import moejax
 from moejax import InputError
@@ -103,3 +104,12 @@ def test_only_split_stores_can_be_calibrated(checkpoint, original, tmp_path):
     moejax.convert(checkpoint, tmp_path, "unsplit")
     with pytest.raises(InputError, match="not split"):
         moejax.calibrate(moejax.load(tmp_path), TEXT)
+
+
+def test_the_hybrid_backend_measures_experts_as_the_cpu_does(store, model):
+    hybrid, windows = moejax.load(store, moejax.Hybrid(device="cpu")), tiny.tokens(32)[None]
+    found, expected = (
+        moejax.Sensitivity(each, windows, each).expert_errors()[0] for each in (hybrid, model)
+    )
+    # Only in the first layer have both backends had the same inputs.
+    np.testing.assert_allclose(found[0], expected[0], rtol=INT8)
