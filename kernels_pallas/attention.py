@@ -25,6 +25,7 @@ from kernels_pallas.threads import (
     Value,
     ceil_div,
     floats,
+    power_of_two,
 )
 
 PADDING, MISFIT = -1, -2  # Sequences of tokens that yield zeros, and NaN.
@@ -38,7 +39,7 @@ _LOG2_E = math.log2(math.e)
 
 def kernel_width(width: int) -> int:
     """The next that the kernel can take."""
-    return max(16, 1 << (width - 1).bit_length())
+    return max(16, power_of_two(width))
 
 
 @jax.tree_util.register_dataclass

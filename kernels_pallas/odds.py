@@ -63,6 +63,6 @@ def _kernel(thread: Thread, *memories: Memory) -> None:
 
     k, p = top_k[row], top_p[row]
     by_count = highest_cut(lambda _: 1.0, k.astype(np.float32), k > 0)
-    mass = totals(lambda x: x, [by_count] * _CUTS, p < 1)[0]
+    mass = totals(lambda x: x, [by_count], p < 1)[0]
     by_mass = highest_cut(lambda x: x, p * mass, p < 1)
     results.store((row,), [xp.maximum(by_count, by_mass)], thread.index == 0)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 
 from host_ffi import Host, Mapping
 from kernels_pallas.layout import Tiling
+from kernels_pallas.threads import floats
 from moejax.errors import InputError
 from moejax.models.activation import Activation
 from moejax.models.backend import Backend, Choices, ExpertPool, Ops, SingleProcessorExperts, Weights
@@ -57,10 +58,6 @@ class Mapped:
         return cls(jax.device_put(mapping.handle), layout, mapping)
 
 
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
-
-
 def _ints(*values: Array | int) -> list[Array]:
     return [jnp.asarray(value, jnp.int32) for value in values]
 
@@ -77,25 +74,25 @@ class CpuOps(Ops):
     @staticmethod
     def entry(state: StateShape) -> jax.ShapeDtypeStruct:
         if isinstance(state, Fixed):
-            return _floats(state.shape[0], -(-state.shape[1] // 32) * 32)
+            return floats(state.shape[0], -(-state.shape[1] // 32) * 32)
         # The bits of float16: XLA's CPU backend would widen and copy a float16 array.
         width = -(-sum(state.widths) // 16) * 16
         return jax.ShapeDtypeStruct((state.planes, PAGE, width), jnp.uint16)
 
     def embed(self, table: Packed, ids: Array) -> Array:
-        result, format = _floats(len(ids), table.layout.columns), table.layout.describe()
+        result, format = floats(len(ids), table.layout.columns), table.layout.describe()
         return self.host.call("embed", result, table.data, *_ints(ids), format=format)
 
     def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
-        results, operands = (_floats(*x.shape), _floats(len(x))), (gains, *_ints(index), x)
+        results, operands = (floats(*x.shape), floats(len(x))), (gains, *_ints(index), x)
         return self.host.call("rms_norm", results, *operands, epsilon=np.float32(epsilon))
 
     def linear(self, weights: Weights, index: Index, x: Array) -> Array:
         if not isinstance(weights, Packed):
-            result = _floats(len(x), weights.shape[1])
+            result = floats(len(x), weights.shape[1])
             return self.host.call("float_linear", result, weights, *_ints(index), x)
         heads, layout = x.reshape(len(x), -1, x.shape[-1]), weights.layout
-        result, operands = _floats(*heads.shape[:2], layout.rows), (weights.data, *_ints(index))
+        result, operands = floats(*heads.shape[:2], layout.rows), (weights.data, *_ints(index))
         products = self.host.call("linear", result, *operands, heads, format=layout.describe())
         return products.reshape(*x.shape[:-1], -1)
 
@@ -104,20 +101,20 @@ class CpuOps(Ops):
     ) -> tuple[Array, Array]:
         (tokens, all_heads, head_dim), (_, kv_heads, _, planes, _, _) = qkv.shape, state.array.shape
         value_dim = head_dim - 2 * rotary.shape[2] if planes == 1 else head_dim
-        result = _floats(tokens, all_heads - planes * kv_heads, value_dim)
+        result = floats(tokens, all_heads - planes * kv_heads, value_dim)
         constants = {"scale": np.float32(scale), "window": np.int32(state.shape.window)}
         return self._update("attend", state, batch, result, qkv, rotary, **constants)
 
     def convolve(
         self, state: LayerState, batch: Batch, x: Array, taps: Array
     ) -> tuple[Array, Array]:
-        return self._update("convolve", state, batch, _floats(*x.shape), x, taps)
+        return self._update("convolve", state, batch, floats(*x.shape), x, taps)
 
     def delta_rule(
         self, state: LayerState, batch: Batch, qkv: Array, decay: Array, rate: Array
     ) -> tuple[Array, Array]:
         assert isinstance(state.shape, Fixed)
-        result = _floats(*decay.shape, state.shape.shape[1])
+        result = floats(*decay.shape, state.shape.shape[1])
         return self._update("delta_rule", state, batch, result, qkv, decay, rate)
 
     def _update(
@@ -155,7 +152,7 @@ class CpuExperts(SingleProcessorExperts):
         chosen = matrices if x.ndim == 2 else matrices.reshape(-1, 1)
         operands = stack, *_ints(chosen), x.reshape(-1, x.shape[-1])
         products = self.host.call(
-            "multiply", _floats(*chosen.shape, tiling.rows), *operands, format=tiling.describe()
+            "multiply", floats(*chosen.shape, tiling.rows), *operands, format=tiling.describe()
         )
         return products.reshape(*matrices.shape, -1)
 
@@ -165,7 +162,7 @@ class CpuExperts(SingleProcessorExperts):
         (tokens, per_token), layout = choices.experts.shape, pool.gate_up.layout
         gate_up, activation_norms = self.host.call(
             "base_gate_up",
-            (_floats(tokens, per_token, layout.rows), _floats(tokens, per_token * norms)),
+            (floats(tokens, per_token, layout.rows), floats(tokens, per_token * norms)),
             *(pool.gate_up.handle, *_operands(choices), x),
             format=layout.describe(),
             activation=pool.activation.describe(),

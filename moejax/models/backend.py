@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.activations import Inputs, values_of
+from kernels_pallas.activations import Inputs
 from kernels_pallas.heads import HeadNorms
 from moejax.models.activation import SWIGLU, Activation
 from moejax.models.batch import Batch, Index
@@ -196,8 +196,8 @@ class SingleProcessorExperts(abc.ABC):
         return None
 
     def run(self, pool: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:
-        choices, inputs, mixing, decide_by_norms, shared, _ = task
-        started, x = choices, values_of(inputs)
+        choices, x, mixing, decide_by_norms, shared, _ = task
+        started = choices
         if pool.gate_up_high and not decide_by_norms:
             started = choices._replace(actions=choices.actions * (choices.actions != REFINE))
         gate_up, norms = self.start(pool, started, x, norms=decide_by_norms is not None)
