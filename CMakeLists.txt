@@ -21,8 +21,9 @@ set(SOURCE ${CMAKE_CURRENT_SOURCE_DIR}/host_ffi/csrc)
 # The operations, with no dependence on XLA.
 add_library(operations STATIC
   ${SOURCE}/attention.cc ${SOURCE}/dense.cc ${SOURCE}/experts.cc ${SOURCE}/isa.cc
-  ${SOURCE}/mapping.cc ${SOURCE}/numa.cc ${SOURCE}/products.cc ${SOURCE}/recurrence.cc
-  ${SOURCE}/stack.cc ${SOURCE}/stages.cc ${SOURCE}/thread_pool.cc ${SOURCE}/workspace.cc)
+  ${SOURCE}/mapping.cc ${SOURCE}/neurons.cc ${SOURCE}/numa.cc ${SOURCE}/products.cc
+  ${SOURCE}/recurrence.cc ${SOURCE}/stack.cc ${SOURCE}/stages.cc ${SOURCE}/thread_pool.cc
+  ${SOURCE}/workspace.cc)
 target_link_libraries(operations PUBLIC Threads::Threads)
 
 # Only these objects get instruction-set flags; isa.cc chooses among them at run time.

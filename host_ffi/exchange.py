@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from host_ffi.library import Host, library
 
 DONE, FAILED, STALLED, CROWDED = range(4)  # As in csrc/hybrid/transport.h.
+ADDING, REPLACING, BY_NEURON = range(3)  # How gate and up are refined, as in csrc/experts.h.
 MAX_DEADLINE = 86400.0
 _TICKET_WORDS = 6
 _STATUS = jax.ShapeDtypeStruct((), jnp.int32)
@@ -31,13 +32,15 @@ class Job(NamedTuple):
     """The choices that are the host's. csrc/hybrid/job.h reads it."""
 
     stacks: Sequence[PoolStack | None]  # Base gate and up, low down, their refinement, high down.
-    replaces: bool  # The refinement of gate and up is not a residual, but whole.
+    refining: int
     activation: Float[np.ndarray, " 4"]
     locations: Int[Array, " E"]
     experts: Int[Array, "T K"]
     actions: Int[Array, "T K"]  # 0 for a choice that is not the host's.
     lacks_base: Bool[Array, "T K"]
     mixing: Float[Array, "T K"] | None  # Without it the job yields base gate and up.
+    neurons: Bool[Array, "T K I"] | None = None  # To refine, unless that is all of an expert's.
+    rest_elsewhere: Bool[Array, "T K"] | None = None  # The device runs these choices' others.
 
 
 class Pending(NamedTuple):
@@ -70,7 +73,10 @@ class Link:
         """
         assert job.stacks[0] is not None
         rows = int(job.stacks[0][1][0])
-        shape = np.array([*job.experts.shape, len(job.locations), x.shape[1], rows], np.int32)
+        words = 0 if job.neurons is None else -(-rows // 64)
+        shape = np.array(
+            [*job.experts.shape, len(job.locations), x.shape[1], rows, words], np.int32
+        )
         control = _control(job, shape, given)
         operands = [control, x, jnp.zeros((0, 0, 0), jnp.float32) if gate_up is None else gate_up]
 
@@ -93,7 +99,7 @@ class Link:
 
     def wait(self, pending: Pending, after: Array) -> tuple[Array, Status]:
         """The host's mixed outputs [T, D] or gate and up [T K, gate_up]; zeros if it failed."""
-        tokens, per_token, _, width, rows = pending.shape.tolist()
+        tokens, per_token, _, width, rows, _ = pending.shape.tolist()
         shape = (tokens, width) if pending.finishes else (tokens * per_token, rows)
         _, reply, status = self.host.call(
             "wait",
@@ -147,14 +153,22 @@ def _control(job: Job, shape: np.ndarray, given: Array | None) -> Int[Array, " w
     assert job.stacks[0] is not None
     absent = np.zeros(1, np.int32), np.zeros_like(job.stacks[0][1])
     handles, descriptions = zip(*(stack or absent for stack in job.stacks), strict=True)
-    flags, activation = [job.mixing is not None, job.replaces], job.activation.view(np.int32)
+    flags, activation = [job.mixing is not None, job.refining], job.activation.view(np.int32)
     fixed = np.concatenate([[0] * _TICKET_WORDS, shape, flags, activation, *descriptions])
     zeros = jnp.zeros(job.experts.shape, jnp.int32)
     return _flat(
         *(fixed.astype(np.int32), *handles, job.locations),
         *(job.experts, job.actions, job.lacks_base, zeros if given is None else given),
         zeros if job.mixing is None else jax.lax.bitcast_convert_type(job.mixing, jnp.int32),
+        zeros if job.rest_elsewhere is None else job.rest_elsewhere,
+        *([] if job.neurons is None else [_bits(job.neurons)]),
     )
+
+
+def _bits(mask: Bool[Array, "T K I"]) -> Int[Array, "T K words"]:
+    padded = jnp.pad(mask, [(0, 0), (0, 0), (0, -mask.shape[2] % 32)])
+    places = jnp.arange(32, dtype=jnp.int32).reshape(1, 1, 1, 32)
+    return jnp.sum(padded.reshape(*mask.shape[:2], -1, 32) << places, axis=3, dtype=jnp.int32)
 
 
 def _flat(*arrays: Array | np.ndarray | int) -> Int[Array, " n"]:

@@ -20,6 +20,7 @@ _HANDLERS = (
     "embed",
     "rms_norm",
     "linear",
+    "split_linear",
     "float_linear",
     "attend",
     "convolve",

@@ -122,7 +122,10 @@ def _hybrid_executor(store: SplitStore, settings: Hybrid, threads: int | None) -
     setup, usage = prepare(settings, host, store.architecture, layouts), None
     if 0 < setup.plan.share < 1 and (store.folder / RECORD).exists():
         usage = read_calibration(store.folder).usage
-    dense, held = store.read_dense(), dict.fromkeys(held_stacks(layouts), setup.plan.share)
+    dense, held = (
+        store.read_dense(for_gpu=True),
+        dict.fromkeys(held_stacks(layouts), setup.plan.share),
+    )
     return HybridExecutor(setup, dense, store.map_experts(setup.backend.experts, held), usage)
 
 

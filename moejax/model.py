@@ -106,14 +106,21 @@ class Model:
         return self.executor.caches.new(sequences, capacity)
 
     def step(
-        self, params: Decoder, cache: Cache, tokens: Batch | Int[Array, " S"], gate: GateLike = None
+        self,
+        params: Decoder,
+        cache: Cache,
+        tokens: Batch | Int[Array, " S"],
+        gate: GateLike = None,
+        *,
+        split_head: bool = False,
     ) -> tuple[Float[Array, "N V"], Cache, Routing]:
         """One pure step, for use under `jit` and `scan`. Donate the cache, or it is copied.
 
-        `tokens` is the next token of every sequence in the cache, or any `Batch`.
+        `tokens` is the next token of every sequence in the cache, or any `Batch`. With
+        `split_head`, only the likeliest logits are exact, which is faster and what `generate` does.
         """
         batch = tokens if isinstance(tokens, Batch) else Batch.continuing(cache, tokens)
-        return self.executor.step(params, cache, batch, self.gate(gate))
+        return self.executor.step(params, cache, batch, self.gate(gate), split_head)
 
     def check(self, cache: Cache) -> None:
         """Raises `HostError` if the host failed in a step on this cache; its logits were NaN."""

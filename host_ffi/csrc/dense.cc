@@ -1,5 +1,7 @@
 #include "dense.h"
 
+#include <cmath>
+
 #include "check.h"
 #include "products.h"
 
@@ -46,6 +48,72 @@ void linear(Workspace& workspace, const Stack& stack, int layer, const float* in
                    operands.subspan(head * tokens, tokens)};
   }
   multiply(workspace, terms, Outputs::kOverwrite);
+}
+
+void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* offsets,
+                  const float* inputs, int tokens, float* outputs) {
+  constexpr int kPiece = 64;
+  const int rows = matrix.base.rows, columns = matrix.base.columns, groups = matrix.base.groups;
+  check(matrix.whole.rows == rows && matrix.whole.columns == columns, "a base differs in shape");
+  check(matrix.stride > 0 && matrix.rank > 0 && matrix.rank <= ceil_div(rows, matrix.stride),
+        "a rank is out of range");
+  linear(workspace, matrix.base, 0, inputs, tokens, 1, outputs);
+
+  workspace.stopwatch.begin("the head's likeliest rows");
+  const int sampled = ceil_div(rows, matrix.stride), threads = workspace.pool().threads();
+  const auto samples = workspace.allocate<float>(size_t(tokens) * sampled);
+  const auto lists = workspace.allocate<int32_t>(size_t(tokens) * rows);
+  const auto counts = workspace.allocate<int>(tokens);
+  const auto rounded = workspace.allocate<Activations>(size_t(tokens) * groups);
+  workspace.for_each(tokens, rows, [&](int64_t token) {
+    float* const own = outputs + token * rows;
+    const std::span sample = samples.subspan(token * sampled, sampled);
+    // NaN has no order.
+    for (int i = 0; i < sampled; ++i)
+      sample[i] = std::max(-INFINITY, own[int64_t{i} * matrix.stride]);
+    std::ranges::nth_element(sample, sample.begin() + matrix.rank - 1, std::greater());
+    const float least = sample[matrix.rank - 1], offset = offsets[token];
+    int32_t* const list = &lists[token * rows];
+    int count = 0;
+    for (int row = 0; row < rows; ++row) {
+      list[count] = row;
+      count += own[row] >= least;
+    }
+    counts[token] = count;
+    for (int row = 0; row < rows; ++row) own[row] += offset;
+    workspace.kernels.quantize(inputs + token * columns, columns, &rounded[token * groups]);
+  });
+
+  const auto pieces = workspace.allocate<std::pair<int, Picked>>(tokens * ceil_div(rows, kPiece));
+  int count = 0;
+  for (int token = 0; token < tokens; ++token) {
+    workspace.stopwatch.count_bytes(counts[token] * matrix.row_size);
+    for (int first = 0; first < counts[token]; first += kPiece) {
+      pieces[count++] = {token,
+                         {matrix.rows, matrix.row_size, &lists[int64_t{token} * rows + first],
+                          std::min(kPiece, counts[token] - first)}};
+    }
+  }
+  const int64_t room = gathering_bytes(matrix.whole.tile_bytes);
+  const auto scratch = workspace.allocate<uint8_t>(threads * room);
+  workspace.pool().run(count, [&](int task, int thread) {
+    const auto& [token, picked] = pieces[task];
+    float products[kPiece];
+    const Operand operand{&rounded[int64_t{token} * groups], products, 1.0f};
+    workspace.kernels.multiply_rows({
+        .format = &matrix.whole.format,
+        .picked = picked,
+        .upcoming = pieces[std::min(task + 1, count - 1)].second,
+        .entry_bytes = matrix.row_size,
+        .rows_per_entry = 1,
+        .groups = groups,
+        .operands = &operand,
+        .operand_count = 1,
+        .scratch = &scratch[thread * room],
+    });
+    for (int i = 0; i < picked.count; ++i)
+      outputs[int64_t{token} * rows + picked.indices[i]] = products[i];
+  });
 }
 
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,

@@ -18,6 +18,20 @@ void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
 void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
             int heads, float* outputs);
 
+// A matrix as a rough base and as whole rows, `row_size` bytes apart. The rows to redo are those
+// whose rough products reach the `rank`th largest of every `stride`th one.
+struct SplitMatrix {
+  const Stack& base;
+  const Layout& whole;
+  const uint8_t* rows;
+  int64_t row_size;
+  int stride, rank;
+};
+
+// Writes whole products for those rows, and rough ones plus the token's offset for the others.
+void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* offsets,
+                  const float* inputs, int tokens, float* outputs);
+
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
                   const float* inputs, int tokens, float* outputs);
 

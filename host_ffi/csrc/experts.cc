@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "check.h"
+#include "neurons.h"
 #include "products.h"
 
 namespace moejax {
@@ -46,23 +47,53 @@ std::span<const Term> gather(Workspace& workspace, const Choices& choices, Stack
   return terms.first(term_count);
 }
 
-// Multiplies each token by gate and up of its choices, for the actions that `stack_of` has.
-template <typename StackOf>
-void project(Workspace& workspace, const Stack& shape, StackOf stack_of, const Choices& choices,
-             const float* inputs, float* gate_up, Outputs outputs) {
+// Only of the tokens that have a choice whose action is `wanted`.
+template <typename Wanted>
+std::span<const Activations> quantize(Workspace& workspace, const Layout& shape, Wanted wanted,
+                                      const Choices& choices, const float* inputs) {
   const auto activations = workspace.allocate<Activations>(size_t(choices.tokens) * shape.groups);
   workspace.for_each(choices.tokens, shape.columns, [&](int64_t token) {
     const std::span own(choices.actions + token * choices.per_token, choices.per_token);
-    if (std::ranges::none_of(own, [&](int action) { return action != kSkip && stack_of(action); }))
+    if (std::ranges::none_of(own, [&](int action) { return action != kSkip && wanted(action); }))
       return;
     workspace.kernels.quantize(inputs + token * shape.columns, shape.columns,
                                &activations[token * shape.groups]);
   });
+  return activations;
+}
+
+// Multiplies each token by gate and up of its choices, for the actions that `stack_of` has.
+template <typename StackOf>
+void project(Workspace& workspace, const Stack& shape, StackOf stack_of, const Choices& choices,
+             const float* inputs, float* gate_up, Outputs outputs) {
+  const auto activations = quantize(workspace, shape, stack_of, choices, inputs);
   const auto operand_of = [&](int64_t choice) {
     return Operand{&activations[choice / choices.per_token * shape.groups],
                    gate_up + choice * shape.rows, 1.0f};
   };
   multiply(workspace, gather(workspace, choices, stack_of, operand_of), outputs);
+}
+
+// Refines from records, and returns the choices that are left for low down.
+Choices refine_by_neuron(Workspace& workspace, const FinishingWeights& weights, Choices choices,
+                         const float* mixing, const float* inputs, float* gate_up, float* outputs) {
+  const Records& records = *weights.records;
+  check(records.neurons == weights.down_low.columns &&
+            records.column.columns == weights.down_low.rows,
+        "low and high down differ in shape");
+  workspace.stopwatch.begin("residual gate and up");
+  const auto rounded = quantize(
+      workspace, records.residual, [](int action) { return action == kRefine; }, choices, inputs);
+  const auto has_rest = workspace.allocate<bool>(choices.count());
+  refine_neurons(workspace, records, weights.activation, choices, mixing, rounded.data(), gate_up,
+                 outputs, has_rest.data());
+  const auto actions = workspace.allocate<int8_t>(choices.count());
+  for (int i = 0; i < choices.count(); ++i) {
+    const bool here = has_rest[i] && !(choices.rest_elsewhere && choices.rest_elsewhere[i]);
+    actions[i] = choices.actions[i] != kRefine ? choices.actions[i] : int8_t(here ? kBase : kSkip);
+  }
+  choices.actions = actions.data();
+  return choices;
 }
 
 }  // namespace
@@ -89,9 +120,14 @@ void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choice
   });
 }
 
-void finish_experts(Workspace& workspace, const FinishingWeights& weights, const Choices& choices,
+void finish_experts(Workspace& workspace, const FinishingWeights& weights, Choices choices,
                     const float* mixing, const float* inputs, float* gate_up, float* outputs) {
   const Stack& low = weights.down_low;
+  check(weights.records || !choices.neurons, "these experts cannot be refined by neuron");
+  std::fill_n(outputs, size_t(choices.tokens) * low.rows, 0.0f);
+  if (weights.records) {
+    choices = refine_by_neuron(workspace, weights, choices, mixing, inputs, gate_up, outputs);
+  }
   const Stack& high = weights.down_high ? *weights.down_high : low;
   check(high.rows == low.rows && high.columns == low.columns, "low and high down differ in shape");
   if (const Stack* residual = weights.residual) {
@@ -112,8 +148,7 @@ void finish_experts(Workspace& workspace, const FinishingWeights& weights, const
                                hidden + choice * low.groups);
   });
 
-  workspace.stopwatch.begin("down, low and high");
-  std::fill_n(outputs, size_t(choices.tokens) * low.rows, 0.0f);
+  workspace.stopwatch.begin(weights.records ? "low down" : "down, low and high");
   const auto stack_of = [&](int action) { return action == kRefine ? &high : &low; };
   const auto operand_of = [&](int64_t choice) {
     return Operand{hidden + choice * low.groups, outputs + choice / choices.per_token * low.rows,

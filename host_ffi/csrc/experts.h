@@ -9,6 +9,8 @@
 namespace moejax {
 
 enum Action : int8_t { kSkip = 0, kBase = 1, kRefine = 2 };
+// What refines gate and up: matrices that are added or that replace the base, or records.
+enum Refining : int32_t { kAdding = 0, kReplacing = 1, kByNeuron = 2 };
 
 // A choice is one of a token's experts; arrays over choices are [tokens][per_token].
 struct Choices {
@@ -16,6 +18,9 @@ struct Choices {
   const int32_t* experts;
   const int8_t* actions;
   std::span<const int32_t> locations;  // Each expert's index in the stacks.
+  // With records: the neurons that each refined choice refines, unless it is all of them,
+  const bool* neurons = nullptr;
+  const int32_t* rest_elsewhere = nullptr;  // and the choices whose other neurons a device runs.
 
   int count() const { return tokens * per_token; }
 };
@@ -31,16 +36,17 @@ void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choice
 
 struct FinishingWeights {
   const Stack& down_low;
-  const Stack* residual;  // This and `down_high` are null if the experts are not split.
-  const Stack* down_high;
-  bool replaces = false;  // `residual` holds a second precision whole, and is not added.
+  const Stack* residual;   // This and `down_high` are null if the experts are not split,
+  const Stack* down_high;  // or if they have `records`.
+  bool replaces = false;   // `residual` holds a second precision whole, and is not added.
   Nonlinearity activation = {};
+  const Records* records = nullptr;
 };
 
 // Adds the residual to the refined choices' `gate_up`, applies the activation and down, and mixes
-// each token's experts in the order of their ids. Only refined choices read `residual` and
-// `down_high`.
-void finish_experts(Workspace& workspace, const FinishingWeights& weights, const Choices& choices,
+// each token's experts in the order of their ids. Only refined choices read `residual`,
+// `down_high` or `records`.
+void finish_experts(Workspace& workspace, const FinishingWeights& weights, Choices choices,
                     const float* mixing, const float* inputs, float* gate_up, float* outputs);
 
 }  // namespace moejax

@@ -1,7 +1,6 @@
 // The XLA FFI handlers of the cpu backend: each checks its buffers' shapes, then calls one
 // operation.
 #include <numeric>
-#include <optional>
 
 #include "attention.h"
 #include "binding.h"
@@ -68,6 +67,20 @@ void Linear(Workspace& workspace, Bytes weights, Ints<0> layer, Floats<3> inputs
   const int tokens = size(inputs, 0), heads = size(inputs, 1);
   linear(workspace, stack, *layer.typed_data(), shaped(inputs, {tokens, heads, stack.columns}),
          tokens, heads, shaped(*outputs, {tokens, heads, stack.rows}));
+}
+
+// `base` and `rows` have one matrix each, and `offsets` is what the base lacks in every row.
+void SplitLinear(Workspace& workspace, Bytes base, ffi::Buffer<ffi::U8, 2> rows, Floats<1> offsets,
+                 Floats<2> inputs, Out<Floats<2>> outputs, Description base_format,
+                 Description format, int32_t stride, int32_t rank) {
+  const Stack stack = stack_of(base_format, span(base));
+  const Layout whole({format.begin(), format.size()});
+  const int tokens = size(inputs, 0);
+  const int64_t row_size = round_up(row_bytes(whole.groups, whole.half_bits), 64);
+  split_linear(workspace,
+               {stack, whole, shaped(rows, {stack.rows, row_size}), row_size, stride, rank},
+               shaped(offsets, {tokens}), shaped(inputs, {tokens, stack.columns}), tokens,
+               shaped(*outputs, {tokens, stack.rows}));
 }
 
 void FloatLinear(Workspace& workspace, Floats<3> weights, Ints<0> layer, Floats<2> inputs,
@@ -182,27 +195,31 @@ void Multiply(Workspace& workspace, ffi::Buffer<ffi::U32, 3> weights, Ints<2> ma
                shaped(*outputs, {tokens, per_token, stack.rows}), {}, nullptr);
 }
 
-// The residual's and high down's formats are empty if the experts are not split.
+// The residual's and high down's formats are empty if the experts are not split, and `neurons` is
+// empty if refined choices are refined whole.
 void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
                    Ints<1> residual_handle, Ints<1> high_handle, Ints<2> locations, Ints<0> layer,
-                   Ints<2> experts, Actions actions, Floats<2> mixing, Floats<2> inputs,
-                   Out<Floats<3>> refined_gate_up, Out<Floats<2>> outputs, Description low_format,
-                   Description residual_format, Description high_format, bool replaces,
-                   Constants activation) {
-  const MappedStack low = mapped(low_format, low_handle);
-  std::optional<MappedStack> residual, high;
-  if (residual_format.size() > 0) residual = mapped(residual_format, residual_handle);
-  if (high_format.size() > 0) high = mapped(high_format, high_handle);
-  const Choices choices = choices_of(locations, layer, experts, actions);
-  const int tokens = choices.tokens, per_token = choices.per_token, width = low.stack.rows;
-  check(
-      shaped(*refined_gate_up, {tokens, per_token, 2 * low.stack.columns}) == gate_up.typed_data(),
-      "gate and up must be refined in place");
-  finish_experts(workspace,
-                 {low.stack, residual ? &residual->stack : nullptr, high ? &high->stack : nullptr,
-                  replaces, nonlinearity(activation)},
-                 choices, shaped(mixing, {tokens, per_token}), shaped(inputs, {tokens, width}),
-                 gate_up.typed_data(), shaped(*outputs, {tokens, width}));
+                   Ints<2> experts, Actions actions, ffi::Buffer<ffi::PRED, 3> neurons,
+                   Floats<2> mixing, Floats<2> inputs, Out<Floats<3>> refined_gate_up,
+                   Out<Floats<2>> outputs, Description low_format, Description residual_format,
+                   Description high_format, int32_t refining, Constants activation) {
+  const auto source = [](Description format, const Ints<1>& handle) {
+    return MappedFinishing::Source{{format.begin(), format.size()},
+                                   format.size() ? *shaped(handle, {1}) : 0};
+  };
+  const MappedFinishing pool(source(low_format, low_handle),
+                             source(residual_format, residual_handle),
+                             source(high_format, high_handle), refining, nonlinearity(activation));
+  const FinishingWeights weights = pool.weights();
+  Choices choices = choices_of(locations, layer, experts, actions);
+  const int tokens = choices.tokens, per_token = choices.per_token;
+  const int width = weights.down_low.rows, inner = weights.down_low.columns;
+  if (neurons.element_count()) choices.neurons = shaped(neurons, {tokens, per_token, inner});
+  check(shaped(*refined_gate_up, {tokens, per_token, 2 * inner}) == gate_up.typed_data(),
+        "gate and up must be refined in place");
+  finish_experts(workspace, weights, choices, shaped(mixing, {tokens, per_token}),
+                 shaped(inputs, {tokens, width}), gate_up.typed_data(),
+                 shaped(*outputs, {tokens, width}));
 }
 
 // Makes a handler from an operation's signature. Each also takes `isa` and `threads`.
@@ -225,6 +242,8 @@ ffi::Ffi* make_handler(void (*operation)(Workspace&, Parameters...), Names names
 MOEJAX_HANDLER(moejax_embed, make_handler(Embed, {"format"}))
 MOEJAX_HANDLER(moejax_rms_norm, make_handler(RmsNorm, {"epsilon"}))
 MOEJAX_HANDLER(moejax_linear, make_handler(Linear, {"format"}))
+MOEJAX_HANDLER(moejax_split_linear,
+               make_handler(SplitLinear, {"base_format", "format", "stride", "rank"}))
 MOEJAX_HANDLER(moejax_float_linear, make_handler(FloatLinear))
 MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale", "window"}))
 MOEJAX_HANDLER(moejax_convolve, make_handler(Convolve))
@@ -233,4 +252,4 @@ MOEJAX_HANDLER(moejax_multiply, make_handler(Multiply, {"format"}))
 MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format", "activation"}))
 MOEJAX_HANDLER(moejax_finish_experts,
                make_handler(FinishExperts, {"low_format", "residual_format", "high_format",
-                                            "replaces", "activation"}))
+                                            "refining", "activation"}))

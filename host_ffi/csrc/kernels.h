@@ -13,6 +13,11 @@ constexpr int kMaxHeadDim = 640;
 constexpr int kMaxQueries = 32;  // Queries that take a page while it is in a core's cache.
 constexpr int kStrip = 32;       // Columns of a fixed-size state that lie together.
 constexpr int kMaxTaps = 16;
+constexpr int kSlabGroups = 4;  // Groups of a neuron's column that are interleaved in a slab.
+constexpr int kSlab = kSlabGroups * kGroup;
+constexpr int kColumnBlock = 128;  // Neurons whose activations share a rounding step.
+constexpr int kMostSlabs = 8;      // That a kernel sums at once.
+constexpr int kGatheredTiles = 4;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -40,6 +45,18 @@ struct Format {
 
 constexpr int64_t scale_bytes(int groups) { return round_up(groups * kTileRows * 2, 64); }
 constexpr int64_t code_bytes(int half_bits) { return half_bits * kTileRows * kGroup / 16; }
+constexpr int64_t bytes_of_tile(int groups, int half_bits) {
+  return scale_bytes(groups) + groups * code_bytes(half_bits);
+}
+// Of a row that is stored alone: its word of each line of a tile's codes, and then its scales.
+constexpr int64_t row_bytes(int groups, int half_bits) {
+  return groups * code_bytes(half_bits) / kTileRows + round_up(groups * 2, 4);
+}
+constexpr int64_t slab_bytes(int half_bits) { return round_up(half_bits, 2) * kSlab / 16; }
+// The scratch memory of a GatheredProduct: addresses to prefetch, tiles, and what runs over.
+constexpr int64_t gathering_bytes(int64_t tile_bytes) {
+  return (kGatheredTiles + 2) * tile_bytes + 2048;
+}
 
 // One token's rotated inputs to one group. Byte 4 * i + j holds input 32 * j + i.
 struct Activations {
@@ -60,6 +77,7 @@ struct Product {
   const Format* format;
   const uint8_t* tiles;
   const uint8_t* upcoming;  // Where this thread will probably read next; only prefetched.
+  const uint8_t* const* foreseen = nullptr;  // Or what to prefetch at each line of the tiles.
   int64_t tile_bytes;
   int groups;
   int first_row;
@@ -67,6 +85,49 @@ struct Product {
   const Operand* operands;
   int operand_count;
   bool accumulate;  // output += gain * product, instead of output = product.
+};
+
+// Some entries of an array.
+struct Picked {
+  const uint8_t* base;
+  int64_t stride;
+  const int32_t* indices;
+  int count;
+
+  __attribute__((always_inline)) const uint8_t* at(int i) const {
+    return base + indices[i] * stride;
+  }
+};
+
+// Some tokens times the one or two rows with which each picked entry starts. Their products are
+// written in that order. Up to 60 bytes after a row are read.
+struct GatheredProduct {
+  const Format* format;
+  Picked picked, upcoming;
+  int64_t entry_bytes;  // To prefetch.
+  int rows_per_entry, groups;
+  const Operand* operands;
+  int operand_count;
+  uint8_t* scratch;
+};
+
+// One token's part in a sum of columns. Its output is whole slabs, rotated and in the kernel's
+// order.
+struct Weighing {
+  const float* activations;
+  float* output;
+  float gain;
+};
+
+// Some slabs of up to kColumnBlock columns. A picked entry starts at the first of these slabs.
+struct ColumnSum {
+  const Format* format;
+  Picked picked, upcoming;
+  int64_t scales_offset;  // From there to that slab's scales.
+  int first_slab, slabs;
+  const Weighing* operands;
+  int operand_count;
+  bool accumulate;  // output += gain * sum, instead of output = sum.
 };
 
 // Softmax attention of one query over some positions, not yet normalised.
@@ -141,6 +202,15 @@ struct Kernels {
   // Rotates and rounds `width` inputs, as if padded with zeros to whole groups.
   void (*quantize)(const float* input, int width, Activations* output);
   void (*multiply)(const Product& product);
+  void (*multiply_rows)(const GatheredProduct& product);
+  // Writes `first` plus the place of each mark, and returns their number.
+  int (*list_marked)(const bool* marks, int size, int first, int32_t* indices);
+  // The activations of the picked neurons, once pairs of residuals are added. Zeroes their gates.
+  void (*refine_activations)(Nonlinearity function, const Picked& picked, const float* residuals,
+                             int width, float* gate_up, float* output);
+  void (*sum_columns)(const ColumnSum& sum);
+  // Adds up one slab of some outputs times their gains, and undoes the rotation.
+  void (*mix_slab)(const Weighing* parts, int count, int slab, int width, float* output);
   // Decodes one row of a tile, undoing the rotation.
   void (*decode_row)(const Format& format, const uint8_t* tile, int row, int width, float* output);
   void (*multiply_floats)(const float* matrix, int rows, int width, const float* input,

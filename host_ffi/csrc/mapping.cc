@@ -146,6 +146,29 @@ std::shared_ptr<const Mapping> find_mapping(int32_t handle) {
   return found->second;
 }
 
+MappedFinishing::MappedFinishing(Source low, Source refinement, Source high, int32_t refining,
+                                 Nonlinearity activation)
+    : low_(low.description, low.handle),
+      replaces_(refining == kReplacing),
+      activation_(activation) {
+  if (refining == kByNeuron) {
+    records_mapping_ = find_mapping(refinement.handle);
+    records_.emplace(refinement.description, high.description, records_mapping_->bytes());
+    return;
+  }
+  if (refinement.handle) refinement_.emplace(refinement.description, refinement.handle);
+  if (high.handle) high_.emplace(high.description, high.handle);
+}
+
+FinishingWeights MappedFinishing::weights() const {
+  return {low_.stack,
+          refinement_ ? &refinement_->stack : nullptr,
+          high_ ? &high_->stack : nullptr,
+          replaces_,
+          activation_,
+          records_ ? &*records_ : nullptr};
+}
+
 }  // namespace moejax
 
 // While this is set, files that this thread opens are only mapped: nothing is read ahead or copied.

@@ -3,8 +3,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 
+#include "experts.h"
 #include "numa.h"
 #include "stack.h"
 
@@ -47,6 +49,29 @@ struct MappedStack {
       : mapping(find_mapping(handle)), stack(description, mapping->bytes()) {}
   std::shared_ptr<const Mapping> mapping;
   Stack stack;
+};
+
+// What a pool finishes experts with. A handle of zero stands for a stack that it lacks.
+class MappedFinishing {
+ public:
+  struct Source {
+    std::span<const int32_t> description;
+    int32_t handle;
+  };
+
+  // Records have the handle of `refinement`, and `high` describes their columns.
+  MappedFinishing(Source low, Source refinement, Source high, int32_t refining,
+                  Nonlinearity activation);
+
+  FinishingWeights weights() const;
+
+ private:
+  MappedStack low_;
+  std::optional<MappedStack> refinement_, high_;
+  std::shared_ptr<const Mapping> records_mapping_;
+  std::optional<Records> records_;
+  bool replaces_;
+  Nonlinearity activation_;
 };
 
 }  // namespace moejax

@@ -5,8 +5,17 @@
 #include "check.h"
 
 namespace moejax {
+namespace {
 
-Stack::Stack(std::span<const int32_t> description, std::span<const uint8_t> bytes) : bytes_(bytes) {
+const uint8_t* entry(std::span<const uint8_t> bytes, int64_t size, int64_t index) {
+  check(index >= 0 && index < int64_t(bytes.size()) / size,
+        "a layer or an expert's location is out of range");
+  return bytes.data() + index * size;
+}
+
+}  // namespace
+
+Layout::Layout(std::span<const int32_t> description) {
   check(description.size() == 5 + 64, "a weight format has the wrong length");
   rows = description[0];
   columns = description[1];
@@ -30,15 +39,37 @@ Stack::Stack(std::span<const int32_t> description, std::span<const uint8_t> byte
   check(peaks[0] + peaks[1] <= level_limit(first, second) && format.zero >= 0 && format.zero <= 255,
         "a weight format's levels exceed what its kernels can multiply");
   groups = ceil_div(columns, kGroup);
-  tile_bytes = scale_bytes(groups) + groups * code_bytes(first + second);
+  half_bits = first + second;
+  tile_bytes = bytes_of_tile(groups, half_bits);
+}
+
+Stack::Stack(std::span<const int32_t> description, std::span<const uint8_t> bytes)
+    : Layout(description), bytes_(bytes) {
   check(bytes.size() % (tiles() * tile_bytes) == 0, "packed weights do not match their shape");
 }
 
 const uint8_t* Stack::matrix(int64_t index) const {
-  const int64_t size = tiles() * tile_bytes;
-  check(index >= 0 && index < int64_t(bytes_.size()) / size,
-        "a layer or an expert's location is out of range");
-  return bytes_.data() + index * size;
+  return entry(bytes_, tiles() * tile_bytes, index);
+}
+
+Records::Records(std::span<const int32_t> of_residual, std::span<const int32_t> of_column,
+                 std::span<const uint8_t> bytes)
+    : residual(of_residual),
+      column(of_column),
+      neurons(column.rows),
+      slabs(ceil_div(column.groups, kSlabGroups)),
+      slab_size(slab_bytes(column.half_bits)),
+      scales_offset(2 * row_bytes(residual.groups, residual.half_bits)),
+      columns_offset(round_up(scales_offset + slabs * kSlabGroups * 2, 64)),
+      record_bytes(columns_offset + slabs * slab_size),
+      bytes_(bytes) {
+  check(residual.rows == 2 * neurons && residual.columns == column.columns,
+        "the residual and down differ in shape");
+  check(bytes.size() % (neurons * record_bytes) == 0, "packed weights do not match their shape");
+}
+
+const uint8_t* Records::expert(int64_t index) const {
+  return entry(bytes_, neurons * record_bytes, index);
 }
 
 }  // namespace moejax

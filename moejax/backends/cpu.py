@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from host_ffi import Host, Mapping
+from host_ffi.exchange import ADDING, BY_NEURON, REPLACING, PoolStack
 from kernels_pallas.layout import Tiling
 from kernels_pallas.threads import floats
 from moejax.errors import InputError
@@ -17,8 +18,10 @@ from moejax.models.activation import Activation
 from moejax.models.backend import Backend, Choices, ExpertPool, Ops, SingleProcessorExperts, Weights
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
+from moejax.models.head import SHORTLIST, STRIDE, SplitHead
 from moejax.models.shapes import PAGE, Fixed, StateShape
 from moejax.resplit.formats import Layout, Packed
+from moejax.resplit.records import RecordLayout
 
 
 def cpu_backend(host: Host) -> Backend:
@@ -49,13 +52,30 @@ class Mapped:
     """
 
     handle: Int[Array, " 1"]
-    layout: Layout = dataclasses.field(metadata={"static": True})
+    layout: Any = dataclasses.field(metadata={"static": True})
     mapping: Mapping = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def open(cls, path: Path, layout: Layout) -> "Mapped":
+    def open(cls, path: Path, layout: Layout | RecordLayout) -> "Mapped":
         mapping = Mapping(path, layout.tiles, layout.tile_bytes)
         return cls(jax.device_put(mapping.handle), layout, mapping)
+
+
+def host_stacks(pool: ExpertPool) -> tuple[list[PoolStack | None], int]:
+    """As a `Job` has them, and the kind of the refinement."""
+    stacks = [
+        each and (each.handle, each.layout.describe())
+        for each in (
+            pool.gate_up,
+            pool.down,
+            pool.gate_up_residual or pool.gate_up_high,
+            pool.down_high,
+        )
+    ]
+    if records := pool.neurons:
+        parts = records.layout.residual, records.layout.columns
+        return [*stacks[:2], *((records.handle, part.describe()) for part in parts)], BY_NEURON
+    return stacks, REPLACING if pool.gate_up_high else ADDING
 
 
 def _ints(*values: Array | int) -> list[Array]:
@@ -63,7 +83,7 @@ def _ints(*values: Array | int) -> list[Array]:
 
 
 def _operands(choices: Choices) -> list[Array]:
-    *indices, actions = choices
+    *indices, actions, _ = choices
     return [*_ints(*indices), jnp.asarray(actions, jnp.int8)]
 
 
@@ -95,6 +115,17 @@ class CpuOps(Ops):
         result, operands = floats(*heads.shape[:2], layout.rows), (weights.data, *_ints(index))
         products = self.host.call("linear", result, *operands, heads, format=layout.describe())
         return products.reshape(*x.shape[:-1], -1)
+
+    def likely_logits(self, head: SplitHead, offsets: Array, x: Array) -> Array:
+        return self.host.call(
+            "split_linear",
+            floats(len(x), head.whole.layout.rows),
+            *(head.base.data, head.rows, offsets[:, 0], x),
+            base_format=head.base.layout.describe(),
+            format=head.whole.layout.describe(),
+            stride=np.int32(STRIDE),
+            rank=np.int32(SHORTLIST // STRIDE),
+        )
 
     def attend(
         self, state: LayerState, batch: Batch, qkv: Array, rotary: Array, scale: float
@@ -172,18 +203,16 @@ class CpuExperts(SingleProcessorExperts):
     def finish(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Array:
-        stacks = {"low": pool.down, "residual": pool.refinement, "high": pool.down_high}
-        handles = [(stack or pool.down).handle for stack in stacks.values()]
-        formats: dict[str, Any] = {
-            f"{name}_format": stack.layout.describe() if stack else np.zeros(0, np.int32)
-            for name, stack in stacks.items()
-        }
+        (_, *stacks), refining = host_stacks(pool)
+        absent = pool.down.handle, np.zeros(0, np.int32)
+        handles, formats = zip(*(stack or absent for stack in stacks), strict=True)
+        neurons = jnp.zeros((0, 0, 0), bool) if choices.neurons is None else choices.neurons
         return self.host.call(
             "finish_experts",
             (gate_up, x),
-            *(gate_up, *handles, *_operands(choices), mixing, x),
+            *(gate_up, *handles, *_operands(choices), neurons, mixing, x),
             aliases={0: 0},
-            replaces=pool.gate_up_high is not None,
+            refining=np.int32(refining),
             activation=pool.activation.describe(),
-            **formats,
+            **dict(zip(("low_format", "residual_format", "high_format"), formats, strict=True)),
         )[1]

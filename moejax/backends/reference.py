@@ -1,8 +1,10 @@
 """The `reference` backend: plain, differentiable JAX in float32, and every other's twin."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +17,12 @@ from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.rotary import turn
 from moejax.models.shapes import PAGE, Fixed, StateShape
-from moejax.resplit.formats import TILE_ROWS, Layout, Packed, decode
+from moejax.resplit.formats import TILE_ROWS, Packed, decode, scales_of
+from moejax.resplit.records import split_records
 from moejax.resplit.rotation import GROUP, rotate, unrotate
 from moejax.umia.base import REFINE, SKIP
+
+_RUN, _COLUMN_BLOCK = 512, 128  # As in host_ffi/csrc/neurons.cc.
 
 
 class ReferenceBackend(Backend):
@@ -112,51 +117,88 @@ def split_heads(
 class ReferenceExperts(SingleProcessorExperts):
     ops: ReferenceOps
 
-    def open(self, path: Path, layout: Layout) -> Packed:
+    def open(self, path: Path, layout: Any) -> Packed:
         data = np.memmap(path, np.uint8, "r").reshape(-1, layout.tiles, layout.tile_bytes)
         return Packed(jax.device_put(data), layout)
 
     def start(
         self, pool: ExpertPool, choices: Choices, x: Array, *, norms: bool
     ) -> tuple[Array, Array | None]:
-        gate_up = self._by_expert(pool.gate_up, choices, choices.actions != SKIP, x[:, None])
+        gate_up = self._product(pool.gate_up, choices, choices.actions != SKIP, x[:, None])
         return gate_up, jnp.linalg.norm(pool.activation(gate_up), axis=-1) if norms else None
 
     def finish(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Array:
-        used = choices.actions != SKIP
+        used, refined = choices.actions != SKIP, choices.actions == REFINE
         if pool.refinement is None:
-            outputs = self._by_expert(pool.down, choices, used, pool.activation(gate_up))
+            outputs = self._product(pool.down, choices, used, pool.activation(gate_up))
+        elif pool.neurons:
+            outputs = self._by_neuron(pool, choices, x, gate_up)
         else:
-            refined = choices.actions == REFINE
             if pool.gate_up_high:
                 gate_up = jnp.where(refined[..., None], 0, gate_up)
-            gate_up += self._by_expert(pool.refinement, choices, refined, x[:, None])
-            outputs = self._by_expert(pool.down, choices, used & ~refined, pool.activation(gate_up))
-            outputs += self._by_expert(pool.down_high, choices, refined, pool.activation(gate_up))
+            gate_up += self._product(pool.refinement, choices, refined, x[:, None])
+            outputs = self._product(pool.down, choices, used & ~refined, pool.activation(gate_up))
+            outputs += self._product(pool.down_high, choices, refined, pool.activation(gate_up))
         return jnp.sum(outputs * mixing[..., None], axis=1)
 
-    def _by_expert(
-        self, weights: Weights, choices: Choices, wanted: Bool[Array, "T K"], x: Array
-    ) -> Float[Array, "T K M"]:
-        """Multiplies each wanted choice's input by its expert's matrix. The others give zeros."""
-        locations = choices.location[choices.layer]
-        members, owners, places = _blocks(choices.experts, wanted, len(locations))
-        rows = x.reshape(-1, x.shape[-1])
-        sharing = choices.experts.size // len(rows)
+    def _by_neuron(
+        self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array
+    ) -> Float[Array, "T K D"]:
+        layout, refined = pool.neurons.layout, choices.actions == REFINE
+        chosen = refined[..., None] & (True if choices.neurons is None else choices.neurons)
+        chosen = jnp.broadcast_to(chosen, (*refined.shape, layout.tiles))
 
-        def multiply(block: tuple[Array, Array]) -> Array:
-            return self.ops.linear(weights, locations[block[1]], rows[block[0] // sharing])
+        def residual(index: Array, x: Array) -> Array:
+            tiles, _ = split_records(layout, pool.neurons.data[index])
+            return self.ops.linear(Packed(tiles[None], layout.residual), 0, x)
 
-        def multiply_if_used(block: tuple[Array, Array]) -> Array:
-            shape = jax.eval_shape(multiply, block)
-            return jax.lax.cond(
-                block[1] < len(locations), multiply, lambda _: jnp.zeros_like(shape), block
-            )
+        def sum_columns(index: Array, activations: Array, chosen: Array) -> Array:
+            _, tiles = split_records(layout, pool.neurons.data[index])
+            columns = decode(layout.columns, tiles)[: layout.tiles].reshape(layout.tiles, -1, GROUP)
+            if self.ops.emulate_rounding:
+                scales = scales_of(layout.columns, tiles).reshape(-1, columns.shape[1])
+                rounding = functools.partial(_round_by_blocks, scales[: layout.tiles], chosen)
+                factors = _through(activations[..., None], rounding)
+                sums = jnp.einsum("tig,igd->tgd", factors, columns, precision="highest")
+            else:
+                sums = jnp.einsum("ti,igd->tgd", activations, columns, precision="highest")
+            return unrotate(sums.reshape(len(sums), -1), layout.columns.columns)
 
-        products = jax.lax.map(multiply_if_used, (members, owners))
-        return jnp.where(wanted[..., None], products.reshape(members.size, -1)[places], 0)
+        fine = pool.activation(gate_up + _by_expert(residual, choices, refined, x[:, None]))
+        rest = jnp.where(chosen, 0, pool.activation(gate_up))
+        outputs = self._product(
+            pool.down, choices, (choices.actions != SKIP) & ~chosen.all(2), rest
+        )
+        return outputs + _by_expert(
+            sum_columns, choices, refined, jnp.where(chosen, fine, 0), chosen
+        )
+
+    def _product(self, weights: Weights, choices: Choices, wanted: Array, x: Array) -> Array:
+        return _by_expert(functools.partial(self.ops.linear, weights), choices, wanted, x)
+
+
+def _by_expert(
+    function: Callable[..., Array], choices: Choices, wanted: Bool[Array, "T K"], *inputs: Array
+) -> Float[Array, "T K M"]:
+    """`function(expert's location, *inputs)` of each wanted choice. The others give zeros."""
+    locations = choices.location[choices.layer]
+    members, owners, places = _blocks(choices.experts, wanted, len(locations))
+    rows = [x.reshape(-1, x.shape[-1]) for x in inputs]
+    sharing = choices.experts.size // len(rows[0])
+
+    def multiply(block: tuple[Array, Array]) -> Array:
+        return function(locations[block[1]], *(each[block[0] // sharing] for each in rows))
+
+    def multiply_if_used(block: tuple[Array, Array]) -> Array:
+        shape = jax.eval_shape(multiply, block)
+        return jax.lax.cond(
+            block[1] < len(locations), multiply, lambda _: jnp.zeros_like(shape), block
+        )
+
+    products = jax.lax.map(multiply_if_used, (members, owners))
+    return jnp.where(wanted[..., None], products.reshape(members.size, -1)[places], 0)
 
 
 def _blocks(
@@ -194,6 +236,23 @@ def _round_to_int8(x: Array) -> Array:
     groups = x.reshape(-1, GROUP)
     step = jnp.max(jnp.abs(groups), axis=1, keepdims=True) / 127
     return (jnp.round(groups / jnp.where(step > 0, step, 1)) * step).reshape(x.shape)
+
+
+def _round_by_blocks(
+    scales: Float[Array, "I G"], chosen: Bool[Array, "T I"], activations: Float[Array, "T I 1"]
+) -> Float[Array, "T I G"]:
+    """The host rounds each activation times its column's scales, with a step for each block."""
+    runs = jnp.pad(chosen, [(0, 0), (0, -len(scales) % _RUN)]).reshape(len(chosen), -1, _RUN)
+    firsts = jnp.arange(runs.shape[1])[None, :, None] * _RUN
+    blocks = (firsts + jnp.cumsum(runs, axis=2) - runs) // _COLUMN_BLOCK
+    blocks, products = blocks.reshape(len(chosen), -1)[:, : len(scales)], activations * scales[None]
+
+    def peaks(sizes: Array, blocks: Array) -> Array:
+        return jax.ops.segment_max(sizes, blocks, runs[0].size // _COLUMN_BLOCK)[blocks]
+
+    step = jax.vmap(peaks)(jnp.abs(products), blocks) / 127
+    rounded = jnp.round(products / jnp.where(step > 0, step, 1)) * step
+    return rounded / jnp.where(scales != 0, scales, 1)[None]
 
 
 def _round_to_float16(x: Array) -> Array:

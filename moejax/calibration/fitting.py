@@ -20,7 +20,6 @@ from moejax.text.corpus import WINDOW
 from moejax.umia.base import (
     DECODE,
     PREFILL,
-    REFINE,
     Candidates,
     Gate,
     as_gate,
@@ -63,7 +62,7 @@ def replay(rule: Callable[[Candidates], Array], recorded: Candidates) -> Array:
 
 @jax.jit
 def _mean_refined(gate: Gate, recorded: Candidates) -> Array:
-    return replay(lambda each: (decide(gate, each) == REFINE).sum(axis=1).mean(), recorded).mean()
+    return replay(lambda each: decide(gate, each).amounts.sum(axis=1).mean(), recorded).mean()
 
 
 def fit(

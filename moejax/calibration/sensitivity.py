@@ -15,12 +15,12 @@ from moejax.engine.feeding import run_sequence
 from moejax.errors import InputError
 from moejax.evaluation.quality import check_comparable, compare, reference_states
 from moejax.model import Model
-from moejax.models.backend import Backend, ExpertPool, ExpertResult, Experts, ExpertTask
+from moejax.models.backend import Backend, ExpertPool, ExpertResult, Experts, ExpertTask, LateGate
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder, Flow
 from moejax.progress import Progress, quietly
-from moejax.umia.base import BASE, REFINE
+from moejax.umia.base import BASE, REFINE, Decision
 from moejax.umia.gates import Impact, Top
 
 _KL_WINDOWS = 4  # Each layer runs this many, which is most of calibration's time.
@@ -144,8 +144,9 @@ class _ErrorRecorder:
         for action in (BASE, REFINE):
             actions = jnp.full(experts.shape, action, jnp.int8)
             apart = choices._replace(experts=experts, actions=actions)
-            regate = functools.partial(jnp.full_like, fill_value=action, dtype=jnp.int8)
-            single = ExpertTask(apart, x, jnp.ones(experts.shape), regate)
+            single = ExpertTask(
+                apart, x, jnp.ones(experts.shape), LateGate.forced(Decision(actions))
+            )
             result, staging = self.inner.run(pool, single, staging)
             status = status if result.status is None else jnp.maximum(status, result.status)
             outputs.append(result.mixed.reshape(*task.mixing.shape, -1))

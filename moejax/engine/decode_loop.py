@@ -32,7 +32,7 @@ class LoopState(NamedTuple):
     """The state of the loop, after `length` steps."""
 
     cache: Cache
-    logits: Float[Array, "S V"]  # Of the last step.
+    hidden: Float[Array, "S D"]  # Of the last step.
     length: Int[Array, ""]
     tokens: Any  # [MAX_RUN + 1, S]. Step i runs row i, and draws the next.
     refined: Any  # [MAX_RUN, S, L]
@@ -41,7 +41,8 @@ class LoopState(NamedTuple):
 
 
 def decode_loop(
-    step: Callable[[Decoder, Cache, Batch, Gate], tuple[Array, Cache, Routing]],
+    forward: Callable[[Decoder, Cache, Batch, Gate], tuple[Array, Cache, Routing]],
+    head: Callable[[Decoder, Array, bool], Array],
     draw: Callable[[Array, Array, dict[str, Any]], Array],
     params: Decoder,
     cache: Cache,
@@ -52,18 +53,19 @@ def decode_loop(
     first, sampling, stops, limit = rows
     architecture, count, live = params.architecture, len(first), first >= 0
     sequences = jnp.where(live, jnp.arange(count, dtype=jnp.int32), -1)
+    amount = jnp.float32 if gate.needs_neurons else jnp.int32
 
     def advance(state: LoopState) -> LoopState:
         ids = jnp.where(live, state.tokens[state.length], 0)
         batch = Batch(ids, sequences, state.cache.lengths, jnp.full_like(ids, DECODE))
-        logits, cache, routing = step(params, state.cache, batch, gate)
-        drawn = draw(logits, cache.lengths, sampling)
+        hidden, cache, routing = forward(params, state.cache, batch, gate)
+        drawn = draw(head(params, hidden, True), cache.lengths, sampling)
         return LoopState(
             cache,
-            logits,
+            hidden,
             state.length + 1,
             state.tokens.at[state.length + 1].set(drawn),
-            state.refined.at[state.length].set(routing.refined.sum(axis=-1, dtype=jnp.int32).T),
+            state.refined.at[state.length].set(routing.amounts.sum(axis=-1, dtype=amount).T),
             state.experts.at[state.length].set(routing.experts),
             jnp.any(live[:, None] & (drawn[:, None] == stops)),
         )
@@ -71,10 +73,10 @@ def decode_loop(
     layers = len(architecture.sparse_layers)
     state = LoopState(
         cache,
-        jnp.zeros((count, architecture.vocabulary), jnp.float32),
+        jnp.zeros((count, architecture.width), jnp.float32),
         jnp.int32(0),
         jnp.zeros((MAX_RUN + 1, count), jnp.int32).at[0].set(first),
-        jnp.zeros((MAX_RUN, count, layers), jnp.int32),
+        jnp.zeros((MAX_RUN, count, layers), amount),
         jnp.zeros((MAX_RUN, layers, count, architecture.experts.per_token), jnp.int32),
         jnp.bool(False),
     )

@@ -19,6 +19,8 @@ from moejax.models.cache import STATE_IS_GONE, Cache
 from moejax.models.decoder import Decoder
 from moejax.umia.base import Gate
 
+HEAD_SIZES = [1, 4, 16]
+
 
 class Limits(NamedTuple):
     """What suits an executor. On a mesh, each is for one device."""
@@ -41,9 +43,9 @@ class Executor:
         self.backend, self.params, self.caches, self.limits = backend, params, caches, limits
         self.architecture = params.architecture
         self._run = jax.jit(self.forward, donate_argnums=1)
-        self._head = jax.jit(self.head)
+        self._head = jax.jit(self.head, static_argnums=2)
         self._draw: Callable[..., Array] = self.draw  # On a CPU, all models share its program.
-        loop = functools.partial(decode_loop, self.step, self.draw)
+        loop = functools.partial(decode_loop, self.forward, self.head, self.draw)
         self._decode = jax.jit(loop, donate_argnums=1)
 
     def forward(
@@ -51,8 +53,11 @@ class Executor:
     ) -> tuple[Float[Array, "N D"], Cache, Routing]:
         return params(self.backend, cache, batch, gate)
 
-    def head(self, params: Decoder, hidden: Float[Array, "N D"]) -> Float[Array, "N V"]:
-        return params.logits(self.backend, hidden)
+    def head(
+        self, params: Decoder, hidden: Float[Array, "N D"], split: bool = False
+    ) -> Float[Array, "N V"]:
+        """Tokens are drawn from the `split` head's logits, of which the likeliest are exact."""
+        return params.logits(self.backend, hidden, split=split)
 
     def draw(
         self, logits: Float[Array, "N V"], positions: Array, settings: dict
@@ -62,11 +67,11 @@ class Executor:
         return sample_rows(logits, positions, settings)
 
     def step(
-        self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
+        self, params: Decoder, cache: Cache, batch: Batch, gate: Gate, split: bool = False
     ) -> tuple[Float[Array, "N V"], Cache, Routing]:
         """`forward` and `head`. These four are pure, and the other methods call programs."""
         hidden, cache, routing = self.forward(params, cache, batch, gate)
-        return self.head(params, hidden), cache, routing
+        return self.head(params, hidden, split), cache, routing
 
     def run(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[np.ndarray, Cache, Routing]:
         """`forward`, consuming the cache. The other results are in host memory."""
@@ -85,19 +90,19 @@ class Executor:
         return run._replace(tokens=tokens[1 : steps + 1], refined=refined[:steps])
 
     def sample(
-        self, hidden: np.ndarray, positions: np.ndarray, settings: dict, *, with_logits: bool
-    ) -> tuple[Int[np.ndarray, " N"], Float[np.ndarray, "N V"] | None]:
-        """The head, and then `draw`."""
-        logits = self._head(self.params, hidden)
-        tokens = np.asarray(self._draw(logits, positions, settings))
-        return tokens, np.asarray(logits) if with_logits else None
+        self, hidden: np.ndarray, positions: np.ndarray, settings: dict
+    ) -> Int[np.ndarray, " N"]:
+        """The split head, and then `draw`."""
+        return np.asarray(self._draw(self._head(self.params, hidden, True), positions, settings))
 
-    def logits(self, hidden: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N V"]:
-        size = 1 if len(hidden) == 1 else CHUNKS[1]
+    def logits(
+        self, hidden: Float[np.ndarray, "N D"], *, split: bool = False
+    ) -> Float[np.ndarray, "N V"]:
+        size = next((n for n in HEAD_SIZES if n >= len(hidden)), CHUNKS[1])
         logits = np.empty((len(hidden), self.architecture.vocabulary), np.float32)
         padded = np.pad(hidden, [(0, -len(hidden) % size), (0, 0)])
         for start in range(0, len(hidden), size):
-            chunk = np.asarray(self._head(self.params, padded[start : start + size]))
+            chunk = np.asarray(self._head(self.params, padded[start : start + size], split))
             logits[start : start + size] = chunk[: len(hidden) - start]
         return logits
 

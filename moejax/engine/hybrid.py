@@ -61,7 +61,7 @@ def prepare(
     settings: Hybrid, host: Host, architecture: Architecture, layouts: Mapping[str, Layout]
 ) -> Setup:
     """Refuses what cannot run."""
-    split = "default" if "down_high" in layouts else "unsplit"
+    split = "default" if layouts.keys() & {"down_high", "neurons"} else "unsplit"
     if settings.baseline and settings.recipe != (
         "separate" if "gate_up_high" in layouts else split
     ):
@@ -136,7 +136,8 @@ class HybridExecutor(Executor):
         )
         return run(params, cache, batch, gate)
 
-    def head(self, params: Decoder, hidden: Array) -> Array:
+    def head(self, params: Decoder, hidden: Array, split: bool = False) -> Array:
+        """A device reads the whole head faster than it could choose rows of it."""
         if self.setup.mesh.size == 1:
             return super().head(params, hidden)
         return self._on_devices(super().head, (partitioning(params), WHOLE), WHOLE)(params, hidden)

@@ -61,8 +61,10 @@ class MeshExecutor(Executor):
     ) -> tuple[Array, Cache, Routing]:
         return self._forward(params, cache, batch, gate)[:3]
 
-    def head(self, params: Decoder, hidden: Array) -> Array:
-        return program.by_rows(self.mesh, super().head, params, hidden)
+    def head(self, params: Decoder, hidden: Array, split: bool = False) -> Array:
+        return program.by_rows(
+            self.mesh, functools.partial(super().head, split=split), params, hidden
+        )
 
     def run(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[np.ndarray, Cache, Routing]:
         with self._turn:
@@ -81,17 +83,16 @@ class MeshExecutor(Executor):
             self.placements.observe(self._counts(routing), report.loads.T)
         return hidden, cache, routing
 
-    def sample(
-        self, hidden: np.ndarray, positions: np.ndarray, settings: dict, *, with_logits: bool
-    ) -> tuple[np.ndarray, np.ndarray | None]:
-        """Each device samples its share of the rows, so logits travel only if they are wanted."""
+    def sample(self, hidden: np.ndarray, positions: np.ndarray, settings: dict) -> np.ndarray:
+        """Each device samples its share of the rows, so no logits travel."""
         with self._turn, job.current().watchdog.waiting():
-            tokens = np.asarray(self._sample(self.params, hidden, positions, *settings.values()))
-        return tokens, self.logits(hidden) if with_logits else None
+            return np.asarray(self._sample(self.params, hidden, positions, *settings.values()))
 
-    def logits(self, hidden: Float[np.ndarray, "N D"]) -> Float[np.ndarray, "N V"]:
+    def logits(
+        self, hidden: Float[np.ndarray, "N D"], *, split: bool = False
+    ) -> Float[np.ndarray, "N V"]:
         with self._turn, job.current().watchdog.waiting():
-            return super().logits(hidden)
+            return super().logits(hidden, split=split)
 
     def describe(self) -> dict[str, Any]:
         topology = self.placements.planner.topology
@@ -104,12 +105,12 @@ class MeshExecutor(Executor):
 
     def _sample_own(self, params: Decoder, hidden: Array, at: Array, *settings: Array) -> Array:
         named = dict(zip(Sampling().arrays(), settings, strict=True))
-        return self.draw(params.logits(self.backend, hidden), at, named)
+        return self.draw(params.logits(self.backend, hidden, split=True), at, named)
 
     def _counts(self, routing: Routing) -> Int[np.ndarray, "L E"]:
-        """Of the choices that were sent. A gate that needs norms skips only after that."""
+        """Of the choices that were sent. A late gate skips only after that."""
         live, count = np.asarray(routing.actions != SKIP), self.architecture.experts.count
-        if routing.activation_norms is not None:
+        if routing.activation_norms is not None or routing.shares is not None:
             live = np.broadcast_to(routing.weights.any(axis=-1, keepdims=True), live.shape)
         layers = zip(routing.experts, live, strict=True)
         return np.stack([np.bincount(each[own], minlength=count) for each, own in layers])

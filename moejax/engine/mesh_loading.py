@@ -115,7 +115,7 @@ def load_on_mesh(
     if "gate_up_high" in layouts:
         raise InputError("a store with two separate precisions cannot be divided among devices")
     kernels = kernels_for(hybrid, mesh.local_devices[0]) if hybrid else None
-    dense, resident = store.read_dense(), planner.placement.resident
+    dense, resident = store.read_dense(for_gpu=bool(hybrid)), planner.placement.resident
     experts = len(resident) * resident.shape[2] + 2 * planner.topology.buffer
     needed = experts * sum(layouts[name].nbytes for name in BASE_STACKS) + sum(
         leaf.nbytes for leaf in jax.tree.leaves(dense)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Real
 
 from moejax.backends.hybrid.memory import planned_entries
 from moejax.engine.decode_loop import MAX_RUN, LoopInputs, LoopState, stop_table
-from moejax.engine.executor import Executor
+from moejax.engine.executor import HEAD_SIZES, Executor
 from moejax.engine.pools import Copy, Partition
 from moejax.engine.requests import Score
 from moejax.engine.sampling import Sampling, stacked
@@ -23,7 +23,6 @@ from moejax.progress import Progress
 from moejax.umia.base import DECODE, Gate
 
 _GREEDY = Sampling().arrays()
-_HEAD_SIZES = [1, 4, 16]
 
 
 class Output(NamedTuple):
@@ -32,7 +31,7 @@ class Output(NamedTuple):
     sequence: Sequence
     position: int
     token: int  # The prompt's own or a new one; -1 if the logits are not finite.
-    refined: Int[np.ndarray, " L"]
+    refined: Real[np.ndarray, " L"]
     score: Score | None
 
 
@@ -61,7 +60,7 @@ class Runner:
         self.decode_sizes = [
             1 << n for n in range((sequences - 1).bit_length() + 1) if limits.has_decode_loop
         ]
-        self._head_sizes = _HEAD_SIZES if limits.has_decode_loop else [sequences * count]
+        self._head_sizes = HEAD_SIZES if limits.has_decode_loop else [sequences * count]
         self._step_seconds = np.inf  # In the last run of the decode loop.
         self._arrays: dict[str, jax.Array] = {}
 
@@ -105,7 +104,8 @@ class Runner:
             run({}, gate, size)
         hidden = np.zeros((1, self._executor.architecture.width), np.float32)
         for size in self._head_sizes:
-            self._choose(hidden, [0], [_GREEDY], size, with_logits=True)
+            self._choose(hidden, [0], [_GREEDY], size)
+            self._executor.logits(np.repeat(hidden, size, axis=0))
         self.copy(0, *((window, 0, 0) for window in self.partitions[0].pools))
         progress("Warming up", len(programs), len(programs))
 
@@ -113,15 +113,16 @@ class Runner:
         """Steps for about that long, but not past any sequence's last token or its page's end."""
         limit = int(np.clip(seconds / self._step_seconds, 1, MAX_RUN))
         for each in sequences:
-            is_scored = each.request.score_from is not None  # The loop keeps one step's logits.
+            is_scored = each.request.score_from is not None  # The loop keeps one step's state.
             room = 1 if is_scored else PAGE - each.lease.length % PAGE
             limit = min(limit, room, each.steps_left)
         size = next(size for size in self.decode_sizes if size >= len(sequences))
         started = time.perf_counter()
         run = self._decode(sequences, gate, size, limit)
         self._step_seconds = (time.perf_counter() - started) / len(run.tokens)
+        logits = self._scored_logits(sequences, run.hidden)
         return [
-            _output(each, each.lease.length + step, token, run.refined[step, row], run.logits, row)
+            _output(each, each.lease.length + step, token, run.refined[step, row], logits, row)
             for step, drawn in enumerate(run.tokens.tolist())
             for row, (each, token) in enumerate(zip(sequences, drawn, strict=False))
         ]
@@ -142,7 +143,7 @@ class Runner:
 
     def _forward(
         self, counts: dict[Sequence, int], gate: Gate, size: int
-    ) -> tuple[Float[np.ndarray, "T D"], Int[np.ndarray, "L T"]]:
+    ) -> tuple[Float[np.ndarray, "T D"], Real[np.ndarray, "L T"]]:
         partitions, used = len(self.partitions), 0
         ids, owners, positions, phases = np.zeros((4, size * partitions), np.int32)
         owners[:] = -1
@@ -155,7 +156,7 @@ class Runner:
         cache = self._cache(counts, min(size, self._sequences) * partitions)
         batch = Batch(ids, owners, positions, phases, evenly_divided=True)  # type: ignore[arg-type]
         hidden, cache, routing = self._executor.run(cache, batch, gate)
-        self._arrays, refined = cache.arrays, routing.refined[:, :used].sum(axis=-1)
+        self._arrays, refined = cache.arrays, routing.amounts[:, :used].sum(axis=-1)
         self.totals.tokens += np.bincount(phases[:used], minlength=2)
         self.totals.refined += np.bincount(phases[:used], refined.mean(axis=0), minlength=2)
         return hidden, refined  # type: ignore[return-value]
@@ -192,13 +193,13 @@ class Runner:
         self, block: list[tuple[int, Sequence, int]], hidden: np.ndarray, refined: np.ndarray
     ) -> Iterator[Output]:
         rows = [row for row, _, _ in block]
-        tokens, logits = self._choose(
+        tokens = self._choose(
             hidden[rows],
             [position + 1 for _, _, position in block],
             [each.settings if at + 1 == len(each.ids) else _GREEDY for _, each, at in block],
             next(size for size in self._head_sizes if size >= len(block)),
-            with_logits=any(each.request.score_from is not None for _, each, _ in block),
         )
+        logits = self._scored_logits([each for _, each, _ in block], hidden[rows])
         for index, (row, sequence, position) in enumerate(block):
             yield _output(sequence, position, int(tokens[index]), refined[:, row], logits, index)
 
@@ -208,16 +209,17 @@ class Runner:
         positions: list[int],
         settings: list[dict[str, np.ndarray]],
         size: int,
-        *,
-        with_logits: bool,
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    ) -> np.ndarray:
         padding = size - len(hidden)
         padded = np.zeros((size, hidden.shape[1]), hidden.dtype)
         padded[: len(hidden)] = hidden
         at = np.array(positions + [0] * padding, np.int32)
-        return self._executor.sample(
-            padded, at, stacked(settings + [_GREEDY] * padding), with_logits=with_logits
-        )
+        return self._executor.sample(padded, at, stacked(settings + [_GREEDY] * padding))
+
+    def _scored_logits(self, sequences: list[Sequence], hidden: Any) -> np.ndarray | None:
+        """From the whole head, if any of the sequences wants scores."""
+        is_scored = any(each.request.score_from is not None for each in sequences)
+        return self._executor.logits(np.asarray(hidden)) if is_scored else None
 
 
 def _output(
@@ -227,5 +229,5 @@ def _output(
     request, score, in_prompt = sequence.request, None, position + 1 < len(sequence.ids)
     token = sequence.ids[position + 1] if drawn >= 0 and in_prompt else drawn
     if token >= 0 and position + 1 >= (request.score_from or np.inf):
-        score = Score.of(token, np.asarray(logits)[row], request.alternatives)
+        score = Score.of(token, logits[row], request.alternatives)
     return Output(sequence, position, token, refined, score)

@@ -79,8 +79,9 @@ def evaluate(
         progress("Evaluating", done, len(cut))
         hidden, routing = run_sequence(model.executor, ids, gate, decode_from)
         expected = reference.executor.logits(reference_states(reference, ids)[half:-1])
-        scores.append(compare(expected, model.executor.logits(hidden[half:-1]), ids[half + 1 :]))
-        refined.append(routing.refined[:, half:-1].sum(axis=-1))
+        actual = model.executor.logits(hidden[half:-1], split=True)  # As generation has them.
+        scores.append(compare(expected, actual, ids[half + 1 :]))
+        refined.append(routing.amounts[:, half:-1].sum(axis=-1))
     progress("Evaluating", len(cut), len(cut))
     divergences, surprise, reference_surprise, agree = np.array(scores, np.float64).swapaxes(0, 1)
     if not np.isfinite(divergences).all():

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from host_ffi import Host
-from host_ffi.exchange import Job
+from host_ffi.exchange import ADDING, Job
 from host_ffi.memory import memory_limit
 from host_ffi.timing import read_bandwidth
 from moejax.engine.executor import Executor
@@ -49,7 +49,7 @@ def median_seconds(*runs: Callable[[], Any]) -> list[float]:
 
 def host_bandwidth(executor: Executor, host: Host) -> float:
     pool = executor.params.pool
-    mappings = [stack.mapping for stack in (pool.refinement, pool.down_high)]
+    mappings = [stack.mapping for stack in (pool.refinement, pool.down_high) if stack]
     return statistics.median(read_bandwidth(host, mappings) for _ in range(_ROUNDS))
 
 
@@ -97,7 +97,7 @@ def exchange_seconds(executor: Any) -> float:
         stacks = [(each.handle, each.layout.describe()) for each in (pool.gate_up, pool.down)]
         job = Job(
             [*stacks, None, None],
-            False,
+            ADDING,
             pool.activation.describe(),
             nothing[0],
             nothing,

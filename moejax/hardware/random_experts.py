@@ -10,7 +10,7 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from host_ffi import Host
 from moejax.backends.hybrid.settings import Hybrid
@@ -18,12 +18,13 @@ from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
 from moejax.engine.hybrid import HybridExecutor, prepare
 from moejax.models.architecture import RoutedExperts
-from moejax.models.backend import Backend, Choices, ExpertResult, ExpertTask
+from moejax.models.backend import Backend, Choices, ExpertResult, ExpertTask, LateGate
 from moejax.models.decoder import Decoder
 from moejax.models.mixers import Mixer
 from moejax.resplit.recipe import load_recipe
 from moejax.store.manifest import stored_layouts
 from moejax.store.synthetic import map_experts, plain_architecture, random_dense, write_experts
+from moejax.umia.base import REFINE, SKIP, Decision
 
 
 class RandomExperts:
@@ -87,14 +88,21 @@ def run_layer(
     x: Float[Array, "T D"],
     *,
     norms: bool = False,
-    shared: Callable[[Array], Array] | None = None,
+    neurons: Bool[Array, "T K I"] | None = None,
 ) -> ExpertResult:
-    """The first layer's result. With `norms` the actions come after those."""
+    """The first layer's result. With `norms` the actions come after those.
+
+    Refined experts are refined whole, or only in their `neurons`.
+    """
     actions = actions.astype(jnp.int8)
-    early = jnp.ones_like(actions) if norms else actions
+    decision = Decision(actions)
+    if neurons is not None:
+        decision = Decision.of_neurons(neurons & (actions == REFINE)[..., None], actions != SKIP)
+    late = LateGate.forced(decision) if norms or neurons is not None else None
+    early = jnp.ones_like(actions) if late else actions
     mixing = jnp.broadcast_to(1 / (2.0 + jnp.arange(experts.shape[1]))[None], experts.shape)
     choices = Choices(params.location, jnp.int32(0), experts, early)
-    task = ExpertTask(choices, x, mixing, (lambda _: actions) if norms else None, shared)
+    task = ExpertTask(choices, x, mixing, late)
     staging = backend.experts.begin_step(params.pool, params.location, len(x))
     return backend.experts.run(params.pool, task, staging)[0]
 
@@ -103,9 +111,11 @@ def repeated(executor: Executor) -> Callable[..., Array]:
     """A program that runs the layer once for each entry of `experts`, each after the one before."""
 
     @jax.jit
-    def run(params: Decoder, experts: Array, actions: Array, x: Array) -> Array:
+    def run(
+        params: Decoder, experts: Array, actions: Array, x: Array, neurons: Array | None = None
+    ) -> Array:
         def layer(x: Array, chosen: Array) -> tuple[Array, None]:
-            result = run_layer(executor.backend, params, chosen, actions, x)
+            result = run_layer(executor.backend, params, chosen, actions, x, neurons=neurons)
             return x + 1e-3 * jnp.tanh(result.mixed), None
 
         return jax.lax.scan(layer, x, experts)[0]

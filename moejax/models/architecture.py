@@ -77,6 +77,11 @@ class Architecture:
         return sorted({state.window for state in self.states.values()})
 
     @property
+    def head(self) -> str:
+        """The stack that makes logits."""
+        return "embedding" if self.tied_head else "head"
+
+    @property
     def parameters(self) -> int:
         return sum(stack.count * math.prod(stack.shape) for stack in self.stacks.values())
 

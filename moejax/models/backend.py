@@ -11,21 +11,21 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.activations import Inputs
 from kernels_pallas.heads import HeadNorms
 from moejax.models.activation import SWIGLU, Activation
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
+from moejax.models.head import SplitHead, likeliest
 from moejax.models.router import Routed, Router, route
 from moejax.models.shapes import StateShape
-from moejax.resplit.formats import Layout
-from moejax.umia.base import REFINE
+from moejax.umia.base import REFINE, Decision
 
 # A stack of matrices [N, outputs, inputs]: packed, float32, or the bits of bfloat16 as uint16.
 Weights = Any
-EXPERT_STACKS = ("gate_up", "down", "gate_up_residual", "gate_up_high", "down_high")
+EXPERT_STACKS = ("gate_up", "down", "gate_up_residual", "gate_up_high", "down_high", "neurons")
 
 
 class Ops(Protocol):
@@ -92,6 +92,13 @@ class Ops(Protocol):
         logits = self.linear(stack, index, x)
         return route(router, logits, None if bias is None else bias[index], chosen)
 
+    def likely_logits(
+        self, head: SplitHead, offsets: Float[Array, "N 1"], x: Float[Array, "N D"]
+    ) -> Float[Array, "N V"]:
+        """The whole head's products for the likeliest rows, and else the base's plus an offset."""
+        rough = self.linear(head.base, 0, x)
+        return jnp.where(likeliest(rough), self.linear(head.whole, 0, x), rough + offsets)
+
     def attend_normed(
         self,
         norms: HeadNorms | None,
@@ -118,6 +125,7 @@ class ExpertPool:
 
     Experts that are not split have only `gate_up` and `down`, and refining them changes nothing.
     Refined ones use `down_high`, and either add `gate_up_residual` or use `gate_up_high` instead.
+    A pool with `neurons` has the residual and high down there, and can refine single neurons.
     """
 
     gate_up: Any
@@ -125,6 +133,7 @@ class ExpertPool:
     gate_up_residual: Any = None
     gate_up_high: Any = None
     down_high: Any = None
+    neurons: Any = None
     activation: Activation = dataclasses.field(default=SWIGLU, metadata={"static": True})
 
     @property
@@ -133,7 +142,7 @@ class ExpertPool:
 
     @property
     def refinement(self) -> Any:
-        return self.gate_up_residual or self.gate_up_high
+        return self.gate_up_residual or self.gate_up_high or self.neurons
 
     @property
     def refinement_bytes(self) -> int:
@@ -148,6 +157,23 @@ class Choices(NamedTuple):
     layer: Index
     experts: Int[Array, "T K"]
     actions: Int[Array, "T K"]
+    neurons: Bool[Array, "T K I"] | None = None  # Those to refine, unless it is whole experts.
+
+
+class LateGate(NamedTuple):
+    """A gate that decides once base gate and up have run."""
+
+    by_neuron: bool  # It then takes those themselves, and otherwise the activations' norms.
+    decide: Callable[[Array], Decision]
+    # If its rule holds for each choice apart, given a number: those numbers, and that rule. It
+    # takes them, some choices with their inputs, and what `decide` would take for those.
+    apart: tuple[Float[Array, "T K"], Callable[[Array, Choices, Array, Array], Decision]] | None = (
+        None
+    )
+
+    @classmethod
+    def forced(cls, decision: Decision) -> "LateGate":
+        return cls(decision.neurons is not None, lambda _: decision)
 
 
 class ExpertTask(NamedTuple):
@@ -156,11 +182,8 @@ class ExpertTask(NamedTuple):
     choices: Choices
     x: Inputs  # [T, D]
     mixing: Float[Array, "T K"]
-    # From the norms of the base activations to the final actions, if the gate needs those.
-    decide_by_norms: Callable[[Float[Array, "T K"]], Int[Array, "T K"]] | None = None
+    late: LateGate | None = None
     shared: Callable[[Inputs], Float[Array, "T D"]] | None = None  # Shared experts.
-    # If that only refines the choices whose own norms reach some bounds: those bounds.
-    norm_thresholds: Float[Array, "T K"] | None = None
 
 
 class ExpertResult(NamedTuple):
@@ -168,12 +191,13 @@ class ExpertResult(NamedTuple):
     actions: Int[Array, "T K"]
     norms: Float[Array, "T K"] | None
     status: Int[Array, ""] | None = None  # Of the jobs that it gave the host.
+    shares: Float[Array, "T K"] | None = None  # Of each choice's neurons, if the gate chose those.
 
 
 class Experts(Protocol):
     """Where experts are, and running them. `staging` goes from layer to layer within a step."""
 
-    def open(self, path: Path, layout: Layout) -> Any:
+    def open(self, path: Path, layout: Any) -> Any:
         """Maps a file of packed matrices, and returns a pytree for an `ExpertPool`."""
 
     def begin_step(self, pool: Any, location: Int[Array, "L E"], tokens: int) -> Any:
@@ -196,15 +220,17 @@ class SingleProcessorExperts(abc.ABC):
         return None
 
     def run(self, pool: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:
-        choices, x, mixing, decide_by_norms, shared, _ = task
-        started = choices
-        if pool.gate_up_high and not decide_by_norms:
+        choices, x, mixing, late, shared = task
+        started, shares = choices, None
+        if pool.gate_up_high and not late:
             started = choices._replace(actions=choices.actions * (choices.actions != REFINE))
-        gate_up, norms = self.start(pool, started, x, norms=decide_by_norms is not None)
-        if decide_by_norms and norms is not None:
-            choices = choices._replace(actions=decide_by_norms(norms))
+        gate_up, norms = self.start(pool, started, x, norms=bool(late and not late.by_neuron))
+        if late:
+            actions, neurons, shares = late.decide(gate_up if norms is None else norms)
+            choices = choices._replace(actions=actions, neurons=neurons)
         mixed = self.finish(pool, choices, x, gate_up, mixing)
-        return ExpertResult(mixed + shared(x) if shared else mixed, choices.actions, norms), None
+        mixed = mixed + shared(x) if shared else mixed
+        return ExpertResult(mixed, choices.actions, norms, None, shares), None
 
     @abc.abstractmethod
     def start(

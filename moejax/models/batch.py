@@ -70,6 +70,9 @@ class Routing:
     stream_norm: Float[Array, "L T"]
     activation_norms: Float[Array, "L T K"] | None  # If the gate asked for them.
     scale: Float[Array, "L T"]
+    shares: Float[Array, "L T K"] | None = (
+        None  # Of each expert's neurons, if the gate chose those.
+    )
 
     @property
     def mixing(self) -> Float[Array, "L T K"]:
@@ -78,4 +81,10 @@ class Routing:
 
     @property
     def refined(self) -> Bool[Array, "L T K"]:
+        """In whole or in part."""
         return self.actions == REFINE
+
+    @property
+    def amounts(self) -> Array:
+        """How much of each expert was refined: `shares` or, under a gate of experts, `refined`."""
+        return self.refined if self.shares is None else self.shares

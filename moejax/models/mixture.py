@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.activations import Inputs
 from moejax.models.backend import Choices, ExpertTask
 from moejax.models.batch import Batch
+from moejax.models.late_gates import late_gate
 from moejax.models.layer import Layer
 from moejax.models.router import Routed, Router
 from moejax.models.shapes import StackShape, vectors
@@ -82,17 +83,14 @@ class RoutedExperts:
             len(location),
         )
 
-        def decide_by_norms(norms: Float[Array, "T K"]) -> Int[Array, "T K"]:
-            return decide(gate, candidates.replace(activation_norms=norms))
-
-        actions = decide(Top(0) if gate.needs_norms else gate, candidates)
+        late = late_gate(gate, candidates, layer, x)
+        actions = decide(Top(0) if late else gate, candidates).actions
         return ExpertTask(
             Choices(location, index, routed.experts, actions),
             x,
             routed.weights * routed.scale,
-            decide_by_norms if gate.needs_norms else None,
+            late,
             functools.partial(self._shared, layer) if self.shared_width else None,
-            gate.norm_thresholds(candidates) if gate.needs_norms else None,
         ), routed
 
     def _shared(self, layer: Layer, x: Inputs) -> Float[Array, "T D"]:

@@ -18,6 +18,7 @@ from moejax.errors import InputError
 from moejax.resplit.formats import Layout, decode, join_columns
 from moejax.resplit.quantize import quantize
 from moejax.resplit.recipe import Recipe
+from moejax.resplit.records import RecordLayout, error_factors, make_records
 from moejax.resplit.rotation import unrotate
 from moejax.resplit.statistics import Inputs, column_spans, describe_inputs, outer_sum, ridge
 
@@ -81,6 +82,9 @@ class Rounder:
         """Rounds without calibration."""
         return self._round(stack, lambda _: (weights, None, None))
 
+    def plain_expert(self, gate_up: np.ndarray, down: np.ndarray) -> Rounded:
+        return self._stored(self.plain("gate_up", gate_up) | self.plain("down", down), down)
+
     def dense(self, stack: str, weights: np.ndarray, spans: Sequence[Inputs]) -> Rounded:
         """`weights` may be any whole tiles of the matrix."""
         [codebook] = self.recipe.codebooks(stack).values()
@@ -100,7 +104,7 @@ class Rounder:
         gate_up, down, visits = np.asarray(expert.gate_up), np.asarray(expert.down), expert.visits
         count, inner = len(visits.rows), down.shape[1]
         if not count:
-            return self.plain("gate_up", gate_up) | self.plain("down", down)
+            return self.plain_expert(gate_up, down)
         rounded = self._round(
             "gate_up", lambda name: (gate_up, _describe(name, _blended(x, visits, layer)), None)
         )
@@ -111,11 +115,30 @@ class Rounder:
             sums = _add_activations(activation, sums, base, exact, block, shares)
         exact, noisy, corrected, energies = _fit_down(expert.down, sums, 0.6 + 4 * inner / count)
 
-        def problem(stored: str) -> tuple[np.ndarray, Inputs, np.ndarray]:
+        def problem(stored: str) -> tuple[np.ndarray, Inputs | None, np.ndarray | None]:
+            if self._is_columns(stored):  # Any few may be used, so none can make up for another.
+                return down, None, None
             weights, moments = (down, exact) if stored == "down_high" else (corrected, noisy)
             return np.asarray(weights), _describe(stored, moments), np.asarray(energies)
 
-        return rounded | self._round("down", problem)
+        return self._stored(rounded | self._round("down", problem), down)
+
+    def _is_columns(self, stored: str) -> bool:
+        return stored == "down_high" and self.recipe.has_records
+
+    def _stored(self, rounded: Rounded, down: np.ndarray) -> Rounded:
+        """An expert's rounded matrices, as the store has them."""
+        layouts = self.recipe.expert_layouts(*down.shape)
+        if not isinstance(records := layouts.get("neurons"), RecordLayout):
+            return rounded
+        residual, columns = rounded.pop("gate_up_residual"), rounded.pop("down_high")
+        factors = error_factors(
+            records, layouts["down"], residual, rounded["down"], np.asarray(down, np.float32)
+        )
+        return rounded | {
+            "neurons": make_records(records, residual, columns),
+            "error_factors": np.asarray(factors).astype(jnp.bfloat16).view(np.uint16),
+        }
 
     def _round(
         self,
@@ -126,6 +149,7 @@ class Rounder:
         rounded: Rounded = {}
         for names, codebook in self.recipe.codebooks(stack).items():
             weights, inputs, energies = problem(names[0])
+            weights = weights.T if self._is_columns(names[0]) else weights
             rounded.update(
                 zip(names, quantize(self.host, weights, codebook, inputs, energies), strict=True)
             )

@@ -9,6 +9,9 @@ from moejax.errors import InputError
 from moejax.files import read_settings
 from moejax.resplit.codebooks import Codebook, codebooks
 from moejax.resplit.formats import Layout
+from moejax.resplit.records import RecordLayout
+
+_HEAD_BASE = 2
 
 
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -22,6 +25,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     down_high: float | None = None
     dense: float  # Attention, and the SwiGLU of dense layers.
     vocabulary: float  # The embedding and the output head.
+    by_neuron: bool = True  # Whether a residual and high down are stored as neurons' records.
+    split_head: bool = True
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
@@ -32,6 +37,10 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
                 "give both residual and down_high, or neither; high may replace residual"
             )
         return self
+
+    @property
+    def has_records(self) -> bool:
+        return self.by_neuron and self.residual is not None
 
     def codebooks(self, stack: str) -> dict[tuple[str, ...], Codebook]:
         """How to round one of the model's stacks: each codebook, by the stored stacks it yields."""
@@ -46,16 +55,27 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
             "down": self.down_low,
             "embedding": self.vocabulary,
             "head": self.vocabulary,
+            "head_base": _HEAD_BASE,
         }
         return {(stack,): _codebook(bits.get(stack, self.dense))}
 
     def layouts(self, stack: str, rows: int, columns: int) -> dict[str, Layout]:
-        """The stored stacks that one of the model's becomes."""
+        """The matrices that one of the model's is rounded to."""
         return {
-            stored: Layout(rows, columns, format)
+            stored: Layout(columns, rows, format)
+            if stored == "down_high" and self.has_records
+            else Layout(rows, columns, format)
             for names, codebook in self.codebooks(stack).items()
             for stored, format in zip(names, codebook.formats, strict=True)
         }
+
+    def expert_layouts(self, width: int, inner: int) -> dict[str, Layout | RecordLayout]:
+        """The stored stacks of an expert."""
+        layouts = self.layouts("gate_up", 2 * inner, width) | self.layouts("down", width, inner)
+        if not self.has_records:
+            return dict(layouts)
+        records = RecordLayout(layouts.pop("gate_up_residual"), layouts.pop("down_high"))
+        return {**layouts, "neurons": records}
 
 
 def _codebook(*bits: float) -> Codebook:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -29,6 +29,9 @@ from moejax.store.checkpoint import Checkpoint
 from moejax.store.manifest import Coverage, Origin
 from moejax.store.schedule import Schedule
 from moejax.store.writer import StoreWriter, claim, is_finished
+
+_EXPERT = "gate_up", "down"
+_Read = Callable[[int, slice], np.ndarray]  # Some rows of an entry.
 
 
 def write_store(
@@ -91,14 +94,19 @@ class _Step:
             for name, stack in self._architecture.stacks.items()
             if layer in stack.layers
         }
+        if layer is None and "head_base" in writer.contents:
+            self._stacks["head_base"] = writer.contents["head_base"].stack
         self._rows = sum(stack.per_layer * stack.shape[0] for stack in self._stacks.values())
+        self._dense = [name for name, stack in self._stacks.items() if stack.kind != "expert"]
         self._schedule = Schedule(writer, rounder.host.threads, self._report)
 
     def run(self, sample: Sample | None) -> None:
         with self._schedule:
             if sample is None:
-                for name in self._stacks:
+                for name in self._dense:
                     self._round_stack(name, None)
+                if "gate_up" in self._stacks:
+                    self._round_experts_plainly()
             elif self._layer is None:
                 self._round_outside(sample)
             else:
@@ -115,9 +123,9 @@ class _Step:
         stream = self._stream(sample, self._architecture.depth)
         gains = self._checkpoint.read("final_norm", 0)
         moments = observe_head(self._architecture, gains, stream)
-        head = "embedding" if self._architecture.tied_head else "head"
+        heads = self._architecture.head, "head_base"
         for name in self._stacks:
-            self._round_stack(name, moments if name == head else None)
+            self._round_stack(name, moments if name in heads else None)
 
     def _round_layer(self, layer: int, sample: Sample) -> None:
         # A run that resumes within the layer repeats its forward pass, which is the cheap part.
@@ -125,16 +133,15 @@ class _Step:
             self._embed(sample)
         before = self._stream(sample, layer)
         after, x = (self._activations(name, sample) for name in (_stream_name(layer + 1), "inputs"))
-        dense = [name for name, stack in self._stacks.items() if stack.kind != "expert"]
         observed = observe_layer(
             self._architecture.single_layer(layer),
-            {name: self._mapped_weights(name) for name in dense},
+            {name: self._mapped_weights(name) for name in self._dense},
             before,
             after=after,
             x=x,
         )
         experts_inputs = observed.moments.pop("router", None)
-        for name in dense:
+        for name in self._dense:
             self._round_stack(name, observed.moments.pop(name, None))
         if experts_inputs:
             flat = (each.reshape(-1, each.shape[2]) for each in (x, after))
@@ -148,19 +155,46 @@ class _Step:
         if self._schedule.skip(stack.per_layer * stack.shape[0]):
             return
         spans = describe_spans(name, moments) if moments and stack.kind == "dense" else None
+        read = (
+            self._centred_head()
+            if name == "head_base"
+            else functools.partial(self._checkpoint.read, name)
+        )
         for index in stack.indices(self._layer):
             for rows in self._pieces(stack):
-                job = functools.partial(self._round_piece, name, index, rows, spans)
+                job = functools.partial(self._round_piece, name, read, index, rows, spans)
                 self._schedule.submit(rows.stop - rows.start, job)
 
-    def _round_piece(self, name: str, index: int, rows: slice, spans: list[Inputs] | None) -> None:
-        weights = self._checkpoint.read(name, index, rows)
+    def _centred_head(self) -> _Read:
+        """Writes the head's mean row, and returns a reader of the rows less that."""
+        read, stack = (
+            functools.partial(self._checkpoint.read, self._architecture.head),
+            self._stacks["head_base"],
+        )
+        sums = [np.sum(read(0, rows), axis=0, dtype=np.float64) for rows in self._pieces(stack)]
+        mean = (np.sum(sums, axis=0) / stack.shape[0]).astype(np.float32)
+        self._write(0, {"head_mean": mean})
+        return lambda index, rows: read(index, rows).astype(np.float32) - mean
+
+    def _round_piece(
+        self, name: str, read: _Read, index: int, rows: slice, spans: list[Inputs] | None
+    ) -> None:
+        weights = read(index, rows)
         if self._stacks[name].kind == "float":
             self._write(index, {name: weights})
         elif spans is None:
             self._write(index, self._rounder.plain(name, weights), rows.start)
         else:
             self._write(index, self._rounder.dense(name, weights, spans), rows.start)
+
+    def _round_experts_plainly(self) -> None:
+        def round_expert(index: int) -> None:
+            gate_up, down = (self._checkpoint.read(name, index) for name in _EXPERT)
+            self._write(index, self._rounder.plain_expert(gate_up, down))
+
+        rows = sum(self._stacks[name].shape[0] for name in _EXPERT)
+        for index in self._stacks["gate_up"].indices(self._layer):
+            self._schedule.submit(rows, functools.partial(round_expert, index))
 
     def _round_experts(
         self, observed: Observed, moments: Moments, x: np.ndarray, stream: np.ndarray
@@ -170,11 +204,11 @@ class _Step:
         def round_expert(index: int, expert: Expert) -> None:
             self._write(index, self._rounder.expert(expert, activation, x, moments))
 
-        names, multiplier = ("gate_up", "down"), self._architecture.residual_multiplier
-        rows = sum(self._stacks[name].shape[0] for name in names)
+        multiplier = self._architecture.residual_multiplier
+        rows = sum(self._stacks[name].shape[0] for name in _EXPERT)
         for number, index in enumerate(self._stacks["gate_up"].indices(self._layer)):
             # Here and not in the job, so that outputs are added in one order.
-            gate_up, down = (self._checkpoint.read(name, index) for name in names)
+            gate_up, down = (self._checkpoint.read(name, index) for name in _EXPERT)
             visits = observed.visits(number)
             expert = run_expert(gate_up, down, activation, x, visits, stream, multiplier)
             self._schedule.submit(rows, functools.partial(round_expert, index, expert))

@@ -1,7 +1,7 @@
 """A split store's table of contents. It is written last, so a store that has one is whole."""
 
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, Self
 
 import pydantic
 
@@ -10,10 +10,11 @@ from moejax.files import read_json
 from moejax.models.architecture import Architecture
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import Recipe
+from moejax.resplit.records import RecordLayout, row_bytes
 from moejax.store.contents import contents
 
 KIND: Final = "moejax split store"
-VERSION: Final = 1
+VERSION: Final = 2
 MANIFEST, JOURNAL, LOCK = "manifest.json", "unfinished.json", ".moejax-lock"
 DENSE, EXPERTS = "dense", "experts"
 
@@ -37,21 +38,37 @@ class Coverage(pydantic.BaseModel, frozen=True):
 
 class Manifest(pydantic.BaseModel, frozen=True):
     kind: Literal["moejax split store"]
-    version: Literal[1]
+    version: Literal[1, 2]
     origin: Origin
     coverage: Coverage
-    experts: dict[str, Layout]  # Each is a file of matrices, ordered by layer and then expert.
+    experts: dict[str, Layout | RecordLayout]  # Each is a file, ordered by layer and then expert.
     dense: dict[str, Layout]  # Each is an array in Orbax, beside the norms and routers.
     files: dict[str, int]  # The size of every other file.
 
+    @pydantic.model_validator(mode="after")
+    def _migrate(self) -> Self:
+        """Version 1's recipes could say neither of these."""
+        if self.version == 1:
+            recipe = self.origin.recipe.model_copy(update={"by_neuron": False, "split_head": False})
+            vars(self)["origin"] = self.origin.model_copy(update={"recipe": recipe})
+        return self
+
     def bits(self, *stacks: str) -> float:
         """Stored bits for each weight of some expert stacks, scales and padding included."""
-        layouts = [self.experts[name] for name in stacks if name in self.experts]
-        weights = sum(layout.rows * layout.columns for layout in layouts)
-        return 8 * sum(layout.nbytes for layout in layouts) / max(1, weights)
+        sizes = {}
+        for name, layout in self.experts.items():
+            if isinstance(layout, RecordLayout):
+                residual = layout.residual.rows * row_bytes(layout.residual)
+                sizes["gate_up_residual"] = layout.residual, residual
+                sizes["down_high"] = layout.columns, layout.nbytes - residual
+            else:
+                sizes[name] = layout, layout.nbytes
+        found = [sizes[name] for name in stacks if name in sizes]
+        weights = sum(layout.rows * layout.columns for layout, _ in found)
+        return 8 * sum(size for _, size in found) / max(1, weights)
 
 
-def stored_layouts(architecture: Architecture, recipe: Recipe) -> dict[str, Layout]:
+def stored_layouts(architecture: Architecture, recipe: Recipe) -> dict[str, Any]:
     """Of every packed stack that a store of this recipe has."""
     stored = contents(architecture, recipe)
     return {name: each.layout for name, each in stored.items() if each.layout}

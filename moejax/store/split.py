@@ -13,8 +13,9 @@ from moejax.models.backend import Backend, ExpertPool, Experts
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.resplit.formats import Packed
+from moejax.resplit.records import by_row
 from moejax.store.arrays import load_arrays
-from moejax.store.contents import Stored
+from moejax.store.contents import SPLIT_HEAD, Stored, derived
 from moejax.store.manifest import DENSE, EXPERTS, damaged, read_manifest
 from moejax.store.pool import stacks_to_preload
 
@@ -26,7 +27,7 @@ class SplitStore:
         config = read_json(folder / "config.json")
         self.architecture = family_of(config).architecture(config)
         for name, stack in self.architecture.stacks.items():
-            layout = self.manifest.experts.get(name) or self.manifest.dense.get(name)
+            layout: Any = self.manifest.experts.get(name) or self.manifest.dense.get(name)
             fits = stack.kind == "float" or (
                 layout and (layout.rows, layout.columns) == stack.shape
             )
@@ -40,7 +41,11 @@ class SplitStore:
     def summary(self) -> dict[str, Any]:
         """Bits for each weight are those that the files hold, scales and padding included."""
         manifest, stacks = self.manifest, self.architecture.stacks
-        dense = [(stacks[name].count, layout) for name, layout in manifest.dense.items()]
+        dense = [
+            (stacks[name].count, layout)
+            for name, layout in manifest.dense.items()
+            if name in stacks
+        ]
         dense_weights = sum(count * layout.rows * layout.columns for count, layout in dense)
         return {
             "path": str(self.folder),
@@ -57,19 +62,24 @@ class SplitStore:
         weights = {name: jax.device_put(dense.pop(name)) for name in list(dense)}
         return Decoder(self.architecture, weights, self.map_experts(backend.experts))
 
-    def read_dense(self) -> dict[str, Any]:
-        """Every stack but the experts', in host memory."""
+    def read_dense(self, *, for_gpu: bool = False) -> dict[str, Any]:
+        """Every stack but the experts', in host memory. A GPU has no use for a split head."""
         try:
             arrays = load_arrays(self.folder / DENSE)
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(self.folder, "its dense weights cannot be read") from error
+        layouts, stacks = self.manifest.dense, self.architecture.stacks
+        stored = {n: Stored(s, layouts.get(n)) for n, s in stacks.items() if s.kind != "expert"}
+        stored |= derived(self.architecture, {**layouts, **self.manifest.experts})
         weights: dict[str, Any] = {}
-        for name, stack in self.architecture.stacks.items():
-            if stack.kind != "expert":
-                layout = self.manifest.dense.get(name)
-                if name not in arrays or arrays[name].shape != Stored(stack, layout).shape:
-                    raise self._mismatch(name)
-                weights[name] = arrays[name] if layout is None else Packed(arrays[name], layout)
+        for name, each in stored.items():
+            if name not in arrays or arrays[name].shape != each.shape:
+                raise self._mismatch(name)
+            if not (for_gpu and name in SPLIT_HEAD):
+                weights[name] = Packed(arrays[name], layouts[name]) if each.layout else arrays[name]
+        if "head_base" in weights:
+            head = weights[self.architecture.head]
+            weights["head_rows"] = by_row(head.layout, head.data[0])
         return weights
 
     def map_experts(self, experts: Experts, held: Mapping[str, float] | None = None) -> ExpertPool:

@@ -2,22 +2,26 @@
 
 import dataclasses
 import itertools
+import math
 import os
 import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.backend import EXPERT_STACKS, ExpertPool, Experts
 from moejax.models.rotary import Rotary
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed
+from moejax.resplit.records import RecordLayout, make_records
 from moejax.resplit.synthetic import random_matrices
-from moejax.store.contents import Stored
+from moejax.store.contents import Stored, derived
 
 _DISTINCT = 3  # Further experts repeat these; their copies are still different memory.
+_RESIDUAL = 0.3  # Its size beside the base's.
 _PIECE_ROWS = 64 * TILE_ROWS
 
 
@@ -35,19 +39,24 @@ def random_dense(architecture: Architecture, layouts: Mapping[str, Layout]) -> d
             weights[name] = Packed(random_matrices(layouts[name], stack.count, seed), layouts[name])
         elif stack.kind == "float":
             weights[name] = _floats(Stored(stack, None), seed)
+    if factors := derived(architecture, layouts).get("error_factors"):
+        weights["error_factors"] = _error_factors(factors, architecture.width)
     return weights
 
 
-def random_entries(name: str, stored: Stored) -> Iterator[tuple[int, int, np.ndarray]]:
+def random_entries(name: str, stored: Stored, width: int) -> Iterator[tuple[int, int, np.ndarray]]:
     """A whole stack, as pieces with their entry's index and first row."""
     seed, layout, indices = zlib.crc32(name.encode()), stored.layout, range(stored.stack.count)
-    if layout is None:
+    if name == "error_factors":
+        yield from zip(indices, itertools.repeat(0), _error_factors(stored, width))
+    elif layout is None:
         # A router's bias would send most tokens to the same few experts.
         values = _floats(stored, seed) * (not name.endswith("bias"))
         yield from zip(indices, itertools.repeat(0), values)
     elif stored.is_expert:
         yield from zip(indices, itertools.repeat(0), _experts_of(name, layout, seed))
     else:
+        assert isinstance(layout, Layout)
         for index, row in itertools.product(indices, range(0, layout.rows, _PIECE_ROWS)):
             piece = dataclasses.replace(layout, rows=min(_PIECE_ROWS, layout.rows - row))
             yield index, row, random_matrices(piece, 1, seed + index * layout.rows + row)[0]
@@ -71,9 +80,22 @@ def _floats(stored: Stored, seed: int) -> np.ndarray:
     return (noise / np.sqrt(stored.stack.columns) + (not stored.stack.parts)).astype(np.float32)
 
 
-def _experts_of(name: str, layout: Layout, seed: int) -> Iterator[np.ndarray]:
+def _error_factors(stored: Stored, width: int) -> np.ndarray:
+    """As the random matrices would have them on average."""
+    column = width / stored.stack.columns  # Its squared norm.
+    factors = np.array([[_RESIDUAL**2 / width], [_RESIDUAL**2 / width], [_RESIDUAL**2]]) * column
+    return np.broadcast_to(factors.astype(ml_dtypes.bfloat16).view(np.uint16), stored.shape).copy()
+
+
+def _experts_of(name: str, layout: Layout | RecordLayout, seed: int) -> Iterator[np.ndarray]:
+    if isinstance(layout, Layout):
+        gain = _RESIDUAL if "residual" in name else 1
+        return itertools.cycle(random_matrices(layout, _DISTINCT, seed, gain))
+    gain = math.sqrt(layout.columns.columns / layout.columns.rows)
+    residuals = random_matrices(layout.residual, _DISTINCT, seed, _RESIDUAL)
+    columns = random_matrices(layout.columns, _DISTINCT, seed + 1, gain)
     return itertools.cycle(
-        random_matrices(layout, _DISTINCT, seed, 0.3 if "residual" in name else 1)
+        make_records(layout, *each) for each in zip(residuals, columns, strict=True)
     )
 
 

@@ -38,7 +38,7 @@ _WORK = "work"
 
 
 class _Journal(pydantic.BaseModel):
-    version: Literal[2] = 2
+    version: Literal[2, 3] = 3
     origin: Origin
     steps_done: int = 0
     rows_done: int = 0  # Of the next step.
@@ -159,6 +159,10 @@ class StoreWriter:
                 raise InputError(f"{self.folder} holds something else; choose another folder")
             return None
         journal = validated(_Journal, read_json(self.folder / JOURNAL), self.folder / JOURNAL)
+        if journal.version < 3:  # Its files are those of an older store.
+            for stale in (EXPERTS, _WORK):
+                shutil.rmtree(self.folder / stale, ignore_errors=True)
+            return None
         # If only the source's files changed, what was converted from the old ones is worthless.
         if (
             journal.origin.model_copy(update={"fingerprint": self._origin.fingerprint})

@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +25,8 @@ class Parameters:
     _fields: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        if "needs_norms" in cls.__annotations__:  # It shapes the program, however it is annotated.
-            cls.__annotations__["needs_norms"] = ClassVar[bool]
+        for name in cls.__annotations__.keys() & {"needs_norms", "needs_neurons"}:
+            cls.__annotations__[name] = ClassVar[bool]  # They shape the program, and are no fields.
         cls._has_constructor = cls._has_constructor or "__init__" in vars(cls)
         dataclasses.dataclass(frozen=True, eq=False, init=not cls._has_constructor)(cls)
         fields = dataclasses.fields(cls)  # type: ignore[arg-type]
@@ -66,6 +66,10 @@ class Candidates(Parameters):
     stream_norm: Float[Array, " T"]  # Of the residual stream that enters the experts' block.
     activation_norms: Float[Array, "T K"] | None = None  # Of base SwiGLU, if the gate asks.
     layers: int = dataclasses.field(default=0, metadata={"static": True})  # That have experts.
+    # If the gate asks for neurons: the base activations, and the size of the error that each neuron
+    # is expected to leave in its expert's output unless it is refined.
+    activations: Float[Array, "T K I"] | None = None
+    neuron_errors: Float[Array, "T K I"] | None = None
 
     def at_layer(self, table: ArrayLike) -> Array:
         """This layer's entry of a table that has one for each layer, or one for all."""
@@ -80,14 +84,18 @@ class Candidates(Parameters):
 class Gate(Parameters):
     """The base of all gates. Fields are array parameters; `__call__` is the rule.
 
-    Set `needs_norms` to receive `Candidates.activation_norms`. Base gate and up then run for all K
-    experts before the gate does.
+    Set `needs_norms` to receive `Candidates.activation_norms`, or `needs_neurons` to receive
+    `activations` and `neuron_errors`. Base gate and up then run for all K experts before the gate.
     """
 
     needs_norms: ClassVar[bool] = False
+    needs_neurons: ClassVar[bool] = False
 
-    def __call__(self, candidates: Candidates) -> Int[Array, "T K"] | Bool[Array, "T K"]:
-        """Returns SKIP, BASE or REFINE for each expert, or a mask of the ones to refine."""
+    def __call__(self, candidates: Candidates) -> Int[Array, "T K"] | Bool[Array, "T K *I"]:
+        """Returns SKIP, BASE or REFINE for each expert, or a mask of the ones to refine.
+
+        With `needs_neurons`, it may return a mask of the neurons to refine instead.
+        """
         raise NotImplementedError
 
     def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
@@ -96,6 +104,24 @@ class Gate(Parameters):
         On a mesh they travel with the token, which saves an exchange.
         """
         return None
+
+
+class Decision(NamedTuple):
+    """An expert counts as refined if any of its neurons is."""
+
+    actions: Int[Array, "T K"]
+    neurons: Bool[Array, "T K I"] | None = None
+    shares: Float[Array, "T K"] | None = None  # Of each expert's neurons.
+
+    @classmethod
+    def of_neurons(cls, mask: Bool[Array, "T K I"], live: Bool[Array, "T K"]) -> Self:
+        counts = jnp.sum(mask, axis=2, dtype=jnp.int32) * live
+        actions = jnp.where(counts > 0, REFINE, BASE * live).astype(jnp.int8)
+        return cls(actions, mask, counts / np.float32(mask.shape[2]))
+
+    @property
+    def amounts(self) -> Array:
+        return self.actions == REFINE if self.shares is None else self.shares
 
 
 class Function(Gate):
@@ -163,14 +189,21 @@ def as_pytree(function: Callable[..., Array]) -> Callable[..., Array]:
     return jax.tree_util.Partial(function) if is_opaque else function
 
 
-def decide(gate: Gate, candidates: Candidates) -> Int[Array, "T K"]:
-    """Runs a gate, and returns int8 actions in which padding is skipped."""
-    actions = jnp.asarray(gate(candidates))
+def decide(gate: Gate, candidates: Candidates) -> Decision:
+    """Runs a gate. The actions are int8, and padding is skipped."""
+    actions, each_neuron = jnp.asarray(gate(candidates)), candidates.activations
+    live = jnp.broadcast_to(candidates.sequence[:, None] >= 0, candidates.experts.shape)
+    if each_neuron is not None and (actions.dtype, actions.shape) == (bool, each_neuron.shape):
+        return Decision.of_neurons(actions, live)
     if actions.dtype == bool:
         actions = jnp.where(actions, REFINE, BASE)
     if actions.shape != candidates.experts.shape or not jnp.issubdtype(actions.dtype, jnp.integer):
         raise TypeError(
             f"a gate must return booleans or actions of shape {candidates.experts.shape},"
-            f" not {actions.dtype} of shape {actions.shape}"
+            f" not {actions.dtype} of shape {actions.shape}; a mask of neurons takes"
+            " needs_neurons, and has the shape of the activations"
         )
-    return jnp.where(candidates.sequence[:, None] < 0, SKIP, actions).astype(jnp.int8)
+    decision = Decision(jnp.where(live, actions, SKIP).astype(jnp.int8))
+    if each_neuron is None:
+        return decision
+    return decision._replace(shares=decision.amounts.astype(jnp.float32))

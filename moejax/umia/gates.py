@@ -129,6 +129,10 @@ class Averaged(Gate):
         return self.gate.needs_norms
 
     @property
+    def needs_neurons(self) -> bool:  # type: ignore[override]
+        return self.gate.needs_neurons
+
+    @property
     def level(self) -> ArrayLike:
         return self.gate.level  # type: ignore[attr-defined]
 

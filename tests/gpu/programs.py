@@ -32,6 +32,7 @@ from moejax.models.rotary import Rotary
 from moejax.models.shapes import FIXED, PAGE
 from moejax.resplit.formats import Packed
 from moejax.resplit.recipe import load_recipe
+from moejax.store.contents import derived
 from moejax.store.manifest import stored_layouts
 
 GRANITE = Architecture(
@@ -83,6 +84,8 @@ def unloaded(architecture, layouts):
             dense[name] = Packed(np.empty(shape, np.uint8), layouts[name])  # Never touched.
         elif stack.kind == "float":
             dense[name] = jax.ShapeDtypeStruct((stack.count, *stack.shape), jnp.float32)
+    if factors := derived(architecture, layouts).get("error_factors"):
+        dense["error_factors"] = jax.ShapeDtypeStruct(factors.shape, factors.dtype)
     names = layouts.keys() & set(EXPERT_STACKS)
     stacks = {name: Mapped(np.ones(1, np.int32), layouts[name], None) for name in names}
     return dense, ExpertPool(**stacks)

@@ -42,7 +42,7 @@ def candidates(layer=0, phase=(PREFILL,) * 3, sequence=(0, 0, 0)):
 
 
 def counts(gate, **options):
-    return (decide(gate, candidates(**options)) == REFINE).sum(axis=1).tolist()
+    return (decide(gate, candidates(**options)).actions == REFINE).sum(axis=1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def counts(gate, **options):
     ],
 )
 def test_named_gates_and_padding(model, name, expected):
-    actions = decide(model.gate(name), candidates(sequence=(0, 0, -1)))
+    actions = decide(model.gate(name), candidates(sequence=(0, 0, -1))).actions
     assert actions.tolist() == [expected, expected, [SKIP] * 4]
 
 

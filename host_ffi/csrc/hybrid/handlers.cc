@@ -20,8 +20,8 @@ using Words = ffi::Buffer<ffi::U32, 3>;
 using Sizes = ffi::Span<const int32_t>;
 
 JobShape shape_of(Sizes sizes) {
-  check(sizes.size() == 5, "an exchange's shape has five sizes");
-  const JobShape shape{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4]};
+  check(sizes.size() == 6, "an exchange's shape has six sizes");
+  const JobShape shape{sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], sizes[5]};
   shape.validate();
   return shape;
 }

@@ -1,7 +1,6 @@
 #include "job.h"
 
 #include <cstring>
-#include <optional>
 
 #include "../check.h"
 #include "../experts.h"
@@ -17,6 +16,8 @@ void JobShape::validate() const {
   for (int size : {tokens, per_token, experts, width, gate_up_width}) {
     check(size > 0 && size < 1 << 24, "an exchange's sizes must be from 1 to 2^24");
   }
+  check(mask_words == 0 || mask_words == ceil_div(gate_up_width, 64),
+        "a mask has a bit for each neuron");
   check(choices() < 1 << 24 && bytes() <= uint64_t{1} << 32,
         "an exchange is larger than 4 GiB; run fewer tokens in a step");
 }
@@ -41,27 +42,34 @@ void run_job(Workspace& workspace, std::span<std::byte> payload) {
   float* gate_up = floats(shape.gate_up_offset());
 
   const auto actions = workspace.allocate<int8_t>(shape.choices());
-  const Choices choices{shape.tokens, shape.per_token, field(kExperts), actions.data(),
-                        std::span(locations, shape.experts)};
-  const auto open = [&](int stack) {
-    const int32_t handle = header.handles[stack];
-    return handle ? std::optional(MappedStack(header.descriptions[stack], handle)) : std::nullopt;
+  Choices choices{shape.tokens, shape.per_token, field(kExperts), actions.data(),
+                  std::span(locations, shape.experts)};
+  const auto source = [&](int stack) {
+    return MappedFinishing::Source{header.descriptions[stack], header.handles[stack]};
   };
-  const auto base = open(0), low = open(1);
-  check(base && low && base->stack.rows == shape.gate_up_width &&
-            base->stack.columns == shape.width && low->stack.rows == shape.width &&
-            2 * low->stack.columns == shape.gate_up_width,
+  const MappedStack base(header.descriptions[0], header.handles[0]);
+  const MappedFinishing pool(source(1), source(2), source(3), header.refining, header.activation);
+  const FinishingWeights weights = pool.weights();
+  check(base.stack.rows == shape.gate_up_width && base.stack.columns == shape.width &&
+            weights.down_low.rows == shape.width &&
+            2 * weights.down_low.columns == shape.gate_up_width,
         "the experts' weights do not match the exchange's shape");
 
   for (size_t i = 0; i < actions.size(); ++i) actions[i] = lacks_base[i] ? kBase : kSkip;
-  project_base(workspace, base->stack, choices, inputs, gate_up);
+  project_base(workspace, base.stack, choices, inputs, gate_up);
   if (!header.finish) return;
 
   for (size_t i = 0; i < actions.size(); ++i) actions[i] = std::clamp(wanted[i], -1, kRefine + 1);
-  const auto refinement = open(2), high = open(3);
-  const FinishingWeights weights{low->stack, refinement ? &refinement->stack : nullptr,
-                                 high ? &high->stack : nullptr, header.replaces != 0,
-                                 header.activation};
+  choices.rest_elsewhere = field(kRestElsewhere);
+  if (shape.mask_words) {
+    const int inner = shape.gate_up_width / 2;
+    const auto neurons = workspace.allocate<bool>(shape.choices() * inner);
+    workspace.for_each(shape.choices(), inner, [&](int64_t choice) {
+      const int32_t* bits = field(kNeurons) + choice * shape.mask_words;
+      for (int i = 0; i < inner; ++i) neurons[choice * inner + i] = bits[i / 32] >> i % 32 & 1;
+    });
+    choices.neurons = neurons.data();
+  }
   finish_experts(workspace, weights, choices, mixing, inputs, gate_up,
                  floats(shape.outputs_offset()));
 }

@@ -8,17 +8,19 @@
 namespace moejax {
 
 // After its header, a job's control words are `locations` [experts] and then these, each
-// [tokens][per_token]. `given` marks the rows of gate and up that the device supplies.
-enum ChoiceField { kExperts, kActions, kLacksBase, kGiven, kMixing, kChoiceFields };
+// [tokens][per_token]. `given` marks the rows of gate and up that the device supplies. The last has
+// `mask_words` for each choice, with a bit for each neuron.
+enum ChoiceField { kExperts, kActions, kLacksBase, kGiven, kMixing, kRestElsewhere, kNeurons };
 
 struct JobShape {
   int32_t tokens, per_token, experts, width;
   int32_t gate_up_width;
+  int32_t mask_words = 0;  // None if refined choices are refined whole.
 
   int64_t choices() const { return int64_t{tokens} * per_token; }
   // Where a field starts among the control words.
   int64_t word_of(ChoiceField field) const;
-  int64_t control_words() const { return word_of(kChoiceFields); }
+  int64_t control_words() const { return word_of(kNeurons) + choices() * mask_words; }
 
   // A payload is the control words and then these arrays of floats. Only marked rows are valid.
   uint64_t inputs_offset() const { return rows_bytes(1, control_words()); }
@@ -37,7 +39,7 @@ struct JobShape {
 struct JobHeader {
   JobShape shape;
   int32_t finish;    // Otherwise the job ends after base gate and up.
-  int32_t replaces;  // The third stack holds whole matrices, not residuals.
+  int32_t refining;  // What the third stack is: see `Refining`.
   Nonlinearity activation;
   // Of base gate and up, low down, the refinement of gate and up, and high down.
   int32_t descriptions[4][5 + 64];

@@ -9,8 +9,9 @@ namespace moejax::MOEJAX_ISA {
 constexpr int kSteps = kGroup / 4;
 
 // A step's level in one plane, for each stream. Line n of a plane holds byte n of every stream, and
-// a quarter's stream continues the one before it.
-template <int HalfBits, int Step>
+// a quarter's stream continues the one before it. That is in the previous byte or, if the plane is
+// `Preceded`, at the same place of a line before its first.
+template <int HalfBits, int Step, bool Preceded>
 MOEJAX_INLINE U32 plane_levels(const uint8_t* plane, const Tables& tables) {
   constexpr int kFirstBit = (Step + 1) * HalfBits / 2 - 4;
   constexpr int kLine = kFirstBit >> 3, kShift = kFirstBit & 7;
@@ -23,8 +24,9 @@ MOEJAX_INLINE U32 plane_levels(const uint8_t* plane, const Tables& tables) {
     // its neighbours need anyway, and a table whose entries are reordered to match.
     constexpr int kLater = kShift - 4;
     constexpr uint32_t kFromLater = ((1u << kLater) - 1) * 0x01010101u;
-    const U32 earlier = nibbles(kLine < 0 ? load<U32>(plane + (2 * HalfBits - 1) * 64) << 4
-                                          : load<U32>(plane + kLine * 64) >> 4);
+    const U32 earlier =
+        nibbles(kLine < 0 && !Preceded ? load<U32>(plane + (2 * HalfBits - 1) * 64) << 4
+                                       : load<U32>(plane + kLine * 64) >> 4);
     const U32 later = nibbles(load<U32>(plane + (kLine + 1) * 64));
     return lookup(load_table(tables[kLater][Step % 2]), earlier ^ ((earlier ^ later) & kFromLater));
   }
@@ -39,12 +41,13 @@ struct Decoder {
   const Format& format;
 
   // `codes` points into a group's first line, at the first row wanted.
-  template <int Step>
+  template <int Step, bool Preceded = false>
   MOEJAX_INLINE U32 levels(const uint8_t* codes) const {
-    U32 sum = plane_levels<kFirst, Step>(codes, format.tables[0]);
+    U32 sum = plane_levels<kFirst, Step, Preceded>(codes, format.tables[0]);
     if constexpr (kSecond > 0) {
       // No byte carries: the format's levels are within kLimit.
-      sum += plane_levels<kSecond, Step>(codes + code_bytes(kFirst), format.tables[1]);
+      sum += plane_levels<kSecond, Step, Preceded>(codes + code_bytes(kFirst) + 64 * Preceded,
+                                                   format.tables[1]);
     }
     return sum;
   }
@@ -77,13 +80,8 @@ inline void decode_row(const Format& format, const uint8_t* tile, int row, int w
       const int level = (levels[column % kSteps][lane] >> (column / kSteps * 8)) & 0xff;
       x[column / kLanes][column % kLanes] = level - format.zero;
     }
-    hadamard(x);
-    flip_signs(x);
     const float scale = load_bfloat16(tile + (group * kTileRows + vector * kLanes) * 2)[lane];
-    for (int v = 0; v < kGroupVectors; ++v) {
-      const int column = smaller(group * kGroup + v * kLanes, width);
-      store_up_to(output + column, x[v] * (scale * kRotationGain), width - column);
-    }
+    store_unrotated(x, scale, group * kGroup, width, output);
   }
 }
 

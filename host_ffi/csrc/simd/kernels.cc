@@ -1,6 +1,6 @@
 // Compiled once for each instruction set, with MOEJAX_ISA naming it.
 #include "attend.h"
-#include "multiply.h"
+#include "columns.h"
 #include "recur.h"
 #include "trellis.h"
 
@@ -19,6 +19,11 @@ extern const Kernels kKernels;
 const Kernels kKernels = {
     .quantize = quantize,
     .multiply = multiply,
+    .multiply_rows = multiply_rows,
+    .list_marked = list_marked,
+    .refine_activations = refine_activations,
+    .sum_columns = sum_columns,
+    .mix_slab = mix_slab,
     .decode_row = decode_row,
     .multiply_floats = multiply_floats,
     .rms_norm = rms_norm,

@@ -24,9 +24,18 @@ MOEJAX_INLINE void emit(const Product& product, const Operand& operand, int row,
   store_up_to(output, sum, left);
 }
 
-// Prefetches `Bytes` at `offset` in the product's tiles, running on into the upcoming ones.
+// Prefetches `Bytes` that lie `distance` past `offset`, running on into the upcoming tiles.
 template <int Bytes, int Locality>
-MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t size) {
+MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t distance,
+                            int64_t size) {
+  if (product.foreseen) {
+#pragma GCC unroll 32
+    for (int line = 0; line < Bytes / 64; ++line) {
+      __builtin_prefetch(product.foreseen[uint64_t(offset) / 64 + line], 0, 2);
+    }
+    return;
+  }
+  offset += distance;
   const void* address =
       offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
 #pragma GCC unroll 32
@@ -45,12 +54,12 @@ __attribute__((noinline)) void multiply_few(const Product& product, const Decode
   for (int tile = 0; tile < tiles; ++tile) {
     const int64_t start = tile * product.tile_bytes;
     for (int line = 0; line < header; line += 64) {
-      prefetch<64, 3>(product, start + line + kPrefetchBytes, size);
+      prefetch<64, 3>(product, start + line, kPrefetchBytes, size);
     }
     F32 sums[Tokens][kTileVectors] = {};
     for (int group = 0; group < product.groups; ++group) {
       const int64_t offset = start + header + group * Decoder::kGroupBytes;
-      prefetch<Decoder::kGroupBytes, 3>(product, offset + kPrefetchBytes, size);
+      prefetch<Decoder::kGroupBytes, 3>(product, offset, kPrefetchBytes, size);
       const Activations* inputs[Tokens];
       for (int t = 0; t < Tokens; ++t) inputs[t] = product.operands[t].input + group;
       const auto each = [](auto body) __attribute__((always_inline)) {
@@ -157,8 +166,8 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
           const int row = v % kTileVectors * kLanes;
           const int64_t scales = start + (panel.group * kTileRows + row) * 2;
           if (first == 0 && row == 0) {
-            prefetch<64, 2>(product, scales + next_block, size);
-            prefetch<Decoder::kGroupBytes, 2>(product, codes + next_block, size);
+            prefetch<64, 2>(product, scales, next_block, size);
+            prefetch<Decoder::kGroupBytes, 2>(product, codes, next_block, size);
           }
           decoder.unpack(product.tiles + codes + row * 4, &panel.levels[0][v], kBlockVectors);
           panel.scales[v] = load_bfloat16(product.tiles + scales);

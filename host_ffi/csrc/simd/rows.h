@@ -35,6 +35,17 @@ MOEJAX_INLINE void hadamard(F32 (&x)[kGroupVectors]) {
   });
 }
 
+// Writes the group that starts at `start` of a row of `width`.
+MOEJAX_INLINE void store_unrotated(F32 (&x)[kGroupVectors], float scale, int start, int width,
+                                   float* output) {
+  hadamard(x);
+  flip_signs(x);
+  for (int v = 0; v < kGroupVectors; ++v) {
+    const int column = smaller(start + v * kLanes, width);
+    store_up_to(output + column, x[v] * (scale * kRotationGain), width - column);
+  }
+}
+
 MOEJAX_INLINE void quantize_group(F32 (&x)[kGroupVectors], Activations& output) {
   flip_signs(x);
   hadamard(x);
@@ -68,8 +79,14 @@ inline void quantize(const float* input, int width, Activations* output) {
   }
 }
 
-inline float activate(Nonlinearity function, const float* gate_up, int width, Activations* output) {
+MOEJAX_INLINE F32 activated(const Nonlinearity& function, F32 gate, F32 up) {
   const F32 limit = splat(function.limit);
+  gate = min(limit, gate), up = max(-limit, min(limit, up));
+  const F32 slope = fma(function.cubic * gate, gate, splat(function.slope));
+  return gate / (1.0f + exp(-slope * gate)) * (up + function.offset);
+}
+
+inline float activate(Nonlinearity function, const float* gate_up, int width, Activations* output) {
   F32 squares{};
   for (int start = 0; start < width; start += kGroup) {
     F32 x[kGroupVectors];
@@ -78,10 +95,8 @@ inline float activate(Nonlinearity function, const float* gate_up, int width, Ac
       // In prefill the next row comes next, from memory.
       __builtin_prefetch(ahead(gate_up + column, 2 * width * sizeof(float)));
       __builtin_prefetch(ahead(gate_up + column, 3 * width * sizeof(float)));
-      const F32 gate = min(limit, load_up_to(gate_up + column, width - column));
-      const F32 up = max(-limit, min(limit, load_up_to(gate_up + width + column, width - column)));
-      const F32 slope = fma(function.cubic * gate, gate, splat(function.slope));
-      x[v] = gate / (1.0f + exp(-slope * gate)) * (up + function.offset);
+      x[v] = activated(function, load_up_to(gate_up + column, width - column),
+                       load_up_to(gate_up + width + column, width - column));
       squares = fma(x[v], x[v], squares);
     }
     if (output) quantize_group(x, *output++);

@@ -4,7 +4,8 @@
                                            └─ host: the critical ones, and the misses ───┘
 
 The device finishes a choice if it has every matrix that the choice needs: in its slots, streamed a
-layer ahead, or fetched on demand. The host finishes the rest.
+layer ahead, or fetched on demand. The host finishes the rest. Neurons' records never leave the
+host, and of an expert that is refined in part, the device runs the other neurons.
 """
 
 import dataclasses
@@ -16,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from host_ffi.exchange import Buffer, Job, Link, Pending
 from kernels_pallas.activations import Inputs, Rounded, values_of
 from kernels_pallas.layout import Tiling
-from moejax.backends.cpu import Mapped
+from moejax.backends.cpu import Mapped, host_stacks
 from moejax.backends.hybrid.memory import Division
 from moejax.backends.hybrid.slots import empty_buffer
 from moejax.backends.hybrid.weights import DevicePool
@@ -113,7 +114,8 @@ class ExpertLayer:
         self._sources: dict[str, list[tuple[Buffer, Int[Array, "T K"]]]] = {
             name: [(held[name], slots)] if name in held else [] for name in pool.stacks
         }
-        self._uses_host = bool(_lacking(pool)) and misses == "host"
+        self._leaves_misses = bool(_lacking(pool)) and misses == "host"
+        self._uses_host = self._leaves_misses or pool.neurons is not None
         self._fetch_misses = misses == "fetch"
         self._status = jnp.int32(0)  # The worst of its exchanges and fetches.
 
@@ -123,11 +125,11 @@ class ExpertLayer:
 
     def run(self, task: ExpertTask) -> ExpertResult:
         pool, x, actions = self._pool, self._kernels.round(task.x), task.choices.actions
-        gate_up = norms = None
-        if task.decide_by_norms:
+        gate_up = norms = neurons = shares = None
+        if late := task.late:
             gate_up, x = self._whole_base(x, actions != SKIP)
-            norms = jnp.linalg.norm(pool.activation(gate_up), axis=-1)
-            actions = task.decide_by_norms(norms)
+            norms = None if late.by_neuron else jnp.linalg.norm(pool.activation(gate_up), axis=-1)
+            actions, neurons, shares = late.decide(gate_up if norms is None else norms)
         replaces = pool.gate_up_high is not None
         if replaces:  # What a device holds is then the higher precision, which costs no more.
             actions = jnp.where(self._is_held & (actions == BASE), jnp.int8(REFINE), actions)
@@ -135,17 +137,20 @@ class ExpertLayer:
         plain = (actions != SKIP) & ~refined
         based = plain if replaces else plain | refined
         refinement = "gate_up_high" if replaces else "gate_up_residual"
-        needs = {"down": plain, refinement: refined, "down_high": refined}
-        self._fetch(needs if task.decide_by_norms else needs | {"gate_up": based})
+        low = plain if neurons is None else based
+        needs = {"down": low, refinement: refined, "down_high": refined}
+        self._fetch(needs if late else needs | {"gate_up": based})
 
         own = plain & self._has("down") | refined & self._has("down_high")
         if self._uses_host:
             hosts = (plain | refined) & ~own
-            given = hosts & based & (self._has("gate_up") | bool(task.decide_by_norms))
+            given = hosts & based & (self._has("gate_up") | bool(late))
             sent = gate_up
             if sent is None and self._sources["gate_up"] and pool.refinement:
                 sent = self._multiply("gate_up", given, x)
             job = self._job(actions * hosts, hosts & based & ~given, task.mixing)
+            if neurons is not None:
+                job = job._replace(neurons=neurons, rest_elsewhere=self._has("down"))
             pending, (read, gate_up) = self._link.submit(
                 job,
                 values_of(x),
@@ -158,23 +163,25 @@ class ExpertLayer:
             gate_up = self._multiply("gate_up", own & based, x)
         elif replaces:
             gate_up = jnp.where(based[..., None], gate_up, 0)
-        if pool.refinement:
+        elif neurons is not None:
+            gate_up = jnp.where(jnp.tile(neurons, (1, 1, 2)), 0, gate_up)
+        if pool.down_high:
             gate_up += self._multiply(refinement, own & refined, x)
         hidden = self._kernels.activate(pool.activation, gate_up)
-        outputs = self._multiply("down", own & plain, hidden)
-        if pool.refinement:
+        outputs = self._multiply("down", low, hidden)
+        if pool.down_high:
             outputs += self._multiply("down_high", own & refined, hidden)
         mixed = jnp.sum(outputs * task.mixing[..., None], axis=1)
         if task.shared:
             mixed += task.shared(x)
         if self._uses_host:
             mixed += self._wait(pending, mixed if task.shared else outputs)  # One fusion fewer.
-        return ExpertResult(mixed, actions, norms, self._status)
+        return ExpertResult(mixed, actions, norms, self._status, shares)
 
     def _whole_base(self, x: Inputs, wanted: Mask) -> tuple[Float[Array, "T K gate_up"], Inputs]:
-        """For a gate that needs norms. Those of experts that the device lacks cost an exchange."""
+        """For a late gate. Experts that the device lacks cost an exchange."""
         self._fetch({"gate_up": wanted})
-        if not (self._uses_host and "gate_up" in _lacking(self._pool)):
+        if not (self._leaves_misses and "gate_up" in _lacking(self._pool)):
             return self._multiply("gate_up", wanted, x), x
         lacking = wanted & ~self._has("gate_up")
         job = self._job(lacking * BASE, lacking, None)
@@ -203,14 +210,8 @@ class ExpertLayer:
         return products
 
     def _job(self, actions: Array, lacks_base: Mask, mixing: Array | None) -> Job:
-        pool = self._pool
-        stacks = [
-            (stack.handle, stack.layout.describe()) if stack else None
-            for stack in (pool.gate_up, pool.down, pool.refinement, pool.down_high)
-        ]
         choices = self._locations, self._choices.experts, actions, lacks_base
-        replaces = pool.gate_up_high is not None
-        return Job(stacks, replaces, pool.activation.describe(), *choices, mixing)
+        return Job(*host_stacks(self._pool), self._pool.activation.describe(), *choices, mixing)
 
     def _fetch(self, needs: dict[str, Mask]) -> None:
         """Copies what some choices need to the device, if that is how misses are served."""
@@ -248,5 +249,6 @@ def _reading(x: Inputs, passed: Array) -> Inputs:
 
 
 def _lacking(pool: DevicePool) -> list[str]:
-    """The stacks of which a device does not hold every expert."""
-    return [name for name in pool.stacks if not (pool.complete and name in pool.held.arrays())]
+    """The stacks that a device can multiply by, and does not hold of every expert."""
+    held = pool.held.arrays() if pool.complete else ()
+    return [name for name in pool.stacks if name != "neurons" and name not in held]

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,9 +18,8 @@ from moejax.models.backend import EXPERT_STACKS
 from moejax.models.batch import CHUNKS, Index, capacity_for
 from moejax.models.cache import entries_needed
 from moejax.models.shapes import FIXED, PAGE, Fixed, Layers, StateShape
-from moejax.resplit.formats import Layout
 from moejax.sizes import size
-from moejax.store.contents import Stored
+from moejax.store.contents import Stored, derived
 
 _DEFAULT_SHARE = 0.95  # Of what is free, which is seldom in one piece.
 
@@ -139,7 +139,7 @@ def planned_sequences(settings: Hybrid) -> int:
 
 
 def plan_memory(
-    architecture: Architecture, layouts: Mapping[str, Layout], settings: Hybrid, available: float
+    architecture: Architecture, layouts: Mapping[str, Any], settings: Hybrid, available: float
 ) -> MemoryPlan:
     """`layouts` has every stored stack, and `available` is what a device has free."""
     if settings.devices > architecture.depth:
@@ -163,7 +163,9 @@ def plan_memory(
     needed = division.most(architecture.sparse_layers) * architecture.experts.count
     held = held_stacks(layouts)
     slot = sum(layouts[name].nbytes for name in held)
-    whole = sum(each.nbytes for name, each in layouts.items() if name in EXPERT_STACKS)
+    whole = sum(layouts[name].nbytes for name in layouts.keys() & set(EXPERT_STACKS) - {"neurons"})
+    factors = derived(architecture, layouts).get("error_factors")
+    dense += factors.nbytes if factors else 0
 
     unpacked = max(
         unpacked_bytes(layouts[name].tiling, stack.per_layer)
@@ -190,7 +192,8 @@ def plan_memory(
         return complete if fits else attempt(long_prompt, complete=False)
 
     plan = best(settings.long_prompt or 0)
-    if settings.long_prompt is None and architecture.context > LONG_PROMPT:
+    lacks = plan.share < 1 or "neurons" not in layouts
+    if settings.long_prompt is None and architecture.context > LONG_PROMPT and lacks:
         # Streaming's buffers may take the place of a quarter of the experts, but no more.
         streaming = best(LONG_PROMPT)
         if streaming.spare_bytes >= 0 and streaming.slots >= 0.75 * plan.slots:

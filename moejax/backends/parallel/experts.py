@@ -7,6 +7,7 @@ one row for each token and device is enough for any routing, and kernels skip wh
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -22,11 +23,11 @@ from moejax.backends.hybrid.experts import ExpertLayer, Multiplier, Staging
 from moejax.backends.hybrid.slots import empty_buffer
 from moejax.distributed.job import AXIS
 from moejax.models.architecture import LayerKind
-from moejax.models.backend import ExpertResult, ExpertTask
+from moejax.models.backend import ExpertResult, ExpertTask, LateGate
 from moejax.models.batch import Index
 from moejax.models.decoder import Flow
 from moejax.models.walker import Visit, walk
-from moejax.umia.base import BASE, REFINE, SKIP
+from moejax.umia.base import SKIP, Decision
 from moejax.vexpert.copies import assign
 from moejax.vexpert.dispatch import count_choices, destinations, pack_slots, places_of
 
@@ -103,8 +104,8 @@ class MeshExperts:
             places = jnp.arange(len(own))
         places = jnp.where(slots.copy_status == 0, places, -1)
 
-        needs_every_norm = task.decide_by_norms and task.norm_thresholds is None
-        middle = len(experts) // 2 if self.overlap and not needs_every_norm else 0
+        asks_source = task.late and not task.late.apart
+        middle = len(experts) // 2 if self.overlap and not asks_source else 0
         halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
         swap = _Swaps()
         trips = [_Trip(task, target, len(counts), rows, swap) for rows in halves]
@@ -153,36 +154,35 @@ class _Trip:
     ) -> None:
         self._task, self._rows, self._swap = task, rows, swap
         self._marks = target[rows][None] == jnp.arange(devices)[:, None, None]
-        fields = [
-            values_of(task.x),
-            task.mixing,
-            task.choices.experts,
-            *([] if task.norm_thresholds is None else [task.norm_thresholds]),
-        ]
+        late, apart = task.late, task.late and task.late.apart
+        fields = [values_of(task.x), task.mixing, task.choices.experts, *(apart or ())[:1]]
         copies = [jnp.broadcast_to(f[rows][None], (devices, *f[rows].shape)) for f in fields]
-        actions, x, mixing, experts, *least = self._swap(
+        actions, x, mixing, experts, *bounds = self._swap(
             self._marks * task.choices.actions[rows][None], *copies
         )
         choices = task.choices._replace(experts=experts, actions=actions)
+        if late:
+            decide = functools.partial(apart[1], *bounds, choices, x) if apart else self._ask_source
+            late = LateGate(late.by_neuron, decide)
+        self.arrived = ExpertTask(choices, x, mixing, late)
 
-        def by_bounds(norms: Array) -> Array:
-            return jnp.where(norms >= least[0], REFINE, BASE).astype(jnp.int8) * (actions != SKIP)
-
-        decide = by_bounds if least else self._ask_source if task.decide_by_norms else None
-        self.arrived = ExpertTask(choices, x, mixing, decide)
-
-    def _ask_source(self, norms: Float[Array, "NT K"]) -> Int[Array, "NT K"]:
-        """For a gate that needs all of a token's norms."""
-        assert self._task.decide_by_norms
-        return self._swap(self._marks * self._task.decide_by_norms(self._returned(norms)[0])[None])[
-            0
-        ]
+    def _ask_source(self, evidence: Float[Array, "NT K *gate_up"]) -> Decision:
+        """For a gate that needs to see all of a token's experts."""
+        assert self._task.late
+        [whole] = self._returned(evidence)
+        decision = self._task.late.decide(whole.reshape(-1, *evidence.shape[1:]))
+        fields, structure = jax.tree.flatten(decision)
+        marked = [self._marks[..., None] * jnp.atleast_3d(field)[None] for field in fields]
+        swapped = self._swap(*(jax.lax.collapse(each, 2) for each in marked))
+        shaped = (each.reshape(-1, *f.shape[1:]) for each, f in zip(swapped, fields, strict=True))
+        return jax.tree.unflatten(structure, shaped)
 
     def bring_back(self, result: ExpertResult) -> ExpertResult:
-        if result.norms is None:
+        if not self._task.late:
             actions = self._task.choices.actions[self._rows]
             return ExpertResult(self._returned(result.mixed)[0], actions, None)
-        return ExpertResult(*self._returned(result.mixed, result.actions, result.norms))
+        fields, structure = jax.tree.flatten(result._replace(status=None))
+        return jax.tree.unflatten(structure, self._returned(*fields))
 
     def _returned(self, *fields: Array) -> list[Array]:
         """Each field's sum over the devices, back where its tokens came from."""

@@ -1,0 +1,299 @@
+#include "neurons.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "check.h"
+
+namespace moejax {
+namespace {
+
+// An expert's neurons are cut into runs, and a choice's neurons in one run into blocks. Neither
+// depends on anything but that choice, so no batch, thread or NUMA node can change a sum.
+constexpr int kRun = 512;
+constexpr int kPieceNeurons = kGatheredTiles * kTileRows / 2;
+// Up to so many floats, each block has outputs of its own, so that threads can divide the blocks.
+constexpr int64_t kMostApart = 1 << 20;
+
+// Up to kColumnBlock neurons of one expert, and the choices that refine exactly those, by token.
+struct Block {
+  Picked picked;
+  int place;  // Of its activations, in a choice's row of them.
+  std::span<const int32_t> choices;
+  std::span<Weighing> operands;
+};
+
+Picked part_of(const Picked& picked, int first, int most) {
+  return {picked.base, picked.stride, picked.indices + first, std::min(most, picked.count - first)};
+}
+
+Picked moved(Picked picked, int64_t bytes) {
+  picked.base += bytes;
+  return picked;
+}
+
+class Refinement {
+ public:
+  Refinement(Workspace& workspace, const Records& records, const Choices& choices)
+      : workspace_(workspace),
+        records_(records),
+        choices_(choices),
+        width_(records.neurons),
+        runs_(ceil_div(width_, kRun)),
+        counts_(workspace.allocate<int32_t>(size_t(choices.count()) * runs_)),
+        lists_(workspace.allocate<int32_t>(choices.neurons ? size_t(choices.count()) * width_ : 0)),
+        every_(workspace.allocate<int32_t>(width_)),
+        hidden_(workspace.allocate<float>(size_t(choices.count()) * width_)) {
+    std::iota(every_.begin(), every_.end(), 0);
+  }
+
+  void list_neurons(bool* has_rest) {
+    workspace_.for_each(choices_.count(), width_, [&](int64_t choice) {
+      int total = 0;
+      for (int run = 0; run < runs_; ++run) {
+        const int64_t first = choice * width_ + run * kRun;
+        const int size = choices_.actions[choice] == kRefine ? run_size(run) : 0;
+        const int count = choices_.neurons
+                              ? workspace_.kernels.list_marked(choices_.neurons + first, size,
+                                                               run * kRun, &lists_[first])
+                              : size;
+        total += counts_[choice * runs_ + run] = count;
+      }
+      has_rest[choice] = total < width_;
+    });
+  }
+
+  // In the order of experts and then of neurons, which is the order of every token's sum.
+  bool form_blocks() {
+    const auto refined = workspace_.allocate<int32_t>(choices_.count());
+    int count = 0, most_blocks = 0;
+    for (int choice = 0; choice < choices_.count(); ++choice) {
+      if (choices_.actions[choice] != kRefine) continue;
+      check(size_t(choices_.experts[choice]) < choices_.locations.size(),
+            "an expert id is out of range");
+      refined[count++] = choice;
+      for (int run = 0; run < runs_; ++run)
+        most_blocks += ceil_div(count_of(choice, run), kColumnBlock);
+    }
+    const auto expert_of = [&](int choice) { return choices_.experts[choice]; };
+    std::ranges::sort(refined.first(count), {}, [&](int c) { return std::pair(expert_of(c), c); });
+    blocks_ = workspace_.allocate<Block>(most_blocks).first(0);
+    operands_ = workspace_.allocate<Weighing>(most_blocks).first(0);
+    int32_t* members = workspace_.allocate<int32_t>(size_t(count) * runs_).data();
+
+    for (int first = 0, end = 0; first < count; first = end) {
+      while (end < count && expert_of(refined[end]) == expert_of(refined[first])) ++end;
+      const uint8_t* expert = records_.expert(choices_.locations[expert_of(refined[first])]);
+      for (int run = 0; run < runs_; ++run) {
+        const std::span own = refined.subspan(first, end - first);
+        int32_t* const whole = members;
+        for (const int32_t& choice : own) {
+          if (count_of(choice, run) == run_size(run)) {
+            *members++ = choice;
+          } else if (count_of(choice, run) > 0) {
+            const int32_t* list = &lists_[int64_t{choice} * width_ + run * kRun];
+            add_blocks({expert, records_.record_bytes, list, count_of(choice, run)}, run,
+                       {&choice, 1});
+          }
+        }
+        if (members == whole) continue;
+        add_blocks({expert, records_.record_bytes, &every_[run * kRun], run_size(run)}, run,
+                   {whole, members});
+      }
+    }
+    return !blocks_.empty();
+  }
+
+  void activate(Nonlinearity function, const Activations* inputs, float* gate_up) {
+    constexpr int kPieces = kColumnBlock / kPieceNeurons;
+    const int threads = workspace_.pool().threads(), groups = records_.residual.groups;
+    size_t most = 0;
+    for (const Block& block : blocks_) {
+      most = std::max(most, block.choices.size());
+      workspace_.stopwatch.count_bytes(block.picked.count * records_.columns_offset);
+    }
+    const int64_t room = gathering_bytes(records_.residual.tile_bytes);
+    const auto scratch = workspace_.allocate<uint8_t>(threads * room);
+    const auto operands = workspace_.allocate<Operand>(threads * round_up(most, 8));
+    const auto products = workspace_.allocate<float>(threads * most * 2 * kPieceNeurons);
+    const auto pieces = workspace_.allocate<std::pair<int, int>>(blocks_.size() * kPieces);
+    int count = 0;
+    for (const int index : by_node()) {
+      for (int first = 0; first < blocks_[index].picked.count; first += kPieceNeurons) {
+        pieces[count++] = {index, first};
+      }
+    }
+    const auto picked_of = [&](int task) {
+      return part_of(blocks_[pieces[task].first].picked, pieces[task].second, kPieceNeurons);
+    };
+    workspace_.pool().run(count, [&](int task, int thread) {
+      const Block& block = blocks_[pieces[task].first];
+      Operand* const own = &operands[thread * round_up(most, 8)];
+      const int tokens = block.choices.size();
+      for (int i = 0; i < tokens; ++i) {
+        own[i] = {inputs + int64_t{token_of(block.choices[i])} * groups,
+                  &products[(thread * most + i) * 2 * kPieceNeurons], 1.0f};
+      }
+      workspace_.kernels.multiply_rows({
+          .format = &records_.residual.format,
+          .picked = picked_of(task),
+          .upcoming = picked_of(std::min(task + 1, count - 1)),
+          .entry_bytes = records_.columns_offset,
+          .rows_per_entry = 2,
+          .groups = groups,
+          .operands = own,
+          .operand_count = tokens,
+          .scratch = &scratch[thread * room],
+      });
+      for (int i = 0; i < tokens; ++i) {
+        const int64_t row = int64_t{block.choices[i]} * width_;
+        workspace_.kernels.refine_activations(function, picked_of(task), own[i].output, width_,
+                                              gate_up + 2 * row,
+                                              &hidden_[row + block.place + pieces[task].second]);
+      }
+    });
+  }
+
+  void sum_columns(const float* mixing, float* outputs) {
+    const int slabs = records_.slabs, tokens = choices_.tokens,
+              threads = workspace_.pool().threads();
+    const int64_t padded = int64_t{slabs} * kSlab;
+    const bool apart = int64_t(operands_.size()) * padded <= kMostApart;
+    const auto sums = workspace_.allocate<float>((apart ? operands_.size() : tokens) * padded);
+
+    // Each token's parts of its sum, in order.
+    const auto ends = workspace_.allocate<int>(tokens + 1);
+    const auto parts = workspace_.allocate<Weighing>(operands_.size());
+    std::ranges::fill(ends, 0);
+    for (const Block& block : blocks_) {
+      for (const int choice : block.choices) ++ends[token_of(choice) + 1];
+      workspace_.stopwatch.count_bytes(block.picked.count * slabs * records_.slab_size);
+    }
+    std::partial_sum(ends.begin(), ends.end(), ends.begin());
+    for (const Block& block : blocks_) {
+      for (size_t i = 0; i < block.choices.size(); ++i) {
+        const int choice = block.choices[i], part = ends[token_of(choice)]++;
+        parts[part] =
+            block.operands[i] = {&hidden_[int64_t{choice} * width_ + block.place],
+                                 &sums[(apart ? part : token_of(choice)) * padded], mixing[choice]};
+      }
+    }
+
+    const int wanted = ceil_div((apart ? 4 : 2) * threads, apart ? blocks_.size() : 1);
+    const int per_slice = std::min<int>(
+        kMostSlabs, ceil_div(slabs, std::max<int>(wanted, ceil_div(slabs, kMostSlabs))));
+    const int slices = ceil_div(slabs, per_slice);
+    const auto columns_of = [&](const Block& block, int slice) {
+      return moved(block.picked, records_.columns_offset + slice * per_slice * records_.slab_size);
+    };
+    const auto sum = [&](const Block& block, int slice, std::span<const Weighing> own,
+                         Picked next) {
+      const int first = slice * per_slice;
+      workspace_.kernels.sum_columns({
+          .format = &records_.column.format,
+          .picked = columns_of(block, slice),
+          .upcoming = next,
+          .scales_offset = records_.scales_offset + first * 2 * kSlabGroups -
+                           (records_.columns_offset + first * records_.slab_size),
+          .first_slab = first,
+          .slabs = std::min(per_slice, slabs - first),
+          .operands = own.data(),
+          .operand_count = int(own.size()),
+          .accumulate = !apart,
+      });
+    };
+    if (apart) {
+      const auto order = by_node();
+      const int tasks = blocks_.size() * slices;
+      workspace_.pool().run(tasks, [&](int task, int) {
+        const Block& block = blocks_[order[task / slices]];
+        const int next = std::min(task + 1, tasks - 1);
+        sum(block, task % slices, block.operands,
+            columns_of(blocks_[order[next / slices]], next % slices));
+      });
+    } else {
+      // Blocks take their turns within one task, which has a slice of some tokens' outputs.
+      const int per_task = ceil_div(tokens, ceil_div(threads, slices));
+      workspace_.pool().run(ceil_div(tokens, per_task) * slices, [&](int task, int) {
+        const int slice = task % slices, first = task / slices * per_task;
+        const int64_t start = int64_t{slice} * per_slice * kSlab;
+        for (int token = first; token < std::min(first + per_task, tokens); ++token) {
+          std::fill_n(&sums[token * padded + start],
+                      std::min<int64_t>(per_slice * kSlab, padded - start), 0.0f);
+        }
+        for (const Block& block : blocks_) {
+          const auto from = [&](int token) {
+            return std::ranges::lower_bound(block.choices, token * choices_.per_token) -
+                   block.choices.begin();
+          };
+          const auto own =
+              block.operands.subspan(from(first), from(first + per_task) - from(first));
+          if (own.empty()) continue;
+          sum(block, slice, own,
+              columns_of(*std::min<const Block*>(&block + 1, &blocks_.back()), slice));
+        }
+      });
+    }
+
+    const int width = records_.column.columns;
+    const int64_t floats = apart ? kSlab * ceil_div(operands_.size(), tokens) / 4 : kSlab;
+    workspace_.for_each(tokens * slabs, floats, [&](int index) {
+      const int64_t token = index / slabs;
+      const int first = token ? ends[token - 1] : 0, count = ends[token] - first;
+      const Weighing whole{nullptr, apart ? nullptr : &sums[token * padded], 1.0f};
+      if (count == 0) return;
+      workspace_.kernels.mix_slab(apart ? &parts[first] : &whole, apart ? count : 1, index % slabs,
+                                  width, outputs + token * width);
+    });
+  }
+
+ private:
+  int run_size(int run) const { return std::min(kRun, width_ - run * kRun); }
+  int count_of(int64_t choice, int run) const { return counts_[choice * runs_ + run]; }
+  int token_of(int choice) const { return choice / choices_.per_token; }
+
+  void add_blocks(const Picked& picked, int run, std::span<const int32_t> choices) {
+    for (int first = 0; first < picked.count; first += kColumnBlock) {
+      operands_ = {operands_.data(), operands_.size() + choices.size()};
+      blocks_ = {blocks_.data(), blocks_.size() + 1};
+      blocks_.back() = {part_of(picked, first, kColumnBlock), run * kRun + first, choices,
+                        operands_.last(choices.size())};
+    }
+  }
+
+  // The blocks' numbers. Tasks are numbered node by node, as the pool's threads are.
+  std::span<const int> by_node() {
+    const auto order = workspace_.allocate<int>(blocks_.size());
+    const int nodes = workspace_.pool().nodes();
+    std::iota(order.begin(), order.end(), 0);
+    if (nodes == 1) return order;
+    std::ranges::stable_sort(order, {}, [&](int index) {
+      return int64_t{blocks_[index].picked.indices[0]} * nodes / width_;
+    });
+    return order;
+  }
+
+  Workspace& workspace_;
+  const Records& records_;
+  const Choices& choices_;
+  const int width_, runs_;
+  const std::span<int32_t> counts_, lists_, every_;  // Lists and activations start with their run.
+  const std::span<float> hidden_;
+  std::span<Block> blocks_;
+  std::span<Weighing> operands_;
+};
+
+}  // namespace
+
+void refine_neurons(Workspace& workspace, const Records& records, Nonlinearity activation,
+                    const Choices& choices, const float* mixing, const Activations* inputs,
+                    float* gate_up, float* outputs, bool* has_rest) {
+  Refinement refinement(workspace, records, choices);
+  refinement.list_neurons(has_rest);
+  if (!refinement.form_blocks()) return;
+  refinement.activate(activation, inputs, gate_up);
+  workspace.stopwatch.begin("high down");
+  refinement.sum_columns(mixing, outputs);
+}
+
+}  // namespace moejax
