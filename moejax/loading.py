@@ -28,9 +28,10 @@ from moejax.store.calibration import RECORD, read_calibration
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import locate
 from moejax.store.manifest import is_store, stored_layouts
-from moejax.store.split import SplitStore
+from moejax.store.split import SplitStore, again_if_revised
 
 
+@again_if_revised
 def load(
     model: str | Path,
     backend: str | Hybrid | Backend | None = None,

@@ -29,7 +29,6 @@ from moejax.models.backend import Backend, ExpertPool, Ops
 from moejax.models.decoder import Decoder
 from moejax.sizes import size
 from moejax.store.calibration import RECORD
-from moejax.store.manifest import EXPERTS
 from moejax.store.split import SplitStore
 from moejax.vexpert.cost import CostModel
 from moejax.vexpert.placement import Topology
@@ -133,7 +132,7 @@ def load_on_mesh(
 def _content(store: SplitStore) -> str:
     """Alike for stores that were converted apart, in the same way and from the same weights."""
     manifest, generator = store.manifest, np.random.default_rng(0)
-    weights = np.memmap(store.folder / EXPERTS / "gate_up.bin", np.uint8, "r")
+    weights = store.expert_bytes("gate_up")
     sample = weights[np.sort(generator.integers(len(weights), size=256))].tobytes()
     calibrated = (store.folder / RECORD).exists()
     return digest(

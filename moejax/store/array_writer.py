@@ -15,11 +15,11 @@ from moejax.store.arrays import chunks
 _CHUNK_BYTES = 2**24
 
 
-def save_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Replaces `folder`, which appears only once it is complete."""
+def save_arrays(folder: Path, arrays: Mapping[str, Any]) -> None:
+    """Takes arrays or TensorStores. Replaces `folder`, which appears only once it is complete."""
     try:
         with _checkpointer() as checkpointer:
-            checkpointer.save(folder, dict(arrays), force=True)
+            checkpointer.save(folder.absolute(), dict(arrays), force=True)
     except ValueError as error:  # This is how TensorStore reports a failed write.
         raise OSError(str(error).split(" [")[0]) from None
 
@@ -29,7 +29,9 @@ def _checkpointer() -> ocp.Checkpointer:
     me = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(me, {me}, barrier_sync_key_prefix=f"process {me}")
     registry = type_handlers.create_type_handler_registry(
-        (np.ndarray, _InChunks()), (jax.Array, type_handlers.get_type_handler(jax.Array))
+        (np.ndarray, _InChunks()),
+        (tensorstore.TensorStore, _InChunks()),
+        (jax.Array, type_handlers.get_type_handler(jax.Array)),
     )
     handler = ocp.PyTreeCheckpointHandler(
         multiprocessing_options=alone,
@@ -42,11 +44,12 @@ def _checkpointer() -> ocp.Checkpointer:
 class _InChunks(type_handlers.NumpyHandler):
     """Orbax's own handler copies every array at once, and saves only in a job's first process."""
 
-    async def serialize(self, values: Sequence[np.ndarray], infos: Any, args: Any = None) -> list:
+    async def serialize(self, values: Sequence[Any], infos: Any, args: Any = None) -> list:
         for value, info in zip(values, infos, strict=True):
             await info.await_path_creation()
+            dtype = np.dtype(value.dtype.name)
             spec = type_handlers.get_json_tspec_write(
-                info, True, value.shape, _chunk_shape(value), value.dtype, process_index=0
+                info, True, value.shape, _chunk_shape(value.shape, dtype), dtype, process_index=0
             )
             stored = await tensorstore.open(spec, create=True, context=info.ts_context)
             for chunk in chunks(stored):
@@ -54,10 +57,10 @@ class _InChunks(type_handlers.NumpyHandler):
         return []
 
 
-def _chunk_shape(array: np.ndarray) -> tuple[int, ...]:
+def _chunk_shape(whole: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
     """Of consecutive bytes. An axis is cut evenly, because the last chunk is padded."""
-    shape, room = [], _CHUNK_BYTES // array.itemsize
-    for length in reversed(array.shape):
+    shape, room = [], _CHUNK_BYTES // dtype.itemsize
+    for length in reversed(whole):
         shape.append(-(-length // -(-length // room)))
         room = room // length or 1
     return tuple(reversed(shape))

@@ -14,6 +14,17 @@ from moejax.files import read_json
 
 
 def load_arrays(folder: Path) -> dict[str, np.ndarray]:
+    arrays = {}
+    for name, stored in open_arrays(folder).items():
+        arrays[name] = aligned(stored.shape, stored.dtype.numpy_dtype)
+        target = tensorstore.array(arrays[name], copy=False, write=True)
+        for chunk in chunks(stored):
+            target[chunk].write(stored[chunk]).result()
+    return arrays
+
+
+def open_arrays(folder: Path) -> dict[str, Any]:
+    """As TensorStores, whose values are not read yet."""
     metadata, arrays = read_json(folder / "_METADATA"), {}
     base = {"driver": "file", "path": f"{folder.absolute()}/"}
     spec = {
@@ -23,11 +34,7 @@ def load_arrays(folder: Path) -> dict[str, np.ndarray]:
     for entry in metadata["tree_metadata"].values():
         name = entry["key_metadata"][0]["key"]
         keys = {"driver": "ocdbt", "base": base, "path": name}
-        stored = tensorstore.open(spec | {"kvstore": keys}).result()
-        arrays[name] = aligned(stored.shape, stored.dtype.numpy_dtype)
-        target = tensorstore.array(arrays[name], copy=False, write=True)
-        for chunk in chunks(stored):
-            target[chunk].write(stored[chunk]).result()
+        arrays[name] = tensorstore.open(spec | {"kvstore": keys}).result()
     return arrays
 
 

@@ -11,12 +11,27 @@ from moejax.models.architecture import Architecture
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import Recipe
 from moejax.resplit.records import RecordLayout, row_bytes
+from moejax.store.checksums import is_seal_broken
 from moejax.store.contents import contents
 
 KIND: Final = "moejax split store"
 VERSION: Final = 2
 MANIFEST, JOURNAL, LOCK = "manifest.json", "unfinished.json", ".moejax-lock"
 DENSE, EXPERTS = "dense", "experts"
+REVISION = "-revision-"  # Between those names and a number, once the weights have been replaced.
+EDITABLE = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+class RevisedError(InputError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"the weights of {folder} were replaced since it was opened; run again")
 
 
 class Origin(pydantic.BaseModel, frozen=True):
@@ -44,6 +59,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
     experts: dict[str, Layout | RecordLayout]  # Each is a file, ordered by layer and then expert.
     dense: dict[str, Layout]  # Each is an array in Orbax, beside the norms and routers.
     files: dict[str, int]  # The size of every other file.
+    checksums: dict[str, str] = {}  # Of the same files. Version 1 has none.
+    revision: int = 0  # How often the weights have been replaced.
 
     @pydantic.model_validator(mode="after")
     def _migrate(self) -> Self:
@@ -52,6 +69,29 @@ class Manifest(pydantic.BaseModel, frozen=True):
             recipe = self.origin.recipe.model_copy(update={"by_neuron": False, "split_head": False})
             vars(self)["origin"] = self.origin.model_copy(update={"recipe": recipe})
         return self
+
+    @property
+    def dense_folder(self) -> str:
+        return f"{DENSE}{REVISION}{self.revision}" if self.revision else DENSE
+
+    @property
+    def experts_folder(self) -> str:
+        return f"{EXPERTS}{REVISION}{self.revision}" if self.revision else EXPERTS
+
+    @property
+    def dense_files(self) -> list[str]:
+        return [name for name in self.files if name.startswith(f"{self.dense_folder}/")]
+
+    @property
+    def side_files(self) -> list[str]:
+        """The settings and the tokenizer."""
+        return [name for name in self.files if "/" not in name]
+
+    def expert_file(self, stack: str) -> str:
+        return f"{self.experts_folder}/{stack}.bin"
+
+    def is_editable(self, name: str) -> bool:
+        return name in EDITABLE or (self.version == 1 and name.endswith(".json"))
 
     def bits(self, *stacks: str) -> float:
         """Stored bits for each weight of some expert stacks, scales and padding included."""
@@ -76,7 +116,9 @@ def stored_layouts(architecture: Architecture, recipe: Recipe) -> dict[str, Any]
 
 def is_store(folder: Path) -> bool:
     """Whether a folder is meant to be a split store, even a broken or unfinished one."""
-    if any((folder / name).exists() for name in (JOURNAL, LOCK, f"{EXPERTS}/gate_up.bin")):
+    if any((folder / name).exists() for name in (JOURNAL, LOCK)):
+        return True
+    if any(folder.glob(f"{EXPERTS}*/gate_up.bin")):
         return True
     manifest = folder / MANIFEST
     return manifest.is_file() and KIND.encode() in manifest.read_bytes()
@@ -89,20 +131,41 @@ def require_store(folder: Path) -> None:
 
 def read_manifest(folder: Path) -> Manifest:
     """Reads a store's manifest, and checks that every file it lists is there in full."""
+    manifest = parse_manifest(folder)
+    for name in manifest.files:
+        if problem := size_problem(folder, manifest, name):
+            if was_revised(folder, manifest):
+                return read_manifest(folder)
+            raise damaged(folder, f"{name} {problem}")
+    return manifest
+
+
+def parse_manifest(folder: Path) -> Manifest:
+    """Looks at no other file."""
     if not (folder / MANIFEST).exists():
         raise InputError(
             f"{folder} is a half-written store; run the same `moejax convert` again to finish it"
         )
     data = read_json(folder / MANIFEST)
-    check_version(folder, data, VERSION)
-    manifest = validated(Manifest, data, folder / MANIFEST)
-    for name, size in manifest.files.items():
-        if not (folder / name).is_file():
-            raise damaged(folder, f"{name} is missing")
-        # Users may edit the JSON settings, and one that is cut off does not parse.
-        if not name.endswith(".json") and (found := (folder / name).stat().st_size) != size:
-            raise damaged(folder, f"{name} is truncated or altered ({found} bytes, not {size})")
-    return manifest
+    check_version(folder / MANIFEST, data, VERSION)
+    if is_seal_broken(data):
+        raise damaged(folder, f"{MANIFEST} does not match its checksum")
+    return validated(Manifest, data, folder / MANIFEST)
+
+
+def was_revised(folder: Path, manifest: Manifest) -> bool:
+    """If so, the files of this manifest's weights may be gone."""
+    return parse_manifest(folder).revision != manifest.revision
+
+
+def size_problem(folder: Path, manifest: Manifest, name: str) -> str | None:
+    try:
+        found, size = (folder / name).stat().st_size, manifest.files[name]
+    except (FileNotFoundError, NotADirectoryError):
+        return "is missing"
+    if found == size or manifest.is_editable(name):
+        return None
+    return f"is truncated or altered ({found} bytes, not {size})"
 
 
 def check_version(path: Path, data: dict[str, Any], newest: int) -> None:

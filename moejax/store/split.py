@@ -1,10 +1,13 @@
 """Opens a split store."""
 
-from collections.abc import Mapping
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
+import numpy as np
 
 from host_ffi.memory import mapping_on_demand, memory_limit
 from moejax.errors import InputError
@@ -16,8 +19,24 @@ from moejax.resplit.formats import Packed
 from moejax.resplit.records import by_row
 from moejax.store.arrays import load_arrays
 from moejax.store.contents import SPLIT_HEAD, Stored, derived
-from moejax.store.manifest import DENSE, EXPERTS, damaged, read_manifest
+from moejax.store.integrity import require_intact
+from moejax.store.manifest import RevisedError, damaged, read_manifest, was_revised
 from moejax.store.pool import stacks_to_preload
+
+P, T = ParamSpec("P"), TypeVar("T")
+
+
+def again_if_revised(read: Callable[P, T]) -> Callable[P, T]:
+    """Starts a function that opens a store again, if its weights are replaced meanwhile."""
+
+    @functools.wraps(read)
+    def repeating(*arguments: P.args, **keywords: P.kwargs) -> T:
+        while jax.process_count() == 1:  # One of a job's processes cannot go back alone.
+            with contextlib.suppress(RevisedError):
+                return read(*arguments, **keywords)
+        return read(*arguments, **keywords)
+
+    return repeating
 
 
 class SplitStore:
@@ -32,9 +51,8 @@ class SplitStore:
                 layout and (layout.rows, layout.columns) == stack.shape
             )
             if fits and layout and stack.kind == "expert":
-                fits = (
-                    self.manifest.files.get(f"{EXPERTS}/{name}.bin") == stack.count * layout.nbytes
-                )
+                size = self.manifest.files.get(self.manifest.expert_file(name))
+                fits = size == stack.count * layout.nbytes
             if not fits:
                 raise self._mismatch(name)
 
@@ -64,10 +82,13 @@ class SplitStore:
 
     def read_dense(self, *, for_gpu: bool = False) -> dict[str, Any]:
         """Every stack but the experts', in host memory. A GPU has no use for a split head."""
-        try:
-            arrays = load_arrays(self.folder / DENSE)
-        except (KeyError, TypeError, ValueError) as error:
-            raise damaged(self.folder, "its dense weights cannot be read") from error
+        manifest = self.manifest
+        with self._reading():
+            require_intact(self.folder, manifest, manifest.side_files + manifest.dense_files)
+            try:
+                arrays = load_arrays(self.folder / manifest.dense_folder)
+            except (KeyError, TypeError, ValueError) as error:
+                raise damaged(self.folder, "its dense weights cannot be read") from error
         layouts, stacks = self.manifest.dense, self.architecture.stacks
         stored = {n: Stored(s, layouts.get(n)) for n, s in stacks.items() if s.kind != "expert"}
         stored |= derived(self.architecture, {**layouts, **self.manifest.experts})
@@ -84,14 +105,33 @@ class SplitStore:
 
     def map_experts(self, experts: Experts, held: Mapping[str, float] | None = None) -> ExpertPool:
         """With GPUs, which also have the dense weights, `held` is their share of each stack."""
-        files = self.manifest.files
-        pool = {name: files[f"{EXPERTS}/{name}.bin"] for name in self.manifest.experts}
+        manifest, files = self.manifest, self.manifest.files
+        pool = {name: files[manifest.expert_file(name)] for name in manifest.experts}
         dense = sum(files.values()) - sum(pool.values()) if held is None else 0
         preloaded, stacks = stacks_to_preload(pool, held or {}, dense, memory_limit()), {}
-        for name, layout in self.manifest.experts.items():
-            with mapping_on_demand(name not in preloaded):
-                stacks[name] = experts.open(self.folder / EXPERTS / f"{name}.bin", layout)
+        for name, layout in manifest.experts.items():
+            with self._reading(), mapping_on_demand(name not in preloaded):
+                stacks[name] = experts.open(self.folder / manifest.expert_file(name), layout)
+                if name in preloaded:
+                    require_intact(
+                        self.folder, manifest, [manifest.expert_file(name)], in_pool=True
+                    )
         return ExpertPool(**stacks, activation=self.architecture.activation)
+
+    def expert_bytes(self, stack: str) -> np.ndarray:
+        """A stack's file, mapped and unchecked."""
+        with self._reading():
+            return np.memmap(self.folder / self.manifest.expert_file(stack), np.uint8, "r")
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Files that a revision has removed are not damage."""
+        try:
+            yield
+        except (InputError, OSError):
+            if was_revised(self.folder, self.manifest):
+                raise RevisedError(self.folder) from None
+            raise
 
     def _mismatch(self, name: str) -> InputError:
         return damaged(self.folder, f"its {name} weights do not match config.json")

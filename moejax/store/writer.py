@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +19,7 @@ from moejax.progress import Progress
 from moejax.resplit.formats import TILE_ROWS
 from moejax.sizes import require_disk
 from moejax.store.array_writer import save_arrays
+from moejax.store.checksums import checksums_of, write_sealed
 from moejax.store.contents import contents, writing_bytes
 from moejax.store.manifest import (
     DENSE,
@@ -26,15 +28,18 @@ from moejax.store.manifest import (
     KIND,
     LOCK,
     MANIFEST,
+    REVISION,
     VERSION,
     Coverage,
     Manifest,
     Origin,
     is_store,
+    parse_manifest,
     read_manifest,
 )
 
 _WORK = "work"
+_WEIGHTS = re.compile(rf"({DENSE}|{EXPERTS})({REVISION}\d+)?(\.orbax-checkpoint-tmp.*)?")
 
 
 class _Journal(pydantic.BaseModel):
@@ -78,7 +83,23 @@ def is_finished(folder: Path, origin: Origin) -> bool:
             f"{folder} already holds a store, from other weights or settings;"
             " delete it or choose another folder"
         )
+    remove_leftovers(folder)
     return True
+
+
+def remove_leftovers(folder: Path) -> None:
+    """What a finished store has from an interrupted conversion or revision, or a former one."""
+    manifest = parse_manifest(folder)
+    sync(folder)  # The manifest must reach the disk before what it replaces leaves it.
+    used = manifest.dense_folder, manifest.experts_folder
+    for path in list(folder.glob("*/")):
+        if _WEIGHTS.fullmatch(path.name) and path.name not in used:
+            _remove(path)
+    for draft in [*folder.glob(f".{MANIFEST}.*.tmp"), *folder.glob(f".{JOURNAL}.*.tmp")]:
+        draft.unlink()
+    if (folder / JOURNAL).exists():  # Without one, a folder of that name is the user's.
+        _remove(folder / _WORK)
+        (folder / JOURNAL).unlink()
 
 
 class StoreWriter:
@@ -136,9 +157,9 @@ class StoreWriter:
         save_arrays(self.folder / DENSE, arrays)
         files = [Path(shutil.copyfile(path, self.folder / path.name)) for path in side_files]
         for part in (DENSE, EXPERTS):
-            files += sorted(path for path in (self.folder / part).rglob("*") if path.is_file())
+            files += files_in(self.folder / part)
         for path in files:
-            _sync(path)
+            sync(path)
         layouts = {name: each.layout for name, each in self.contents.items() if each.layout}
         manifest = Manifest(
             kind=KIND,
@@ -148,10 +169,10 @@ class StoreWriter:
             experts={name: each for name, each in layouts.items() if name not in arrays},
             dense={name: each for name, each in layouts.items() if name in arrays},
             files={path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files},
+            checksums=checksums_of(self.folder, files),
         )
-        write_json(self.folder / MANIFEST, manifest)
-        shutil.rmtree(self.work_folder)
-        (self.folder / JOURNAL).unlink()
+        write_sealed(self.folder / MANIFEST, manifest)
+        remove_leftovers(self.folder)
 
     def _resume(self) -> _Journal | None:
         if not (self.folder / JOURNAL).exists():
@@ -185,7 +206,7 @@ class StoreWriter:
 
     def _commit(self, steps: int, rows: int) -> None:
         for path in self._paths.values():
-            _sync(path)
+            sync(path)
         self.steps_done, self.rows_done = steps, rows
         self._write_journal()
 
@@ -205,6 +226,19 @@ def _bytes_on_disk(path: Path) -> int:
     return 0
 
 
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+def _remove(folder: Path) -> None:
+    """What stays is removed by a later run: NFS keeps the files that a running model has open."""
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def sync(path: Path) -> None:
+    """Makes a file's bytes durable, or a folder's names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
