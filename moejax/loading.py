@@ -64,7 +64,7 @@ def load(
         check_mesh(mesh, hybrid)
     elif hybrid:
         hybrid.find_devices()
-    recipe = load_recipe(hybrid.recipe if hybrid else "default")
+    recipe = load_recipe(recipe_name := hybrid.recipe if hybrid else "default")
     folder = locate(model, (recipe, cache_folder()) if converts else None)
     cache_programs_on_disk()
     if not is_store(folder):
@@ -78,7 +78,7 @@ def load(
             layouts = stored_layouts(checkpoint.architecture, recipe)
             prepare(hybrid, choose_host(threads), checkpoint.architecture, layouts)
         origin = origin_of(model, checkpoint, recipe)
-        folder = cached_store(checkpoint, origin, choose_host(threads), progress)
+        folder = cached_store(checkpoint, origin, choose_host(threads), progress, recipe_name)
     store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
     executor: Executor
     if mesh is not None:

@@ -20,6 +20,7 @@ from moejax.store.checkpoint import Checkpoint
 from moejax.store.convert import write_store
 from moejax.store.hub import download_side_files, is_hub_id, locate
 from moejax.store.manifest import is_store
+from moejax.store.released import origin_for
 from moejax.store.remote import RemoteShards
 from moejax.store.split import SplitStore
 from moejax.text.corpus import MAX_WINDOWS, WINDOW, read_corpus
@@ -63,7 +64,9 @@ def convert(
         def write() -> np.ndarray:
             recipe = load_recipe("default")
             source = _open_source(model, (recipe, cache_folder()), stream=stream)
-            plain = cached_store(source, origin_of(model, source, recipe), host, progress)
+            plain = cached_store(
+                source, origin_of(model, source, recipe), host, progress, "default"
+            )
             return write_windows(
                 load(plain, "cpu", threads=threads), calibration_windows, size, progress
             )
@@ -71,6 +74,7 @@ def convert(
         name = f"auto:{calibration_windows}"
         sample = Sample(write, (calibration_windows, size))
     origin = origin_of(model, checkpoint, chosen, name)
+    origin = origin_for(output, origin, recipe, architecture, progress)
     cache_programs_on_disk()
     with jax.default_device(host_devices()[0]):
         write_store(checkpoint, origin, output, host, progress, sample)

@@ -19,7 +19,7 @@ from moejax.files import replacing
 
 _PIECE_BYTES = 2**24  # Part of the format.
 _READ_BYTES, _MOST_THREADS = 2**18, 8
-SEAL = "checksum"
+SEAL, CHANGED = "checksum", "does not match its checksum"
 
 
 class Checksum:
@@ -62,6 +62,10 @@ def checksum_of(path: Path, *, in_pool: bool = False) -> str:
         if in_pool:
             _uncache(descriptor, 0, size)  # What was read ahead, into pieces that were done.
         return checksum
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 def checksums_of(folder: Path, files: Iterable[Path]) -> dict[str, str]:

@@ -1,18 +1,25 @@
 """Finds the folder that a model's name stands for, downloading it if it is a hub id."""
 
 import contextlib
+import dataclasses
 import fnmatch
+import functools
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Set
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
+from host_ffi.cores import available_cores
 from moejax.errors import InputError
 from moejax.files import read_json
 from moejax.models.families import family_of
 from moejax.resplit.recipe import Recipe
 from moejax.sizes import require_disk
 from moejax.store.contents import contents, writing_bytes
+from moejax.store.hub_hashes import has_hash, is_checked, mark_checked
+from moejax.store.integrity import parsing_problem
+from moejax.store.manifest import EDITABLE
 from moejax.store.pool import require_memory_for_original
 
 # Everything besides weights that a model needs. A split store keeps a copy of each.
@@ -30,9 +37,13 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FILES = [*SIDE_FILES, "model*.safetensors", _INDEX]
 
 
-class HubFile(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class HubFile:
+    """Its `repr` is part of a streamed store's fingerprint."""
+
     size: int
-    blob: str  # A hash of its content.
+    blob: str  # Git's hash: of the content, or of a pointer to a large file.
+    hash: str = dataclasses.field(repr=False)  # Of the content.
 
 
 def is_hub_id(model: str | Path) -> bool:
@@ -49,8 +60,8 @@ def locate(model: str | Path, conversion: tuple[Recipe, Path] | None = None) -> 
         raise InputError(f"{model} is a file; give the model's folder or its hub id")
     if not is_hub_id(model):
         raise InputError(f"no model {str(model)!r}: it is neither a folder nor a hub id")
-    # The config comes first, so that an unsupported model is refused before its weights arrive.
-    folder = download_config(model := str(model))
+    # These come first, so that an unsupported model is refused before its weights arrive.
+    folder = download_side_files(model := str(model))
     config = read_json(folder / "config.json")
     architecture = family_of(config).architecture(config)
     complete = _has_weights(folder)
@@ -72,7 +83,7 @@ def download_config(model: str) -> Path:
 
 
 def download_side_files(model: str) -> Path:
-    return _download(model, list(SIDE_FILES), quiet=True)
+    return _download(model, [*SIDE_FILES, _INDEX], quiet=True)
 
 
 def list_files(model: str, snapshot: Path) -> dict[str, HubFile]:
@@ -82,10 +93,63 @@ def list_files(model: str, snapshot: Path) -> dict[str, HubFile]:
 
     with hub_errors(model):
         return {
-            file.path: HubFile(file.size, file.blob_id)
+            file.path: HubFile(
+                file.size, file.blob_id, file.lfs.sha256 if file.lfs else file.blob_id
+            )
             for file in HfApi().list_repo_tree(model, revision=snapshot.name)
-            if isinstance(file, RepoFile) and any(fnmatch.fnmatch(file.path, p) for p in _FILES)
+            if isinstance(file, RepoFile) and _matches(file.path, _FILES)
         }
+
+
+def fetch_again(model: str, snapshot: Path, path: Path, expected: str) -> None:
+    """Replaces a file that lacks its hash, in the snapshot or elsewhere. A bad one never stays."""
+    from huggingface_hub import hf_hub_download
+
+    problem = f"{path.name} of {model} does not match the hub's hash"
+    warnings.warn(f"{problem}; fetching it again", stacklevel=2)
+    elsewhere = None if path.parent == snapshot else path.parent
+    try:
+        with hub_errors(model):
+            path.unlink(missing_ok=True)
+            hf_hub_download(
+                model, path.name, revision=snapshot.name, local_dir=elsewhere, force_download=True
+            )
+    except InputError as error:
+        raise InputError(f"{problem}, and {error}") from None
+    if not has_hash(path, expected):
+        path.unlink()
+        raise InputError(f"{problem}, even when fetched again; check the network and the disk")
+
+
+def check_snapshot(model: str, snapshot: Path, patterns: list[str], earlier: Set[Path]) -> None:
+    """Hashes each file once. `earlier` are the resolved paths of those that did not just arrive."""
+    present = (path for path in sorted(snapshot.iterdir()) if path.is_file())
+    paths = [path for path in present if _matches(path.name, patterns) and not is_checked(path)]
+    listing = functools.cache(lambda: list_files(model, snapshot))
+
+    def hash_of(path: Path) -> str | None:
+        # The hub's cache links to a file by its hash, so an earlier download needs no network.
+        linked = path.readlink().name if path.is_symlink() and path.resolve() in earlier else ""
+        if re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", linked):
+            return linked
+        return listing()[path.name].hash if path.name in listing() else None
+
+    hashes = {path: expected for path in paths if (expected := hash_of(path))}
+    with ThreadPoolExecutor(available_cores()) as threads:
+        matches = dict(zip(hashes, threads.map(has_hash, hashes, hashes.values()), strict=True))
+    for path, good in matches.items():
+        if good:
+            mark_checked(path)
+        elif _is_edited(path, earlier):
+            warnings.warn(
+                f"{path} differs from the hub's; delete it unless you edited it", stacklevel=2
+            )
+            mark_checked(path)
+        else:
+            path.unlink()  # All before any is fetched, so that none can later pass as edited.
+    for path in [path for path in hashes if not path.exists()]:
+        fetch_again(model, snapshot, path, hashes[path])
+        mark_checked(path)
 
 
 def shard_paths(folder: Path) -> list[Path]:
@@ -109,6 +173,14 @@ def find_locally(model: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+def _is_edited(path: Path, earlier: Set[Path]) -> bool:
+    return path.name in EDITABLE and path.resolve() in earlier and not parsing_problem(path)
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
+
+
 def _has_weights(folder: Path) -> bool:
     listed = any((folder / name).exists() for name in (_SINGLE, _INDEX))
     return listed and all(path.exists() for path in shard_paths(folder))
@@ -120,7 +192,11 @@ def _download(model: str, patterns: list[str], *, quiet: bool) -> Path:
     from huggingface_hub.utils import disable_progress_bars
 
     with hub_errors(model), disable_progress_bars() if quiet else contextlib.nullcontext():
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        last = find_locally(model)
+        earlier = {path.resolve() for path in last.iterdir()} if last else set()
+        snapshot = Path(snapshot_download(model, allow_patterns=patterns))
+    check_snapshot(model, snapshot, patterns, earlier)
+    return snapshot
 
 
 @contextlib.contextmanager

@@ -6,28 +6,30 @@ from pathlib import Path
 
 from moejax.errors import InputError
 from moejax.files import read_json, read_text
-from moejax.store.checksums import checksum_of
+from moejax.store.checksums import CHANGED, checksum_of
 from moejax.store.manifest import Manifest, damaged, size_problem
 
-CHANGED = "does not match its checksum"
 EDITED = "was edited"
 
 
 def examine(folder: Path, manifest: Manifest, name: str, *, in_pool: bool = False) -> str | None:
     """None for a file that is as it was written, `EDITED`, or else what is wrong with it."""
-    if problem := size_problem(folder, manifest, name):
-        return problem
-    path = folder / name
+    path, checksum = folder / name, manifest.checksums[name] if manifest.version > 1 else None
+    problem = file_problem(path, manifest.files[name], checksum, in_pool=in_pool)
+    if problem and manifest.is_editable(name) and path.exists():
+        return parsing_problem(path) or EDITED
+    return problem
+
+
+def file_problem(
+    path: Path, size: int, checksum: str | None, *, in_pool: bool = False
+) -> str | None:
     try:
-        if manifest.version == 1:
-            same = path.stat().st_size == manifest.files[name]
-        else:
-            same = checksum_of(path, in_pool=in_pool) == manifest.checksums[name]
+        if (problem := size_problem(path, size, editable=False)) or checksum is None:
+            return problem
+        return None if checksum_of(path, in_pool=in_pool) == checksum else CHANGED
     except OSError as error:
         return f"cannot be read ({error.strerror})"
-    if same:
-        return None
-    return (parsing_problem(path) or EDITED) if manifest.is_editable(name) else CHANGED
 
 
 def require_intact(

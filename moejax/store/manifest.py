@@ -11,7 +11,7 @@ from moejax.models.architecture import Architecture
 from moejax.resplit.formats import Layout
 from moejax.resplit.recipe import Recipe
 from moejax.resplit.records import RecordLayout, row_bytes
-from moejax.store.checksums import is_seal_broken
+from moejax.store.checksums import CHANGED, is_seal_broken
 from moejax.store.contents import contents
 
 KIND: Final = "moejax split store"
@@ -43,6 +43,15 @@ class Origin(pydantic.BaseModel, frozen=True):
     calibration: str | None = None  # A digest of the calibration tokens, or how they were made.
     streamed: bool = False  # The fingerprint is then of the hub's files, and not of local ones.
 
+    def has_settings_of(self, other: "Origin") -> bool:
+        """Whether at most the source's files differ."""
+        return self.model_copy(update={"fingerprint": other.fingerprint}) == other
+
+    def in_version_1(self) -> Self:
+        """Its recipes could say neither of these."""
+        recipe = self.recipe.model_copy(update={"by_neuron": False, "split_head": False})
+        return self.model_copy(update={"recipe": recipe})
+
 
 class Coverage(pydantic.BaseModel, frozen=True):
     """How far the calibration text reached."""
@@ -64,10 +73,8 @@ class Manifest(pydantic.BaseModel, frozen=True):
 
     @pydantic.model_validator(mode="after")
     def _migrate(self) -> Self:
-        """Version 1's recipes could say neither of these."""
         if self.version == 1:
-            recipe = self.origin.recipe.model_copy(update={"by_neuron": False, "split_head": False})
-            vars(self)["origin"] = self.origin.model_copy(update={"recipe": recipe})
+            vars(self)["origin"] = self.origin.in_version_1()
         return self
 
     @property
@@ -132,8 +139,8 @@ def require_store(folder: Path) -> None:
 def read_manifest(folder: Path) -> Manifest:
     """Reads a store's manifest, and checks that every file it lists is there in full."""
     manifest = parse_manifest(folder)
-    for name in manifest.files:
-        if problem := size_problem(folder, manifest, name):
+    for name, size in manifest.files.items():
+        if problem := size_problem(folder / name, size, editable=manifest.is_editable(name)):
             if was_revised(folder, manifest):
                 return read_manifest(folder)
             raise damaged(folder, f"{name} {problem}")
@@ -144,12 +151,13 @@ def parse_manifest(folder: Path) -> Manifest:
     """Looks at no other file."""
     if not (folder / MANIFEST).exists():
         raise InputError(
-            f"{folder} is a half-written store; run the same `moejax convert` again to finish it"
+            f"{folder} is a half-written store, with no {MANIFEST};"
+            " run the same `moejax convert` again to finish it"
         )
     data = read_json(folder / MANIFEST)
     check_version(folder / MANIFEST, data, VERSION)
     if is_seal_broken(data):
-        raise damaged(folder, f"{MANIFEST} does not match its checksum")
+        raise damaged(folder, f"{MANIFEST} {CHANGED}")
     return validated(Manifest, data, folder / MANIFEST)
 
 
@@ -158,12 +166,12 @@ def was_revised(folder: Path, manifest: Manifest) -> bool:
     return parse_manifest(folder).revision != manifest.revision
 
 
-def size_problem(folder: Path, manifest: Manifest, name: str) -> str | None:
+def size_problem(path: Path, size: int, *, editable: bool) -> str | None:
     try:
-        found, size = (folder / name).stat().st_size, manifest.files[name]
+        found = path.stat().st_size
     except (FileNotFoundError, NotADirectoryError):
         return "is missing"
-    if found == size or manifest.is_editable(name):
+    if found == size or editable:
         return None
     return f"is truncated or altered ({found} bytes, not {size})"
 

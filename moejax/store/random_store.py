@@ -10,6 +10,7 @@ from moejax.models.families import family_of
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.store.manifest import Origin
+from moejax.store.released import origin_for
 from moejax.store.shapes import find_config, with_moe_layers
 from moejax.store.split import SplitStore
 from moejax.store.synthetic import random_entries
@@ -38,6 +39,7 @@ def synthesize(
         config = with_moe_layers(config, layers)
     architecture = family_of(config).architecture(config)
     origin = Origin(source="random", fingerprint=digest(config), recipe=load_recipe(recipe))
+    origin = origin_for(folder, origin, recipe, architecture, progress)
     with claim(folder, progress):
         if not is_finished(folder, origin):
             writer, written = StoreWriter(folder, architecture, origin), 0

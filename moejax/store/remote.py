@@ -11,7 +11,8 @@ import numpy as np
 
 from moejax.errors import InputError
 from moejax.files import digest
-from moejax.store.hub import hub_errors, list_files
+from moejax.store.hub import check_snapshot, fetch_again, hub_errors, list_files
+from moejax.store.hub_hashes import has_hash
 from moejax.store.shards import Tensor, map_shard
 
 
@@ -94,7 +95,9 @@ class RemoteShards:
 
         with self._locks[shard]:
             if shard not in self._open:
-                if not (path := self._snapshot / shard).exists():
+                if (path := self._snapshot / shard).exists():
+                    check_snapshot(self._model, self._snapshot, [shard], set())
+                else:
                     assert self._folder is not None, "shards are fetched only during a conversion"
                     with hub_errors(self._model):
                         path = Path(
@@ -105,6 +108,8 @@ class RemoteShards:
                                 local_dir=self._folder,
                             )
                         )
+                    if not has_hash(path, expected := self._files[shard].hash):
+                        fetch_again(self._model, self._snapshot, path, expected)
                 self._open[shard] = map_shard(path)
             return self._open[shard]
 

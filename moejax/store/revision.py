@@ -10,11 +10,11 @@ from moejax.progress import Progress, quietly
 from moejax.sizes import require_disk
 from moejax.store.array_writer import save_arrays
 from moejax.store.arrays import open_arrays
-from moejax.store.checksums import Checksum, checksums_of, write_sealed
-from moejax.store.integrity import CHANGED, require_intact
+from moejax.store.checksums import CHANGED, Checksum, checksums_of, files_in, write_sealed
+from moejax.store.integrity import require_intact
 from moejax.store.manifest import MANIFEST, Manifest, RevisedError, damaged, read_manifest
 from moejax.store.split import SplitStore
-from moejax.store.writer import files_in, remove_leftovers, sync
+from moejax.store.writer import remove_leftovers, sync
 
 # From a stack's name, an index into it and that expert's bytes [tiles, tile_bytes], to new bytes.
 Reviser = Callable[[str, int, np.ndarray], np.ndarray]
@@ -106,7 +106,7 @@ def _checked_entries(folder: Path, manifest: Manifest, stack: str) -> Iterator[n
     """Raises after the last one, unless these very bytes match the file's checksum."""
     name, layout, found = manifest.expert_file(stack), manifest.experts[stack], Checksum()
     with (folder / name).open("rb") as file:
-        while file.readinto(entry := np.empty((layout.tiles, layout.tile_bytes), np.uint8)):
+        while file.readinto((entry := np.empty((layout.tiles, layout.tile_bytes), np.uint8)).data):
             found.update(entry.data)
             yield entry
     if found.value != manifest.checksums[name]:

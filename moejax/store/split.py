@@ -23,7 +23,8 @@ from moejax.store.integrity import require_intact
 from moejax.store.manifest import RevisedError, damaged, read_manifest, was_revised
 from moejax.store.pool import stacks_to_preload
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def again_if_revised(read: Callable[P, T]) -> Callable[P, T]:

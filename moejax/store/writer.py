@@ -6,7 +6,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import filelock
 import numpy as np
@@ -19,7 +19,7 @@ from moejax.progress import Progress
 from moejax.resplit.formats import TILE_ROWS
 from moejax.sizes import require_disk
 from moejax.store.array_writer import save_arrays
-from moejax.store.checksums import checksums_of, write_sealed
+from moejax.store.checksums import checksums_of, files_in, write_sealed
 from moejax.store.contents import contents, writing_bytes
 from moejax.store.manifest import (
     DENSE,
@@ -43,7 +43,7 @@ _WEIGHTS = re.compile(rf"({DENSE}|{EXPERTS})({REVISION}\d+)?(\.orbax-checkpoint-
 
 
 class _Journal(pydantic.BaseModel):
-    version: Literal[2, 3] = 3
+    version: Literal[2, 3] = 3  # With 2, the files are those of a store of version 1.
     origin: Origin
     steps_done: int = 0
     rows_done: int = 0  # Of the next step.
@@ -100,6 +100,20 @@ def remove_leftovers(folder: Path) -> None:
     if (folder / JOURNAL).exists():  # Without one, a folder of that name is the user's.
         _remove(folder / _WORK)
         (folder / JOURNAL).unlink()
+
+
+def restart_released(folder: Path, released: Origin, origin: Origin, progress: Progress) -> None:
+    """Empties the same command's unfinished store of version 1, so that `origin` can be written."""
+    if not (folder / JOURNAL).exists() or _read_journal(folder).version > 2:
+        return
+    with claim(folder, progress):
+        if (folder / MANIFEST).exists() or (journal := _read_journal(folder)).version > 2:
+            return  # Another process had the folder.
+        if journal.origin.in_version_1().has_settings_of(released):
+            for stale in (EXPERTS, _WORK):
+                if (folder / stale).exists():
+                    shutil.rmtree(folder / stale)
+            write_json(folder / JOURNAL, _Journal(origin=origin))
 
 
 class StoreWriter:
@@ -160,7 +174,9 @@ class StoreWriter:
             files += files_in(self.folder / part)
         for path in files:
             sync(path)
-        layouts = {name: each.layout for name, each in self.contents.items() if each.layout}
+        layouts: dict[str, Any] = {
+            n: each.layout for n, each in self.contents.items() if each.layout
+        }
         manifest = Manifest(
             kind=KIND,
             version=VERSION,
@@ -179,20 +195,13 @@ class StoreWriter:
             if any(not path.name.startswith(".") for path in self.folder.iterdir()):
                 raise InputError(f"{self.folder} holds something else; choose another folder")
             return None
-        journal = validated(_Journal, read_json(self.folder / JOURNAL), self.folder / JOURNAL)
-        if journal.version < 3:  # Its files are those of an older store.
-            for stale in (EXPERTS, _WORK):
-                shutil.rmtree(self.folder / stale, ignore_errors=True)
-            return None
-        # If only the source's files changed, what was converted from the old ones is worthless.
-        if (
-            journal.origin.model_copy(update={"fingerprint": self._origin.fingerprint})
-            != self._origin
-        ):
+        journal = _read_journal(self.folder)
+        if journal.version < 3 or not journal.origin.has_settings_of(self._origin):
             raise InputError(
                 f"{self.folder} holds an unfinished conversion of {journal.origin.source} with"
                 " other settings; finish it, delete it, or choose another folder"
             )
+        # If only the source's files changed, what was converted from the old ones is worthless.
         intact = all(
             path.exists() and path.stat().st_size == self.contents[name].nbytes
             for name, path in self._paths.items()
@@ -220,6 +229,10 @@ class StoreWriter:
         write_json(self.folder / JOURNAL, journal)
 
 
+def _read_journal(folder: Path) -> _Journal:
+    return validated(_Journal, read_json(folder / JOURNAL), folder / JOURNAL)
+
+
 def _bytes_on_disk(path: Path) -> int:
     with contextlib.suppress(FileNotFoundError):  # A download may just have renamed it.
         return path.stat().st_blocks * 512
@@ -229,10 +242,6 @@ def _bytes_on_disk(path: Path) -> int:
 def _remove(folder: Path) -> None:
     """What stays is removed by a later run: NFS keeps the files that a running model has open."""
     shutil.rmtree(folder, ignore_errors=True)
-
-
-def files_in(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
 def sync(path: Path) -> None:

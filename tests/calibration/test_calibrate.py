@@ -92,7 +92,7 @@ def test_a_damaged_or_newer_calibration_leaves_fixed_gates_usable(calibrated, tm
     shutil.rmtree(next(folder.glob("moejax-calibration-*")))
     with pytest.raises(InputError, match="damaged: run `moejax calibrate"):
         moejax.load(folder).gate("impact:2")
-    tiny.edit_json(folder / "moejax-calibration.json", version=2)
+    tiny.edit_json(folder / "moejax-calibration.json", version=3)
     with pytest.raises(InputError, match="newer moejax"):
         moejax.load(folder).gate("impact:2")
     assert np.isfinite(moejax.load(folder).logits([1], "top:2")).all()

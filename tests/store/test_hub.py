@@ -1,12 +1,15 @@
 """Downloads and streamed conversions, against a hub on the loopback interface."""
 
+import collections
 import hashlib
 import json
 import shutil
 import threading
+import warnings
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
+import damage
 import huggingface_hub
 import numpy as np
 import pytest
@@ -15,6 +18,11 @@ import tiny
 
 import moejax
 from moejax import InputError
+from moejax.files import digest
+from moejax.store.hub import download_side_files, locate
+from moejax.store.hub_hashes import has_hash
+from moejax.store.remote import RemoteShards
+from moejax.store.verification import verify
 from moejax.store.writer import StoreWriter
 
 NAME = "someone/tiny"
@@ -28,21 +36,23 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlparse(self.path).path
         name, status = path.rpartition("/")[2], 200
         if "/tree/" in path:
-            files = hub.files.items()
-            listing = [{"type": "file", "path": n, "size": len(d), "oid": sha(d)} for n, d in files]
-            body = json.dumps(listing).encode()
+            body = json.dumps([describe(*file) for file in hub.files.items()]).encode()
         elif path.startswith("/api/"):
             body = json.dumps({"id": NAME, "sha": hub.commit}).encode()
         elif name not in hub.files or (name == hub.broken and not self.headers["Range"]):
             body, status = b"", 404
         else:
             body = hub.files[name]
-        tag = sha(body)
+        tag = content_hash(name, body)
         if span := self.headers["Range"]:
             start, end = span.removeprefix("bytes=").split("-")
             body, status = body[int(start) : int(end or len(body)) + 1], 206
-        elif self.command == "GET" and status == 200 and name.endswith(".safetensors"):
-            hub.fetched.append(name)
+        elif self.command == "GET" and status == 200 and name in hub.files:
+            hub.fetched += [name] * name.endswith(".safetensors")
+            if hub.flips[name] > 0:  # Of a bit that leaves the file readable.
+                hub.flips[name] -= 1
+                at = body.index(b"1") if name.endswith(".json") else len(body) - 4
+                body = body[:at] + bytes([body[at] ^ 2]) + body[at + 1 :]
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", tag)
@@ -56,8 +66,21 @@ class Handler(BaseHTTPRequestHandler):
         pass
 
 
-def sha(data):
-    return hashlib.sha1(data).hexdigest()
+def git_hash(data):
+    return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+
+
+def content_hash(name, data):
+    return hashlib.sha256(data).hexdigest() if name.endswith(".safetensors") else git_hash(data)
+
+
+def describe(name, data):
+    """Git holds only a pointer to a large file."""
+    entry = {"type": "file", "path": name, "size": len(data), "oid": content_hash(name, data)}
+    if not name.endswith(".safetensors"):
+        return entry
+    large = {"oid": entry["oid"], "size": len(data), "pointerSize": 64}
+    return entry | {"oid": git_hash(entry["oid"].encode()), "lfs": large}
 
 
 def shard(name):
@@ -75,6 +98,7 @@ def hub(checkpoint, tmp_path, monkeypatch):
         files[file] = safetensors.numpy.save({n: t for n, t in tensors.items() if shard(n) == file})
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.fetched, server.commit, server.broken = files, [], "a" * 40, None
+        server.flips = collections.Counter()  # How many downloads of each file are damaged.
         address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
@@ -142,3 +166,73 @@ def test_a_download_that_fits_goes_ahead_and_a_folder_is_not_streamed(hub, check
     assert len(list(moejax.load(NAME).folder.glob("*.safetensors"))) == 4
     with pytest.raises(InputError, match="only a hub model"):
         moejax.convert(checkpoint, tmp_path / "store", stream=True)
+
+
+SHARD = "model-1.safetensors"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_bad_downloads_are_named_and_fetched_again(hub, store, tmp_path, stream):
+    hub.flips.update(
+        bad := [SHARD, "config.json", "tokenizer.json", "model.safetensors.index.json"]
+    )
+    with pytest.warns(UserWarning, match="does not match the hub's hash") as caught:
+        folder = moejax.convert(NAME, tmp_path / "store", stream=stream).folder
+    assert {str(each.message).split()[0] for each in caught} >= set(bad)
+    assert experts(folder) == experts(store) and hub.fetched.count(SHARD) == 2
+    assert (folder / "tokenizer.json").read_bytes() == hub.files["tokenizer.json"]
+    assert not verify(folder).damaged
+
+
+@pytest.mark.filterwarnings("ignore:.*fetching it again")
+@pytest.mark.parametrize("flags", [[], ["--stream"]])
+@pytest.mark.parametrize("names", [[SHARD], ["config.json", "generation_config.json"]])
+def test_a_download_that_stays_bad_is_refused(hub, store, tmp_path, run, names, flags):
+    command = "convert", NAME, "-o", (folder := tmp_path / "store"), *flags
+    hub.flips.update(dict.fromkeys(names, 100))
+    for _ in range(2):
+        assert f"{names[0]} of {NAME} does not match the hub's hash" in run(*command, status=2)
+    assert not (folder / "manifest.json").exists()
+    hub.flips.clear()
+    run(*command)
+    assert experts(folder) == experts(store)
+    assert all((folder / n).read_bytes() == hub.files[n] for n in names if n != SHARD)
+
+
+def test_an_earlier_download_is_hashed_once_and_needs_no_network(hub, monkeypatch):
+    huggingface_hub.snapshot_download(NAME)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    hashed = []
+    monkeypatch.setattr(
+        "moejax.store.hub.has_hash", lambda path, *a: hashed.append(path.name) or has_hash(path, *a)
+    )
+    assert locate(NAME) == locate(NAME)
+    assert sorted(hashed) == sorted(hub.files)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_shard_that_was_damaged_in_the_cache_is_not_converted(hub, store, tmp_path, stream):
+    damage.zero_half(locate(NAME) / SHARD)
+    with pytest.warns(UserWarning, match=f"{SHARD} .* fetching it again"):
+        assert experts(moejax.convert(NAME, tmp_path / "s", stream=stream).folder) == experts(store)
+
+
+def test_settings_that_were_edited_in_the_cache_are_kept_and_named_once(hub):
+    tiny.edit_json(path := locate(NAME) / "generation_config.json", temperature=0.5)
+    with pytest.warns(UserWarning, match=r"generation_config\.json differs"):
+        locate(NAME)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        locate(NAME)
+    assert json.loads(path.read_text())["temperature"] == 0.5
+
+
+def test_a_small_files_hash_may_lack_gits_header(tmp_path):
+    (path := tmp_path / "file").write_bytes(b"a")
+    assert has_hash(path, git_hash(b"a")) and has_hash(path, hashlib.sha1(b"a").hexdigest())
+    assert not has_hash(path, git_hash(b"b"))
+
+
+def test_a_streamed_stores_fingerprint_is_the_released_one(hub, tmp_path):
+    released = collections.namedtuple("HubFile", "size blob")
+    files = [(n, released(len(d), describe(n, d)["oid"])) for n, d in sorted(hub.files.items())]
+    assert RemoteShards(NAME, download_side_files(NAME)).fingerprint == digest(files)

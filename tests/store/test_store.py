@@ -11,11 +11,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 import tiny
+from damage import copies_at_each_change, largest, truncate
 
 import moejax
 from moejax import InputError
 from moejax.store.array_writer import save_arrays
 from moejax.store.arrays import load_arrays
+from moejax.store.verification import verify
 from moejax.store.writer import StoreWriter
 
 QUERY = "model.layers.1.self_attn.q_proj.weight"
@@ -56,6 +58,31 @@ def test_an_interrupted_conversion_never_loads_and_resumes(checkpoint, model, tm
     moejax.convert(checkpoint, tmp_path, progress=lambda task, done, total: steps.append(done))
     assert min(steps) == step
     assert_same_model(tmp_path, model)
+
+
+def test_a_kill_while_finishing_leaves_nothing_once_rerun(checkpoint, store, tmp_path, monkeypatch):
+    def names(folder):
+        return tuple(sorted(path.name[:20] for path in folder.iterdir()))
+
+    with pytest.raises(Interrupt):
+        moejax.convert(checkpoint, folder := tmp_path / "store", progress=interrupt_at(4))
+    with copies_at_each_change(folder, tmp_path, monkeypatch) as killed:
+        moejax.convert(checkpoint, folder)
+    states = {names(each): each for each in killed}
+    assert any({"manifest.json", "unfinished.json", "work"} <= set(each) for each in states)
+    for each in states.values():
+        moejax.convert(checkpoint, each)
+        assert names(each) == names(store) and not verify(each).damaged
+
+
+def test_the_cache_drops_what_a_kill_left_and_a_users_work_folder_stays(checkpoint, tmp_path):
+    folder = moejax.load(source := tiny.copy(checkpoint, tmp_path), "cpu").folder
+    (folder / "work").mkdir()
+    moejax.convert(source, folder)
+    assert (folder / "work").exists()
+    (folder / "unfinished.json").write_text("{}")
+    assert moejax.load(source, "cpu", progress=interrupt_at(0)).folder == folder
+    assert not (folder / "work").exists() and not (folder / "unfinished.json").exists()
 
 
 def test_a_layer_resumes_in_pieces_of_another_size(checkpoint, model, tmp_path, monkeypatch):
@@ -201,23 +228,15 @@ def test_bad_configs(checkpoint, tmp_path, changes, message):
         moejax.load(source)
 
 
-def truncate(path):
-    path.write_bytes(path.read_bytes()[:-64])
-
-
-def largest_dense_file(folder):
-    return max((folder / "dense").rglob("*"), key=lambda path: path.stat().st_size)
-
-
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda s: truncate(s / "experts/down.bin"), "down.bin is truncated"),
-        (lambda s: truncate(largest_dense_file(s)), "is truncated"),
-        (lambda s: (s / "experts/down_high.bin").unlink(), "down_high.bin is missing"),
+        (lambda s: truncate(largest(s / "dense")), "is truncated"),
+        (lambda s: (s / "experts/neurons.bin").unlink(), "neurons.bin is missing"),
         (lambda s: (s / "tokenizer.json").unlink(), "tokenizer.json is missing"),
         (lambda s: truncate(s / "manifest.json"), "not valid JSON"),
-        (lambda s: tiny.edit_json(s / "manifest.json", version=2), "from a newer moejax"),
+        (lambda s: tiny.edit_json(s / "manifest.json", version=3), "from a newer moejax"),
         (lambda s: tiny.edit_json(s / "config.json", num_hidden_layers=2), "do not match"),
     ],
 )
@@ -269,6 +288,6 @@ def test_a_changed_source_replaces_its_cached_store(checkpoint, tmp_path):
     (source / "chat_template.jinja").write_text(tiny.TEMPLATE * 2)
     second = moejax.load(source, "cpu").folder
     assert list(first.parent.iterdir()) == [second] != [first]
-    truncate(second / "chat_template.jinja")
+    (second / "chat_template.jinja").write_text("{% for message in messages %}")
     with pytest.raises(InputError, match="jinja is truncated"):
         moejax.load(second)
