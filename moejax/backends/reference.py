@@ -17,12 +17,13 @@ from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.rotary import turn
 from moejax.models.shapes import PAGE, Fixed, StateShape
-from moejax.resplit.formats import TILE_ROWS, Packed, decode, scales_of
+from moejax.resplit.formats import TILE_ROWS, Layout, Packed, decode, scales_of
 from moejax.resplit.records import split_records
 from moejax.resplit.rotation import GROUP, rotate, unrotate
 from moejax.umia.base import REFINE, SKIP
 
 _RUN, _COLUMN_BLOCK = 512, 128  # As in host_ffi/csrc/neurons.cc.
+_MOST_TILES = 128  # That `times_transpose` decodes at once.
 
 
 class ReferenceBackend(Backend):
@@ -124,7 +125,7 @@ class ReferenceExperts(SingleProcessorExperts):
     def start(
         self, pool: ExpertPool, choices: Choices, x: Array, *, norms: bool
     ) -> tuple[Array, Array | None]:
-        gate_up = self._product(pool.gate_up, choices, choices.actions != SKIP, x[:, None])
+        gate_up = self.product(pool.gate_up, choices, choices.actions != SKIP, x[:, None])
         return gate_up, jnp.linalg.norm(pool.activation(gate_up), axis=-1) if norms else None
 
     def finish(
@@ -132,54 +133,79 @@ class ReferenceExperts(SingleProcessorExperts):
     ) -> Array:
         used, refined = choices.actions != SKIP, choices.actions == REFINE
         if pool.refinement is None:
-            outputs = self._product(pool.down, choices, used, pool.activation(gate_up))
+            outputs = self.product(pool.down, choices, used, pool.activation(gate_up))
         elif pool.neurons:
             outputs = self._by_neuron(pool, choices, x, gate_up)
         else:
             if pool.gate_up_high:
                 gate_up = jnp.where(refined[..., None], 0, gate_up)
-            gate_up += self._product(pool.refinement, choices, refined, x[:, None])
-            outputs = self._product(pool.down, choices, used & ~refined, pool.activation(gate_up))
-            outputs += self._product(pool.down_high, choices, refined, pool.activation(gate_up))
+            gate_up += self.product(pool.refinement, choices, refined, x[:, None])
+            outputs = self.product(pool.down, choices, used & ~refined, pool.activation(gate_up))
+            outputs += self.product(pool.down_high, choices, refined, pool.activation(gate_up))
         return jnp.sum(outputs * mixing[..., None], axis=1)
+
+    def product(self, weights: Weights, choices: Choices, wanted: Array, x: Array) -> Array:
+        return by_expert(functools.partial(self.ops.linear, weights), choices, wanted, x)
+
+    def residual(self, pool: ExpertPool, choices: Choices, x: Array) -> Float[Array, "T K gate_up"]:
+        """The product with the residual in the refined experts' records."""
+        layout = pool.neurons.layout
+
+        def multiply(index: Array, x: Array) -> Array:
+            tiles, _ = split_records(layout, pool.neurons.data[index])
+            return self.ops.linear(Packed(tiles[None], layout.residual), 0, x)
+
+        return by_expert(multiply, choices, choices.actions == REFINE, x)
+
+    def sum_columns(
+        self, pool: ExpertPool, choices: Choices, activations: Array, chosen: Bool[Array, "T K I"]
+    ) -> Float[Array, "T K D"]:
+        """The product with high down in those records. Neurons not chosen come as zeros."""
+        layout = pool.neurons.layout
+
+        def multiply(index: Array, activations: Array, chosen: Array) -> Array:
+            _, tiles = split_records(layout, pool.neurons.data[index])
+            if not self.ops.emulate_rounding:
+                return times_transpose(layout.columns, tiles, activations)
+            columns = decode(layout.columns, tiles)[: layout.tiles].reshape(layout.tiles, -1, GROUP)
+            scales = scales_of(layout.columns, tiles).reshape(-1, columns.shape[1])
+            rounding = functools.partial(_round_by_blocks, scales[: layout.tiles], chosen)
+            factors = _through(activations[..., None], rounding)
+            sums = jnp.einsum("tig,igd->tgd", factors, columns, precision="highest")
+            return unrotate(sums.reshape(len(sums), -1), layout.columns.columns)
+
+        return by_expert(multiply, choices, choices.actions == REFINE, activations, chosen)
 
     def _by_neuron(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array
     ) -> Float[Array, "T K D"]:
-        layout, refined = pool.neurons.layout, choices.actions == REFINE
+        rough, refined = pool.activation(gate_up), choices.actions == REFINE
         chosen = refined[..., None] & (True if choices.neurons is None else choices.neurons)
-        chosen = jnp.broadcast_to(chosen, (*refined.shape, layout.tiles))
-
-        def residual(index: Array, x: Array) -> Array:
-            tiles, _ = split_records(layout, pool.neurons.data[index])
-            return self.ops.linear(Packed(tiles[None], layout.residual), 0, x)
-
-        def sum_columns(index: Array, activations: Array, chosen: Array) -> Array:
-            _, tiles = split_records(layout, pool.neurons.data[index])
-            columns = decode(layout.columns, tiles)[: layout.tiles].reshape(layout.tiles, -1, GROUP)
-            if self.ops.emulate_rounding:
-                scales = scales_of(layout.columns, tiles).reshape(-1, columns.shape[1])
-                rounding = functools.partial(_round_by_blocks, scales[: layout.tiles], chosen)
-                factors = _through(activations[..., None], rounding)
-                sums = jnp.einsum("tig,igd->tgd", factors, columns, precision="highest")
-            else:
-                sums = jnp.einsum("ti,igd->tgd", activations, columns, precision="highest")
-            return unrotate(sums.reshape(len(sums), -1), layout.columns.columns)
-
-        fine = pool.activation(gate_up + _by_expert(residual, choices, refined, x[:, None]))
-        rest = jnp.where(chosen, 0, pool.activation(gate_up))
-        outputs = self._product(
-            pool.down, choices, (choices.actions != SKIP) & ~chosen.all(2), rest
-        )
-        return outputs + _by_expert(
-            sum_columns, choices, refined, jnp.where(chosen, fine, 0), chosen
-        )
-
-    def _product(self, weights: Weights, choices: Choices, wanted: Array, x: Array) -> Array:
-        return _by_expert(functools.partial(self.ops.linear, weights), choices, wanted, x)
+        chosen = jnp.broadcast_to(chosen, rough.shape)
+        fine = pool.activation(gate_up + self.residual(pool, choices, x[:, None]))
+        partly_rough = (choices.actions != SKIP) & ~chosen.all(2)
+        outputs = self.product(pool.down, choices, partly_rough, jnp.where(chosen, 0, rough))
+        return outputs + self.sum_columns(pool, choices, jnp.where(chosen, fine, 0), chosen)
 
 
-def _by_expert(
+def times_transpose(layout: Layout, tiles: Array, y: Float[Array, "T M"]) -> Float[Array, "T N"]:
+    """The sum of a packed matrix's rows, weighted by `y`."""
+
+    def add(sums: Array, part: tuple[Array, Array]) -> tuple[Array, None]:
+        return sums + jnp.matmul(part[1], decode(layout, part[0]), precision="highest"), None
+
+    parts = -(-len(tiles) // _MOST_TILES)
+    tiles = jnp.pad(tiles, [(0, -len(tiles) % parts), (0, 0)]).reshape(parts, -1, tiles.shape[1])
+    y = jnp.pad(y, [(0, 0), (0, parts * tiles.shape[1] * TILE_ROWS - layout.rows)])
+    y, sums = (
+        y.reshape(len(y), parts, -1).swapaxes(0, 1),
+        jnp.zeros((len(y), layout.groups * GROUP)),
+    )
+    sums, _ = jax.lax.scan(add, sums, (tiles, y), unroll=parts == 1)
+    return unrotate(sums, layout.columns)
+
+
+def by_expert(
     function: Callable[..., Array], choices: Choices, wanted: Bool[Array, "T K"], *inputs: Array
 ) -> Float[Array, "T K M"]:
     """`function(expert's location, *inputs)` of each wanted choice. The others give zeros."""

@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt8
+from jaxtyping import Array, Float, Int, UInt8, UInt32
 
 from kernels_pallas.layout import TILE_ROWS, Tiling
 from moejax.resplit.rotation import GROUP
 
 _LINE = 64
+_RUN = 8  # The windows of so many columns fit in 32 bits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,15 +111,36 @@ def join_columns(
 
 def windows(codes: UInt8[Array, "tiles groups bytes"]) -> UInt8[Array, "tiles 16 groups 128"]:
     """Each weight's window into one plane."""
+    by_column = (_windows(codes) & 15).astype(jnp.uint8)
+    return by_column.reshape(-1, GROUP, len(codes), TILE_ROWS).transpose(2, 3, 0, 1)
+
+
+def _windows(codes: UInt8[Array, "tiles groups bytes"]) -> UInt32[Array, "groups runs 8 rows"]:
+    """The same, in the low four bits. With the rows last, each step works on whole vectors."""
     tiles, groups, size = codes.shape
+    count, along_runs = size // _LINE, np.s_[None, :, None]
     # Line n holds byte n of each quarter of each row's stream. A stream starts after zeros.
-    lines = codes.reshape(tiles, groups, size // _LINE, TILE_ROWS, 4)
-    streams = lines.transpose(0, 3, 1, 4, 2).reshape(tiles, TILE_ROWS, groups, -1)
-    streams = jnp.pad(streams, [(0, 0)] * 3 + [(1, 1)]).astype(jnp.uint16)
-    pairs = streams[..., :-1] | streams[..., 1:] << 8
-    first_bit = 8 + np.arange(1, GROUP + 1) * (size // GROUP) // 2 - 4
-    shifts = (first_bit % 8).astype(np.uint16)[None, None, None]
-    return (pairs[..., first_bit // 8] >> shifts & 15).astype(jnp.uint8)
+    lines = codes.reshape(tiles, groups, count, TILE_ROWS, 4)
+    lines = jax.lax.bitcast_convert_type(lines, jnp.uint32).transpose(1, 2, 0, 3)
+    lines = jax.lax.optimization_barrier(lines.reshape(groups, count, -1))
+    first_bits = (np.arange(1, GROUP + 1) * count // 4 - 4).reshape(-1, _RUN)
+    starts, runs = first_bits[:, 0], jnp.uint32(0)
+    for n in range(np.max((first_bits[:, -1] + 3) // 8 - starts // 8) + 1):
+        quarter, line = np.divmod(starts // 8 + n, count)
+        mask, place = 255 * ((quarter >= 0) & (quarter < 4)), 8 * n - starts % 8
+        down, mask, place = np.array([quarter % 4 * 8, mask, abs(place)], np.uint32)
+        byte = lines[:, line] >> down[along_runs] & mask[along_runs]
+        runs |= byte << place[along_runs] if n else byte >> place[along_runs]
+    shifts = (first_bits[0] - starts[0]).astype(np.uint32)[None, None, :, None]
+    return jax.lax.optimization_barrier(runs)[:, :, None] >> shifts
+
+
+def _levels(plane: Plane, windows: UInt32[Array, "groups runs 8 rows"]) -> Array:
+    """A table is four words of four levels. XLA vectorises choosing a word, but not a gather."""
+    tables = np.array(plane.tables * (_RUN // 2), np.uint8).view(np.uint32)
+    words = tables.T[:, None, None, :, None]
+    low, high = (jnp.where(windows & 4, words[n + 1], words[n]) for n in (0, 2))
+    return (jnp.where(windows & 8, high, low) >> (windows & 3) * 8 & 255).astype(jnp.int32)
 
 
 def scales_of(
@@ -133,14 +155,16 @@ def with_scales(tiles: Array, scales: Float[Array, "tiles 16 groups"]) -> Array:
     return jax.lax.dynamic_update_slice(tiles, header.reshape(len(tiles), -1), (0, 0))
 
 
+@jax.jit(static_argnums=0)
 def decode(layout: Layout, tiles: UInt8[Array, "tiles tile_bytes"]) -> Float[Array, "R N"]:
     """The rotated weights that some tiles hold, padding included."""
     count, groups = len(tiles), layout.groups
     codes = tiles[:, layout.scale_bytes :].reshape(count, groups, -1)
-    parity = (np.arange(GROUP) % 2 * 16).astype(np.uint8)[None, None, None]
-    levels, start = jnp.float32(-layout.format.zero), 0
+    levels, start = jnp.int32(-layout.format.zero), 0
     for plane in layout.format.planes:
-        table = jnp.array(plane.tables, jnp.float32).ravel()
-        levels += table[parity + windows(codes[..., start : start + plane.group_bytes])]
+        levels += _levels(plane, _windows(codes[..., start : start + plane.group_bytes]))
         start += plane.group_bytes
-    return (levels * scales_of(layout, tiles)[..., None]).reshape(count * TILE_ROWS, -1)
+    # Without the barriers XLA fuses the transposes into the loop over weights, and it is scalar.
+    scales = jax.lax.optimization_barrier(scales_of(layout, tiles).reshape(-1, groups).T)
+    weights = jax.lax.optimization_barrier(levels.astype(jnp.float32) * scales[:, None, None])
+    return weights.reshape(groups * GROUP, -1).T
