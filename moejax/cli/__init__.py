@@ -8,7 +8,18 @@ import warnings
 
 import typer
 
-from moejax.cli import balance, machine, measure, plan, prepare, processes, serve, talk
+from moejax.cli import (
+    balance,
+    distill,
+    machine,
+    measure,
+    plan,
+    prepare,
+    processes,
+    serve,
+    talk,
+    verify,
+)
 from moejax.errors import HostError, InputError
 
 app = typer.Typer(
@@ -25,6 +36,8 @@ app.command()(plan.plan)
 app.command()(prepare.convert)
 app.command()(plan.synthesize)
 app.command()(prepare.calibrate)
+app.command()(distill.distill)
+app.command()(verify.verify)
 app.command("eval")(measure.evaluate)
 app.command()(measure.bench)
 app.command()(balance.trace)
