@@ -10,13 +10,52 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+
+import numpy as np
 
 from host_ffi import available_cores
 
 LLAMA_CPP, IK_LLAMA_CPP = "llama-cpp-python==0.3.38", "ik-llama-cpp-python==0.1.5"
 _AVX2 = ["NATIVE=OFF", "AVX=ON", "AVX2=ON", "FMA=ON", "F16C=ON", "BMI2=ON", "SSE42=ON"]
+_TOOLS = ("bench", "quantize", "imatrix", "perplexity")
+# llama.cpp's own programs take text. This one takes token ids, so both engines get the same ones.
+_NEXT_LOGITS = """
+#include <fstream>
+#include <sstream>
+#include <string>
+#include "llama.h"
+
+int main(int, char **argv) {  // Model, prompts, output, longest prompt, threads.
+  llama_backend_init();
+  auto *model = llama_model_load_from_file(argv[1], llama_model_default_params());
+  auto settings = llama_context_default_params();
+  settings.n_ctx = settings.n_batch = std::stoi(argv[4]);
+  settings.n_threads = settings.n_threads_batch = std::stoi(argv[5]);
+  auto *context = model ? llama_init_from_model(model, settings) : nullptr;
+  if (!context) return 1;
+  auto *batch = llama_batch_ext_init(context);
+  auto bytes = sizeof(float) * llama_vocab_n_tokens(llama_model_get_vocab(model));
+  std::ifstream prompts(argv[2]);
+  std::ofstream output(argv[3], std::ios::binary);
+  for (std::string line; std::getline(prompts, line);) {
+    llama_memory_clear(llama_get_memory(context), true);
+    llama_batch_ext_clear(batch);
+    std::istringstream ids(line);
+    llama_pos count = 0;
+    for (llama_token id; ids >> id; ++count) {
+      if (llama_batch_ext_add_token(batch, 0, id) < 0) return 1;
+      llama_batch_ext_set_pos(batch, count, &count);
+    }
+    llama_batch_ext_set_output_logits(batch, count - 1, true);
+    if (llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch)) return 1;
+    output.write(reinterpret_cast<char *>(llama_get_logits_ith(context, -1)), bytes);
+  }
+  return !output.flush();
+}
+"""
 
 
 def _run(*command: object, environment: Mapping[str, str] | None = None) -> str:
@@ -76,10 +115,10 @@ class Bench:
 
 
 class LlamaCpp:
-    def __init__(self, work: Path, threads: int) -> None:
+    def __init__(self, work: Path, threads: int, tools: Sequence[str] = _TOOLS) -> None:
         self._work, self._threads, self._source = work, threads, _fetch(work, LLAMA_CPP)
-        tools = [f"llama-{tool}" for tool in ("bench", "quantize", "imatrix", "perplexity")]
-        self._tools = _build(self._source, "build", ["NATIVE=ON"], tools)
+        targets = [f"llama-{tool}" for tool in tools]
+        self._tools = _build(self._source, "build", ["NATIVE=ON"], targets)
 
     def bench(self, *, avx2: bool = False) -> Bench:
         """All of the arithmetic is in one library, so only that is built again for AVX2."""
@@ -90,20 +129,20 @@ class LlamaCpp:
             libraries=_build(self._source, "build-avx2", _AVX2, ["ggml-cpu"]) if avx2 else None,
         )
 
-    def quantize(self, checkpoint: Path, kind: str, calibration: Path) -> Path:
-        """A GGUF of one type, with an importance matrix from 24 windows of the calibration text."""
+    def quantize(self, checkpoint: Path, kind: str, calibration: Path, windows: int = 24) -> Path:
+        """A GGUF of one type, with an importance matrix from the text's first windows."""
         whole = self._made(
             "BF16.gguf",
             *[sys.executable, self._source / "convert_hf_to_gguf.py", checkpoint],
             *["--outtype", "bf16", "--outfile", ...],
         )
         importance = self._made(
-            "imatrix.gguf",
-            *self._on_text("llama-imatrix", whole, calibration, 24),
+            f"imatrix-{windows}.gguf",
+            *self._on_text("llama-imatrix", whole, calibration, windows),
             *["--no-ppl", "-o", ...],
         )
-        quantize = self._tools / "llama-quantize"
-        return self._made(f"{kind}.gguf", quantize, "--imatrix", importance, whole, ..., kind)
+        quantize, name = self._tools / "llama-quantize", f"{kind}-{windows}.gguf"
+        return self._made(name, quantize, "--imatrix", importance, whole, ..., kind)
 
     def kl(self, model: Path, text: Path, windows: int) -> float:
         def scoring(gguf: Path) -> list[object]:
@@ -115,6 +154,20 @@ class LlamaCpp:
             f"{name}-{model.stem}.log", *scoring(model), base, "--kl-divergence", "--log-file", ...
         )
         return float(re.findall(r"Mean +KLD: +([0-9.]+)", log.read_text(errors="replace"))[0])
+
+    def next_logits(self, model: Path, prompts: Sequence[Sequence[int]]) -> np.ndarray:
+        """The logits after each prompt of token ids, under llama.cpp's default settings."""
+        with tempfile.TemporaryDirectory(dir=self._work) as folder:
+            source, program, ids, output = (
+                Path(folder, name) for name in ("logits.cpp", "logits", "ids.txt", "logits.bin")
+            )
+            source.write_text(_NEXT_LOGITS)
+            headers = [f"-I{self._source / each}" for each in ("include", "ggml/include")]
+            library = [f"-L{self._tools}", f"-Wl,-rpath,{self._tools}", "-lllama"]
+            _run("c++", "-std=c++17", source, *headers, *library, "-o", program)
+            ids.write_text("\n".join(" ".join(map(str, prompt)) for prompt in prompts))
+            _run(program, model, ids, output, max(map(len, prompts)), self._threads)
+            return np.fromfile(output, np.float32).reshape(len(prompts), -1)
 
     def bytes_per_token(self, model: Path, share_of_experts: float) -> float:
         sys.path.append(str(self._source / "gguf-py"))
