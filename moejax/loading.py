@@ -1,5 +1,6 @@
 """From a model's name to a model that runs."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from moejax.backends.cpu import choose_host, cpu_backend, host_devices
+from moejax.backends.cpu import CpuExperts, choose_host, cpu_backend, host_devices
 from moejax.backends.hybrid.memory import held_stacks
 from moejax.backends.hybrid.settings import Hybrid, host_beside
 from moejax.backends.hybrid.support import default_platform
@@ -21,6 +22,7 @@ from moejax.files import cache_folder, digest
 from moejax.model import Model
 from moejax.models.backend import Backend
 from moejax.models.decoder import Decoder
+from moejax.neuron_levels import own_levels
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.store.cached import cached_store, origin_of
@@ -29,6 +31,7 @@ from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import locate
 from moejax.store.manifest import is_store, stored_layouts
 from moejax.store.split import SplitStore, again_if_revised
+from moejax.umia.calibration import NeuronLevels
 
 
 @again_if_revised
@@ -87,7 +90,8 @@ def load(
         executor = _hybrid_executor(store, chosen, threads)
     else:
         executor = host_executor(chosen, lambda: store.load(chosen))
-    return Model(folder, digest(store.manifest, store.architecture), executor)
+    levels = functools.partial(_own_levels, threads=threads, progress=progress)
+    return Model(folder, digest(store.manifest, store.architecture), executor, levels)
 
 
 def default_backend() -> str:
@@ -128,6 +132,17 @@ def _hybrid_executor(store: SplitStore, settings: Hybrid, threads: int | None) -
         dict.fromkeys(held_stacks(layouts), setup.plan.share),
     )
     return HybridExecutor(setup, dense, store.map_experts(setup.backend.experts, held), usage)
+
+
+def _own_levels(model: Model, threads: int | None, progress: Progress) -> NeuronLevels:
+    def on_cpu() -> Model:
+        if isinstance(model.executor.backend.experts, CpuExperts):
+            return model
+        store, backend = SplitStore(model.folder), cpu_backend(choose_host(threads))
+        executor = host_executor(backend, lambda: store.load(backend, preload=False))
+        return Model(model.folder, model.identity, executor)
+
+    return own_levels(model, on_cpu, progress)
 
 
 def _backend(name: str, threads: int | None) -> Backend | Hybrid:

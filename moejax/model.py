@@ -25,7 +25,7 @@ from moejax.text.completion import Completion, Step, stop_strings
 from moejax.text.corpus import NO_TOKENIZER, cut_windows, parse_token_ids
 from moejax.text.tokenizer import Messages, Tokenizer, has_tokenizer, stop_tokens
 from moejax.umia.base import Gate, as_gate, with_measurements, with_plain_numbers
-from moejax.umia.calibration import Calibration
+from moejax.umia.calibration import Calibration, NeuronLevels
 from moejax.umia.names import parse_gate, split_gate_name
 
 GateLike = str | Gate | Callable[..., Array] | None
@@ -40,8 +40,14 @@ _MAX_CHARACTERS_PER_TOKEN = 256
 class Model:
     """Wherever a gate is taken, it may be a name, a `Gate`, a function, or None for the default."""
 
-    def __init__(self, folder: Path, identity: str, executor: Executor) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        identity: str,
+        executor: Executor,
+        own_levels: Callable[["Model"], NeuronLevels] | None = None,
+    ) -> None:
+        self.folder, self._own_levels = folder, own_levels
         self.identity = identity  # Differs between models whose weights do.
         self.executor = executor
         self.architecture = executor.architecture
@@ -83,23 +89,45 @@ class Model:
         return read_calibration(self.folder)
 
     @property
+    def has_neurons(self) -> bool:
+        """Whether single neurons can be refined."""
+        return self.params.pool.neurons is not None
+
+    @functools.cached_property
+    def neuron_levels(self) -> NeuronLevels:
+        """As `calibrate` measured them or, without that, as the model's own text gives them."""
+        self._require_neurons()
+        assert self._own_levels
+        return (self.is_calibrated and self.calibration.neuron_levels) or self._own_levels(self)
+
+    @property
     def default_gate(self) -> str:
-        """Once calibrated, `impact` with three in eight experts refined; until then, `all`."""
-        budget = self.architecture.experts.per_token * 3 / 8
-        return f"impact:{budget:g}" if self.is_calibrated else "all"
+        """`neurons`, or else `impact` if the store is calibrated, or else `all`."""
+        per_token = self.architecture.experts.per_token
+        if self.has_neurons:
+            return f"neurons:{per_token / 4:g}"
+        return f"impact:{per_token * 3 / 8:g}" if self.is_calibrated else "all"
+
+    def measurement(self, name: str) -> Any:
+        """What a gate's field of this name is filled with."""
+        return (
+            self.neuron_levels.gains if name == "layer_gains" else getattr(self.calibration, name)
+        )
 
     def gate(self, gate: GateLike = None) -> Gate:
         """A gate as a pytree, which can be an argument of a jitted function."""
         if gate is None or isinstance(gate, str):
             name = self.default_gate if gate is None else gate
-            if not self.is_split and split_gate_name(name)[0] not in ("all", "skip"):
+            if not self.is_split and split_gate_name(name)[0] not in ("all", "skip", "neurons"):
                 warnings.warn(
                     f"gate {name!r} changes nothing, because these experts are not split; convert"
                     " the model, or load it with the cpu backend",
                     stacklevel=2,
                 )
-            gate = parse_gate(name, self.architecture.experts.per_token, lambda: self.calibration)
-        return with_plain_numbers(with_measurements(as_gate(gate), lambda: self.calibration))
+            gate = parse_gate(name, self.architecture.experts.per_token, self)
+        if (gate := as_gate(gate)).needs_neurons:
+            self._require_neurons()
+        return with_plain_numbers(with_measurements(gate, self.measurement))
 
     def new_cache(self, sequences: int = 1, capacity: int = 1024) -> Cache:
         """An empty cache in which each sequence can hold at least `capacity` tokens."""
@@ -300,6 +328,13 @@ class Model:
         tail = request.prompt[-1:].tolist()
         decode = self.tokenizer.decoder(tail) if self.has_tokenizer else lambda _: ""
         return Completion(request.stops, decode, stop_strings(stop), steps)
+
+    def _require_neurons(self) -> None:
+        if not self.has_neurons:
+            raise InputError(
+                f"this gate refines single neurons, which {self.folder} does not store apart; it"
+                " needs a store from `moejax convert`, of version 2 and a recipe such as default"
+            )
 
     def _request(
         self,

@@ -1,33 +1,51 @@
-"""The host's refinement call alone, at large models' shapes, on a pool far larger than the cache.
+"""The host's refinement alone, at large models' shapes, on a pool far larger than the cache.
 
-Each call adds the residual to the given base gate and up, applies SwiGLU and multiplies by high
-down, for randomly drawn experts. Calls alternate with a measurement of plain read bandwidth.
+Each call is the job that a GPU gives the host: add the residual to the given base gate and up,
+apply SwiGLU, and multiply by high down, for randomly drawn experts and neurons. The cases take
+turns with each other, and with a measurement of plain read bandwidth.
 """
 
 import argparse
-import functools
-import os
+import contextlib
 import statistics
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from host_ffi import Host
-from host_ffi.timing import read_bandwidth
+from host_ffi.exchange import Job, Link
+from host_ffi.timing import timed_stages
 from moejax import REFINE
-from moejax.backends.cpu import CpuExperts, Mapped
-from moejax.evaluation.speed import seconds
-from moejax.models.backend import Choices, ExpertPool
-from moejax.resplit.formats import Layout
-from moejax.resplit.recipe import load_recipe
-from moejax.resplit.synthetic import random_matrices
+from moejax.backends.cpu import cpu_backend, host_stacks
+from moejax.engine.executor import Executor
+from moejax.hardware.measure import host_bandwidth
+from moejax.hardware.random_experts import RandomExperts
+from moejax.models.architecture import RoutedExperts
+from moejax.models.backend import ExpertPool
 
-SHAPES = {"DeepSeek-V3": (7168, 2048), "Qwen3-235B": (4096, 1536)}
-# Tokens, and experts refined for each.
-CASES = [(1, 1), (1, 2), (1, 4), (1, 8), (4, 2), (32, 2), (512, 2)]
+
+class Case(NamedTuple):
+    recipe: str
+    tokens: int
+    experts: int  # For each token.
+    worth: float  # The experts' worth of neurons that are refined among them.
+
+
+SHAPES = {"DeepSeek-V3": (7168, 2048), "Qwen3-235B": (4096, 1536), "Granite": (1024, 512)}
+CASES = [
+    Case("by-expert", 1, 3, 3),
+    Case("default", 1, 3, 3),
+    Case("default", 1, 8, 1),
+    Case("default", 1, 8, 2),
+    Case("by-expert", 512, 3, 3),
+    Case("default", 512, 3, 3),
+    Case("default", 512, 8, 1),
+]
 generator = np.random.default_rng(0)
 
 
@@ -43,81 +61,83 @@ def last_level_cache_bytes() -> int:
     return sum(size for (level, _), size in caches.items() if level == top)
 
 
-def write_stack(backend: CpuExperts, path: Path, layout: Layout, count: int) -> Mapped:
-    """One random matrix, repeated: its copies are still different memory."""
-    matrix = random_matrices(layout, 1)
-    with path.open("wb") as file:
-        for _ in range(count):
-            matrix.tofile(file)
-        os.fsync(file.fileno())
-    return backend.open(path, layout)
-
-
 @jax.jit(static_argnums=0)
 def refine(
-    backend: CpuExperts, pool: ExpertPool, location: jax.Array, experts: jax.Array, x: jax.Array
-) -> jax.Array:
-    """One call for each entry of `experts`, each waiting for the one before, as layers do."""
+    link: Link, pool: ExpertPool, locations: Array, x: Array, experts: Array, masks: Array | None
+) -> Array:
+    """One job for each entry of `experts`, each waiting for the one before, as layers do."""
 
-    def layer(carried: jax.Array, chosen: jax.Array) -> tuple[jax.Array, None]:
-        choices = Choices(location, 0, chosen, jnp.full_like(chosen, REFINE))
-        base = jnp.full((*chosen.shape, pool.gate_up_residual.layout.rows), carried)
-        mixed = backend.finish(pool, choices, x, base, jnp.ones(chosen.shape))
-        return jnp.tanh(mixed[0, 0]), None
+    def layer(x: Array, own: tuple[Array, Array | None]) -> tuple[Array, None]:
+        chosen, neurons = own
+        every = jnp.ones(chosen.shape, bool)
+        routing = locations, chosen, every * REFINE, ~every, every * 1.0, neurons, every
+        job = Job(*host_stacks(pool), pool.activation.describe(), *routing)
+        base = jnp.full((*chosen.shape, pool.gate_up.layout.rows), x[0, 0])
+        pending, x = link.submit(job, x, base, every, through=x)
+        return x + 1e-3 * jnp.tanh(link.wait(pending, x)[0]), None
 
-    return jax.lax.scan(layer, jnp.float32(0), experts)[0]
+    return jax.lax.scan(layer, x, (experts, masks))[0]
 
 
-def refine_and_wait(*arguments: object) -> None:
-    refine(*arguments).block_until_ready()
+def timer(executor: Executor, link: Link, case: Case) -> Callable[[], tuple[float, float]]:
+    """It gives the host's seconds and bytes for one call."""
+    architecture, params = executor.architecture, executor.params
+    count, inner = architecture.experts.count, architecture.experts.width
+    shape = max(1, count // (case.tokens * case.experts)), case.tokens, case.experts
+    x = generator.standard_normal((case.tokens, architecture.width), np.float32)
 
-
-def measure(name: str, folder: Path, options: argparse.Namespace) -> None:
-    backend, recipe = CpuExperts(Host.choose(threads=options.threads)), load_recipe(options.recipe)
-    width, inner = SHAPES[name]
-    residual = recipe.layouts("gate_up", 2 * inner, width)["gate_up_residual"]
-    high = recipe.layouts("down", width, inner)["down_high"]
-    expert_bytes = residual.nbytes + high.nbytes
-    count = max(options.experts, 10 * last_level_cache_bytes() // expert_bytes + 1)
-    stacks = [
-        write_stack(backend, folder / f"{i}.bin", layout, count)
-        for i, layout in enumerate([residual, high])
-    ]
-    pool = ExpertPool(None, stacks[1], gate_up_residual=stacks[0], down_high=stacks[1])
-    print(f"\n{name}: {count} experts, {count * expert_bytes / 1e9:.1f} GB, {backend.host}")
-    print("tokens  refined  ms a call   GB/s  share of read bandwidth (range)  GMAC/s")
-    for tokens, refined in CASES:
-        calls = max(1, count // (tokens * refined))
+    def run() -> tuple[float, float]:
         # Successive choices walk a shuffled pool, so that no call finds its experts in the cache.
-        experts = np.resize(generator.permutation(count), (calls, tokens, refined))
-        x = generator.standard_normal((tokens, width), np.float32)
-        arguments = jax.device_put((pool, np.arange(count)[None], experts, x))
-        read = np.mean([len(np.unique(each)) for each in experts]) * expert_bytes
-        times, shares = [], []
-        run = functools.partial(refine_and_wait, backend, *arguments)
-        run()
-        for _ in range(options.rounds):
-            bandwidth = read_bandwidth(backend.host, [stack.mapping for stack in stacks])
-            times.append(seconds(run) / calls)
-            shares.append(read / times[-1] / bandwidth)
-        time, products = statistics.median(times), tokens * refined * 3 * width * inner
-        share = f"{statistics.median(shares):.0%} ({min(shares):.0%} to {max(shares):.0%})"
+        experts, masks = np.resize(generator.permutation(count), shape), None
+        if case.worth < case.experts:
+            masks = generator.random((*shape, inner)) < case.worth / case.experts
+        with timed_stages() as stages:
+            refine(link, params.pool, params.location[0], x, experts, masks).block_until_ready()
+        return tuple(np.sum(list(stages.values()), axis=0) / len(experts))
+
+    return run
+
+
+def measure(name: str, options: argparse.Namespace) -> None:
+    host, (width, inner) = Host.choose(threads=options.threads), SHAPES[name]
+    count = max(options.experts, 20 * last_level_cache_bytes() // (width * inner))
+    cases = [case for case in CASES if case.tokens == 1 or not options.decode]
+    with contextlib.ExitStack() as stack:
+        executors = {
+            recipe: stack.enter_context(
+                RandomExperts(width, RoutedExperts(count, 8, inner), recipe)
+            ).executor(cpu_backend(host), host)
+            for recipe in ("default", "by-expert")
+        }
+        timers = [timer(executors[case.recipe], Link(host, 600), case) for case in cases]
+        table = [
+            (host_bandwidth(executors["by-expert"], host), [run() for run in timers])
+            for _ in range(1 + options.rounds)
+        ][1:]
+    print(f"\n{name}: {count} experts, {host}")
+    print("recipe     tokens  experts  refined  ms a call  of the first (range)  of read bandwidth")
+    for index, case in enumerate(cases):
+        first = next(n for n, other in enumerate(cases) if other.tokens == case.tokens)
+        times = [row[index][0] for _, row in table]
+        ratios = [row[index][0] / row[first][0] for _, row in table]
+        shares = [row[index][1] / row[index][0] / bandwidth for bandwidth, row in table]
         print(
-            f"{tokens:6}  {refined:7}  {time * 1e3:9.3f}  {read / time / 1e9:5.1f}  {share:31}"
-            f"  {products / time / 1e9:6.0f}"
+            f"{case.recipe:9}  {case.tokens:6}  {case.experts:7}  {case.worth:7g}"
+            f"  {1e3 * statistics.median(times):9.3f}  {statistics.median(ratios):5.2f}"
+            f" ({min(ratios):.2f} to {max(ratios):.2f})  {statistics.median(shares):17.0%}"
         )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipe", default="default")
+    parser.add_argument("shapes", nargs="*", default=list(SHAPES), metavar="|".join(SHAPES))
+    parser.add_argument("--decode", action="store_true", help="only the cases of one token")
     parser.add_argument("--experts", type=int, default=128, help="in the pool, at least")
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    for name in SHAPES:
-        with tempfile.TemporaryDirectory() as folder:
-            measure(name, Path(folder), options)
+    for name in options.shapes:
+        measure(name, options)
 
 
 if __name__ == "__main__":

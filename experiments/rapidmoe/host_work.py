@@ -34,8 +34,7 @@ def expert_bytes(width: int, inner: int, recipe: str) -> dict[str, int]:
     """Of each kind of work: a `whole` expert, its `base`, or the `refinement` of that."""
 
     def sizes(name: str) -> dict[str, int]:
-        chosen = load_recipe(name)
-        stacks = chosen.layouts("gate_up", 2 * inner, width) | chosen.layouts("down", width, inner)
+        stacks = load_recipe(name).expert_layouts(width, inner)
         return {stack: layout.nbytes for stack, layout in stacks.items()}
 
     split = sizes(recipe)

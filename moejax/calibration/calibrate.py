@@ -20,6 +20,7 @@ from moejax.evaluation.quality import compare, decode_start, reference_states
 from moejax.files import digest, read_json, replacing
 from moejax.loading import load
 from moejax.model import Model, TokenIds
+from moejax.neuron_levels import measure_levels
 from moejax.progress import Progress, quietly
 from moejax.store.calibration import JOURNAL, write_calibration
 from moejax.store.checkpoint import Checkpoint
@@ -62,7 +63,7 @@ def calibrate(
     cut = model.windows(
         text.strip() if isinstance(text, str) else text, windows, WINDOW, spread=True
     )
-    reference = reference or _source_at_hand(model) or model
+    reference = reference or source_at_hand(model) or model
     against = (
         "the store, every expert refined"
         if reference.identity == model.identity
@@ -99,6 +100,7 @@ def calibrate(
             alphas.append(search(Limits(latency.prefill(budget), latency.decode(budget))).alpha)
         progress("Searching the frontier", per_token, per_token)
         whole = Prompt.pooled(prompts)
+        neurons = measure_levels(model, cut, progress) if model.has_neurons else (None, None)
         calibration = Calibration(
             layer_kl=sensitivity.layer_kl,
             gains=sensitivity.gains,
@@ -108,10 +110,13 @@ def calibrate(
             alphas=np.array(alphas),
             beta_exponent=beta_exponent,
             target=None if asked == (None, None) else search(limits),
+            neuron_gains=neurons[0],
+            neuron_curve=neurons[1],
         )
         write_calibration(model.folder, calibration, against, cut.size)
         (model.folder / JOURNAL).unlink(missing_ok=True)
-    vars(model).pop("calibration", None)
+    for outdated in ("calibration", "neuron_levels"):
+        vars(model).pop(outdated, None)
 
     summary = {"reference": against, "tokens": cut.size, "layer_kl": calibration.layer_kl.tolist()}
     if calibration.target:
@@ -127,7 +132,7 @@ def calibrate(
     return summary
 
 
-def _source_at_hand(model: Model) -> Model | None:
+def source_at_hand(model: Model) -> Model | None:
     origin = read_manifest(model.folder).origin
     with contextlib.suppress(InputError):
         folder = find_locally(origin.source)

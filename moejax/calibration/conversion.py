@@ -7,11 +7,11 @@ import jax
 import numpy as np
 
 from moejax.backends.cpu import choose_host, host_devices
-from moejax.calibration.own_text import write_windows
 from moejax.errors import InputError
 from moejax.files import cache_folder, digest
 from moejax.loading import cache_programs_on_disk, load
 from moejax.model import checked_windows
+from moejax.own_text import write_windows
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import Recipe, load_recipe
 from moejax.store.activations import Sample

@@ -1,13 +1,14 @@
 """Brings any gate to a budget."""
 
+import bisect
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from jaxtyping import Array, Int
 
 from moejax.calibration.sensitivity import Sensitivity
@@ -15,6 +16,7 @@ from moejax.engine.feeding import run_sequence
 from moejax.errors import InputError
 from moejax.evaluation.quality import decode_start
 from moejax.model import GateLike, Model, TokenIds
+from moejax.models.batch import Routing
 from moejax.progress import Progress, quietly
 from moejax.text.corpus import WINDOW
 from moejax.umia.base import (
@@ -25,20 +27,27 @@ from moejax.umia.base import (
     as_gate,
     decide,
     with_measurements,
+    with_plain_numbers,
 )
 
 _TOLERANCE = 0.25  # Experts. A gate that moves in whole steps cannot meet every budget.
+_CLOSE = 0.01  # Of the budget: near enough, where each try is a run of the model.
+
+
+def _routings(model: Model, gate: Gate, windows: np.ndarray, progress: Progress) -> list[Routing]:
+    routings = []
+    for done, ids in enumerate(windows):
+        progress("Recording the routing", done, len(windows))
+        routings.append(run_sequence(model.executor, ids, gate, decode_start(len(ids)))[1])
+    progress("Recording the routing", len(windows), len(windows))
+    return routings
 
 
 def record(
     model: Model, gate: Gate, windows: Int[np.ndarray, "windows size"], progress: Progress
 ) -> Candidates:
     """What the gate saw, with two more axes in front of every field: the window and the layer."""
-    routings, size = [], windows.shape[1]
-    for done, ids in enumerate(windows):
-        progress("Recording the routing", done, len(windows))
-        routings.append(run_sequence(model.executor, ids, gate, decode_start(size))[1])
-    progress("Recording the routing", len(windows), len(windows))
+    routings, size = _routings(model, gate, windows, progress), windows.shape[1]
     routing = jax.tree.map(lambda *each: np.stack(each), *routings)
     layers, position = routing.experts.shape[1], np.arange(size, dtype=np.int32)
     per_token = functools.partial(np.broadcast_to, shape=routing.stream_norm.shape)
@@ -90,11 +99,18 @@ def fit(
             f"the gate has no {field!r} to fit; give it that field, name another with field=, or"
             " write a function of (candidates, level)"
         )
-    fitted = with_measurements(unfitted, lambda: _measurements(model, cut, progress))
-    # Routing depends a little on the gate, so the second round records it under the first's result.
-    for _ in range(2):
-        recorded = jax.device_put(record(model, fitted, cut, progress))
-        fitted, reached = _solve(fitted, field, recorded, budget)
+    fitted = model.gate(
+        with_measurements(unfitted, functools.partial(_measurement, model, cut, progress))
+    )
+    if fitted.needs_neurons:  # What such a gate sees is too much to record.
+        count = functools.partial(_run_and_count, model, cut, progress)
+        fitted, reached = _solve(fitted, field, count, budget, _CLOSE * budget)
+    else:
+        # Routing depends a little on the gate, so a second round records it under the first's.
+        for _ in range(2):
+            recorded = jax.device_put(record(model, fitted, cut, progress))
+            count = functools.partial(_mean_refined, recorded=recorded)
+            fitted, reached = _solve(fitted, field, count, budget, 0)
     if abs(reached - budget) > _TOLERANCE:
         raise InputError(
             f"no {field} makes this gate refine {budget:g} experts; the nearest is {reached:.2f}"
@@ -102,32 +118,37 @@ def fit(
     return fitted
 
 
-def _measurements(model: Model, windows: np.ndarray, progress: Progress) -> Any:
-    if model.is_calibrated:
-        return model.calibration
+def _run_and_count(model: Model, windows: np.ndarray, progress: Progress, gate: Gate) -> float:
+    routings = _routings(model, with_plain_numbers(gate), windows, progress)
+    return float(np.mean([each.amounts.sum(axis=2) for each in routings]))
+
+
+def _measurement(model: Model, windows: np.ndarray, progress: Progress, name: str) -> Any:
+    if model.is_calibrated or name == "layer_gains":
+        return model.measurement(name)
     key = windows.tobytes()
     if key not in model.measured:
         model.measured[key] = Sensitivity(model, windows, model, progress)
-    return model.measured[key]
+    return getattr(model.measured[key], name)
 
 
-def _solve(gate: Gate, field: str, recorded: Candidates, budget: float) -> tuple[Gate, float]:
-    """Brackets the budget among values of every size and sign, then bisects."""
+def _solve(
+    gate: Gate, field: str, count: Callable[[Gate], Any], budget: float, close: float
+) -> tuple[Gate, float]:
+    """Brackets the budget among values of every size and sign, then closes in on it."""
+    tried: dict[float, float] = {}
 
-    @functools.cache
     def miss(value: float) -> float:
-        return float(_mean_refined(gate.replace(**{field: value}), recorded)) - budget
+        if value not in tried:
+            tried[value] = float(count(gate.replace(**{field: value}))) - budget
+        return tried[value] * (abs(tried[value]) > close)
 
     sizes = (16.0 ** np.arange(-8, 9)).tolist()
-    values = [0.0, *sizes]
-    if all(miss(value) * miss(0.0) > 0 for value in values):
-        values = [*(-size for size in reversed(sizes)), *values]
-    tried = list(values)
-    for low, high in itertools.pairwise(values):
-        if miss(low) * miss(high) < 0:
-            for _ in range(24):
-                tried.append(middle := (low + high) / 2)
-                low, high = (middle, high) if miss(middle) * miss(low) > 0 else (low, middle)
+    for values in ([0.0, *sizes], [0.0, *(-size for size in sizes)]):
+        if miss(0.0) * miss(values[-1]) <= 0:
+            first = bisect.bisect(values, False, key=lambda value: miss(value) * miss(0.0) <= 0)
+            if first and miss(values[first]):
+                scipy.optimize.brentq(miss, *values[first - 1 : first + 1], rtol=1e-6, disp=False)
             break
-    best = min(tried, key=lambda value: abs(miss(value)))
-    return gate.replace(**{field: best}), miss(best) + budget
+    best = min(tried, key=lambda value: abs(tried[value]))
+    return gate.replace(**{field: best}), tried[best] + budget

@@ -18,8 +18,8 @@ ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a split store.")
 ]
 GATE_HELP = (
-    "all, none, top:R (refine R experts), skip:R (and drop the rest) or, once calibrated,"
-    " impact:R or umia:R (R on average)."
+    "neurons:R (refine R experts' worth of neurons), all, none, top:R (refine R experts), skip:R"
+    " (and drop the rest) or, once calibrated, impact:R or umia:R (R on average)."
 )
 
 

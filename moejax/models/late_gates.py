@@ -25,16 +25,18 @@ def late_gate(gate: Gate, candidates: Candidates, layer: Layer, x: Inputs) -> La
         )
         return decide(gate, seen)
 
-    def by_bounds(bounds: Array, choices: Choices, _: Array, norms: Array) -> Decision:
-        actions = jnp.where(norms >= bounds, REFINE, BASE).astype(jnp.int8)
-        return Decision(actions * (choices.actions != SKIP))
+    def by_bounds(bounds: Array, choices: Choices, x: Array, evidence: Array) -> Decision:
+        live = choices.actions != SKIP
+        if gate.needs_neurons:
+            errors = neuron_errors(layer, choices.experts, x, evidence)
+            return Decision.of_neurons(errors >= bounds[..., None], live)
+        return Decision(jnp.where(evidence >= bounds, REFINE, BASE).astype(jnp.int8) * live)
 
-    if gate.needs_neurons:
-        return LateGate(True, by_neuron)
-    if not gate.needs_norms:
+    if not (gate.needs_norms or gate.needs_neurons):
         return None
     bounds = gate.norm_thresholds(candidates)
-    return LateGate(False, by_norms, None if bounds is None else (bounds, by_bounds))
+    apart = None if bounds is None else (bounds, by_bounds)
+    return LateGate(gate.needs_neurons, by_neuron if gate.needs_neurons else by_norms, apart)
 
 
 def neuron_errors(

@@ -59,6 +59,7 @@ class Server:
         desk = Desk(model, settings, scheduler.context)
         _ = model.stop_tokens  # Reads the tokenizer now, and fails now if it cannot.
         others = ["all", "impact:1", "umia:1"] if model.is_calibrated else ["all"]
+        others += ["neurons:1"] * model.has_neurons
         scheduler.warm_up([desk.default_gate, *map(model.gate, others)], progress)
         self._worker, self._listener = Worker(scheduler, settings.max_queue), listener
         config = uvicorn.Config(

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -123,9 +123,11 @@ class _Step:
         stream = self._stream(sample, self._architecture.depth)
         gains = self._checkpoint.read("final_norm", 0)
         moments = observe_head(self._architecture, gains, stream)
-        heads = self._architecture.head, "head_base"
+        spans = describe_spans(self._architecture.head, moments)
         for name in self._stacks:
-            self._round_stack(name, moments if name in heads else None)
+            self._round_stack(
+                name, spans if name in (self._architecture.head, "head_base") else None
+            )
 
     def _round_layer(self, layer: int, sample: Sample) -> None:
         # A run that resumes within the layer repeats its forward pass, which is the cheap part.
@@ -142,7 +144,8 @@ class _Step:
         )
         experts_inputs = observed.moments.pop("router", None)
         for name in self._dense:
-            self._round_stack(name, observed.moments.pop(name, None))
+            moments = observed.moments.pop(name, ()) if self._stacks[name].kind == "dense" else ()
+            self._round_stack(name, describe_spans(name, moments))
         if experts_inputs:
             flat = (each.reshape(-1, each.shape[2]) for each in (x, after))
             self._round_experts(observed, experts_inputs[0], *flat)
@@ -150,11 +153,10 @@ class _Step:
             raise not_finite(f"layer {layer}")
         after.flush()
 
-    def _round_stack(self, name: str, moments: Sequence[Moments] | None) -> None:
+    def _round_stack(self, name: str, spans: list[Inputs] | None) -> None:
         stack = self._stacks[name]
         if self._schedule.skip(stack.per_layer * stack.shape[0]):
             return
-        spans = describe_spans(name, moments) if moments and stack.kind == "dense" else None
         read = (
             self._centred_head()
             if name == "head_base"
@@ -182,7 +184,7 @@ class _Step:
         weights = read(index, rows)
         if self._stacks[name].kind == "float":
             self._write(index, {name: weights})
-        elif spans is None:
+        elif not spans:
             self._write(index, self._rounder.plain(name, weights), rows.start)
         else:
             self._write(index, self._rounder.dense(name, weights, spans), rows.start)

@@ -76,10 +76,12 @@ class SplitStore:
             "bytes": sum(manifest.files.values()),
         } | manifest.coverage.model_dump()
 
-    def load(self, backend: Backend) -> Decoder:
+    def load(self, backend: Backend, *, preload: bool = True) -> Decoder:
         dense = self.read_dense()
         weights = {name: jax.device_put(dense.pop(name)) for name in list(dense)}
-        return Decoder(self.architecture, weights, self.map_experts(backend.experts))
+        return Decoder(
+            self.architecture, weights, self.map_experts(backend.experts, preload=preload)
+        )
 
     def read_dense(self, *, for_gpu: bool = False) -> dict[str, Any]:
         """Every stack but the experts', in host memory. A GPU has no use for a split head."""
@@ -104,12 +106,15 @@ class SplitStore:
             weights["head_rows"] = by_row(head.layout, head.data[0])
         return weights
 
-    def map_experts(self, experts: Experts, held: Mapping[str, float] | None = None) -> ExpertPool:
+    def map_experts(
+        self, experts: Experts, held: Mapping[str, float] | None = None, *, preload: bool = True
+    ) -> ExpertPool:
         """With GPUs, which also have the dense weights, `held` is their share of each stack."""
         manifest, files = self.manifest, self.manifest.files
         pool = {name: files[manifest.expert_file(name)] for name in manifest.experts}
         dense = sum(files.values()) - sum(pool.values()) if held is None else 0
-        preloaded, stacks = stacks_to_preload(pool, held or {}, dense, memory_limit()), {}
+        preloaded = stacks_to_preload(pool, held or {}, dense, memory_limit()) if preload else ()
+        stacks = {}
         for name, layout in manifest.experts.items():
             with self._reading(), mapping_on_demand(name not in preloaded):
                 stacks[name] = experts.open(self.folder / manifest.expert_file(name), layout)

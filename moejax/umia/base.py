@@ -101,7 +101,7 @@ class Gate(Parameters):
     def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
         """If the rule is to refine each expert whose own norm reaches a bound: those bounds.
 
-        On a mesh they travel with the token, which saves an exchange.
+        With `needs_neurons`, they are bounds on each neuron's error. On a mesh they travel with the token, which saves an exchange.
         """
         return None
 
@@ -146,8 +146,8 @@ def as_gate(gate: Gate | Callable[..., Array]) -> Gate:
     return Function(as_pytree(gate), 1.0 if default is others[0].empty else float(default))
 
 
-def with_measurements(node: T, source: Callable[[], Any]) -> T:
-    """Fills in each field called `layer_kl` or `gains` that is None, in a gate and its parts."""
+def with_measurements(node: T, source: Callable[[str], Any]) -> T:
+    """Fills in each measured field that is None, in a gate and its parts."""
     if type(node) is tuple:
         return cast(T, tuple(with_measurements(each, source) for each in cast(tuple, node)))
     if not isinstance(node, Parameters):
@@ -155,8 +155,8 @@ def with_measurements(node: T, source: Callable[[], Any]) -> T:
     changes = {}
     for name in node._fields:
         value = getattr(node, name)
-        if name in ("layer_kl", "gains") and value is None:
-            changes[name] = getattr(source(), name)
+        if name in ("layer_kl", "gains", "layer_gains") and value is None:
+            changes[name] = source(name)
         else:
             changes[name] = with_measurements(value, source)
     return cast(T, node.replace(**changes))

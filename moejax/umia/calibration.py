@@ -1,11 +1,12 @@
 """What `calibrate` measures, and the gates that follow from it for any budget."""
 
 import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
-from moejax.umia.gates import Impact, Threshold
+from moejax.umia.gates import Impact, Neurons, Threshold
 from moejax.umia.modulators import Spatial, Temporal
 from moejax.umia.search import Setting
 
@@ -14,6 +15,21 @@ _QUANTILES = 1025
 
 def score_curve(scores: np.ndarray) -> Float[np.ndarray, " quantiles"]:
     return np.quantile(scores, np.linspace(0, 1, _QUANTILES)).astype(np.float32)
+
+
+def _level(curve: np.ndarray, share: float) -> float:
+    """That this share of the scores reaches."""
+    if not 0 < share < 1:
+        return 0.0 if share >= 1 else np.inf
+    return float(np.interp(1 - share, np.linspace(0, 1, len(curve)), curve))
+
+
+class NeuronLevels(NamedTuple):
+    gains: Float[np.ndarray, " L"]
+    curve: Float[np.ndarray, " quantiles"]
+
+    def gate(self, share: float) -> Neurons:
+        return Neurons(level=_level(self.curve, share), layer_gains=self.gains)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +42,14 @@ class Calibration:
     alphas: Float[np.ndarray, " K"]  # What the search found under the latencies of r = 1, ..., K.
     beta_exponent: float
     target: Setting | None  # What it found under the user's own limits.
+    neuron_gains: Float[np.ndarray, " L"] | None = None  # If the store has neurons' records.
+    neuron_curve: Float[np.ndarray, " quantiles"] | None = None
+
+    @property
+    def neuron_levels(self) -> NeuronLevels | None:
+        if self.neuron_gains is None or self.neuron_curve is None:
+            return None
+        return NeuronLevels(self.neuron_gains, self.neuron_curve)
 
     def impact(self, budget: float) -> Impact:
         return Impact(level=self._level(self.impact_curve, budget), gains=self.gains)
@@ -41,7 +65,4 @@ class Calibration:
         return Threshold(spatial, Temporal(setting.alpha), level=setting.level)
 
     def _level(self, curve: np.ndarray, budget: float) -> float:
-        unrefined = 1 - budget / len(self.alphas)
-        if not 0 < unrefined < 1:
-            return 0.0 if unrefined <= 0 else np.inf
-        return float(np.interp(unrefined, np.linspace(0, 1, len(curve)), curve))
+        return _level(curve, budget / len(self.alphas))

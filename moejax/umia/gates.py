@@ -25,6 +25,14 @@ def _factor(modulators: tuple[Modulator, ...], candidates: Candidates) -> Float[
     return product
 
 
+def _reads(modulators: tuple[Modulator, ...], candidates: Candidates, **fields: Array) -> bool:
+    """Whether the modulators look at any of these fields."""
+    traced = jax.make_jaxpr(lambda own: _factor(modulators, candidates.replace(**own)))(
+        fields
+    ).jaxpr
+    return any(each is own for step in traced.eqns for each in step.invars for own in traced.invars)
+
+
 class Top(Gate):
     """Refines each token's heaviest experts; the others get the action `rest`.
 
@@ -100,16 +108,44 @@ class Impact(Threshold):
         return candidates.weights * gains * candidates.activation_norms / stream
 
     def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
-        def factor(norms: Array) -> Array:
-            return _factor(self.modulators, candidates.replace(activation_norms=norms))
-
         ones = jnp.ones(candidates.weights.shape)
-        traced = jax.make_jaxpr(factor)(ones).jaxpr
-        reads_norms = any(each is traced.invars[0] for step in traced.eqns for each in step.invars)
-        if type(self) is not Impact or reads_norms:
+        if type(self) is not Impact or _reads(self.modulators, candidates, activation_norms=ones):
             return None
         for_one = self.scores(candidates.replace(activation_norms=ones))
         return jnp.where(jnp.asarray(self.level) > 0, self.level / for_one, 0)
+
+
+class Neurons(Gate):
+    """Refines neuron j of expert e when g_e · c_l · ε_j ≥ level · Π modulators.
+
+    ε_j is the error that the neuron is expected to leave in its expert's output, and c_l is a gain
+    for the layer.
+    """
+
+    modulators: tuple[Modulator, ...]
+    level: ArrayLike
+    layer_gains: Float[ArrayLike, " L"] | None
+    needs_neurons: ClassVar[bool] = True
+
+    def __init__(
+        self, *modulators: Modulator, level: ArrayLike = 0.01, layer_gains: ArrayLike | None = None
+    ) -> None:
+        pytrees = tuple(map(as_pytree, modulators))
+        vars(self).update(modulators=pytrees, level=level, layer_gains=layer_gains)
+
+    def __call__(self, candidates: Candidates) -> Bool[Array, "T K I"]:
+        assert candidates.neuron_errors is not None
+        return candidates.neuron_errors >= self._bounds(candidates)[..., None]
+
+    def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
+        ones = jnp.ones((*candidates.weights.shape, 1))
+        reads = _reads(self.modulators, candidates, activations=ones, neuron_errors=ones)
+        return None if type(self) is not Neurons or reads else self._bounds(candidates)
+
+    def _bounds(self, candidates: Candidates) -> Float[Array, "T K"]:
+        worth = candidates.weights * candidates.at_layer(measured(self.layer_gains, "Neurons"))
+        bounds = self.level * _factor(self.modulators, candidates) / worth
+        return jnp.where(jnp.asarray(self.level) > 0, bounds, 0)
 
 
 class Averaged(Gate):

@@ -89,7 +89,7 @@ struct Exchange {
   Buffer inputs = device.array(kF32, {kT, kD}), gate_up = device.array(kF32, {kT, 2, kR});
   Buffer control = device.array(kS32, {kTicketWords + kShape.control_words()});
   Buffer outputs = device.array(kF32, {kT, kD}), outcome = device.array(kS32, {});
-  Ints shape{kT, 2, 3, kD, kR};
+  Ints shape{kT, 2, 3, kD, kR, 0};
 
   void initialize() const { device.initialize(moejax_cuda_initialize_submit, {{"shape", shape}}); }
 
@@ -101,7 +101,7 @@ struct Exchange {
     const auto append = [&](const auto& values) {
       words.insert(words.end(), std::begin(values), std::end(values));
     };
-    append(shape), append(Ints{true, false});
+    append(shape), append(Ints{true, kAdding});
     append(std::bit_cast<std::array<int32_t, 4>>(Nonlinearity{}));
     for (const RandomStack* stack : {&job.base, &job.low, &job.residual, &job.high}) {
       append(stack->description);
@@ -113,6 +113,7 @@ struct Exchange {
     append(handles), append(job.locations), append(job.experts), append(job.actions);
     append(lacking), append(given);
     for (float weight : job.mixing) words.push_back(std::bit_cast<int32_t>(weight));
+    append(Ints(2 * kT));
 
     const Ints valid = ExpertCase().locations;
     Floats base(2 * kT * kR);
@@ -168,7 +169,7 @@ void test_initialization(const Device& gpu) {
     return exchange.submit().find("without initializing") != std::string::npos;
   };
   gpu.expect(is_refused(), "a running program loads no module");
-  gpu.initialize(moejax_cuda_initialize_submit, {{"shape", Ints{1, 1, 1, 1, 1}}});
+  gpu.initialize(moejax_cuda_initialize_submit, {{"shape", Ints{1, 1, 1, 1, 1, 0}}});
   gpu.expect(is_refused(), "a running program allocates no mailbox");
 }
 

@@ -117,6 +117,20 @@ struct RandomStack {
     return weights;
   }
 
+  // A row's word of each line of codes, and then its scales.
+  std::vector<uint8_t> alone(int index, int row) const {
+    const Stack shape = stack();
+    const uint8_t* tile = shape.matrix(index) + row / 16 * shape.tile_bytes;
+    std::vector<uint8_t> own;
+    for (int64_t line = scale_bytes(shape.groups); line < shape.tile_bytes; line += 64) {
+      own.insert(own.end(), tile + line + row % 16 * 4, tile + line + row % 16 * 4 + 4);
+    }
+    for (int i = 0; i < 2 * shape.groups; ++i)
+      own.push_back(tile[i / 2 * 32 + row % 16 * 2 + i % 2]);
+    own.resize(round_up(own.size(), 4));
+    return own;
+  }
+
   Floats times(int index, const Floats& inputs) const {
     const size_t rows = description[0], columns = description[1], tokens = inputs.size() / columns;
     Floats outputs(tokens * rows);

@@ -49,6 +49,94 @@ void test_experts() {
   expect_refusal("a negative expert", [&] { job.run("portable", 3); });
 }
 
+// One expert's records, laid out as docs/formats.md says.
+std::vector<uint8_t> records_of(const RandomStack& residual, const RandomStack& columns) {
+  const Stack shape = columns.stack();
+  const int lines = 2 * shape.half_bits, slabs = ceil_div(shape.groups, 4);
+  std::vector<uint8_t> bytes;
+  for (int neuron = 0; neuron < shape.rows; ++neuron) {
+    for (int row : {neuron, shape.rows + neuron}) {
+      std::ranges::copy(residual.alone(0, row), std::back_inserter(bytes));
+    }
+    const auto column = columns.alone(0, neuron);
+    for (int i = 0; i < 8 * slabs; ++i) {
+      bytes.push_back(i < 2 * shape.groups ? column[4 * lines * shape.groups + i] : 0);
+    }
+    bytes.resize(round_up(bytes.size(), 64));
+    for (int i = 0, size = 16 * round_up(lines, 4); i < slabs * size; ++i) {
+      const int group = i / size * 4 + i % 4, line = i % size / 64 * 4 + i / 4 % 4;
+      const bool real = group < shape.groups && line < lines;
+      bytes.push_back(real ? column[(group * lines + line) * 4 + i / 16 % 4] : 0);
+    }
+  }
+  return bytes;
+}
+
+void test_neurons(int layout, int width, int inner, int tokens) {
+  const RandomStack residual(1, 2 * inner, width, layout, 1), columns(1, inner, width, layout, 2);
+  const RandomStack low(1, width, inner, 1, 3);
+  const std::vector<uint8_t> bytes = records_of(residual, columns);
+  const Records records(residual.description, columns.description, bytes);
+  const Floats inputs = gaussian(tokens * width, 1), base = gaussian(tokens * 2 * inner, 2);
+  const Floats mixing = gaussian(tokens, 3), added = residual.times(0, inputs);
+  const std::vector<int32_t> zeros(tokens), elsewhere(tokens, 1);
+  const std::vector<int8_t> actions(tokens, kRefine);
+  const auto mask = std::make_unique<bool[]>(tokens * inner);
+  Floats expected(tokens * width);
+  for (int i = 0; i < inner; ++i) {
+    const Floats column = columns.row(0, i);
+    for (int t = 0; t < tokens; ++t) {
+      if (!(mask[t * inner + i] = (i + t) % (1 + t % 3) == 0)) continue;
+      const int at = t * 2 * inner + i;
+      const float gate = base[at] + added[at], up = base[at + inner] + added[at + inner];
+      const float factor = mixing[t] * gate / (1 + std::exp(-gate)) * up;
+      for (int d = 0; d < width; ++d) expected[t * width + d] += factor * column[d];
+    }
+  }
+  const auto run = [&](const char* isa, int threads, int count) {
+    Floats gate_up = base, outputs(count * width);
+    Workspace workspace(isa, threads);
+    finish_experts(workspace, {low.stack(), nullptr, nullptr, false, {}, &records},
+                   {count, 1, zeros.data(), actions.data(), zeros, mask.get(), elsewhere.data()},
+                   mixing.data(), inputs.data(), gate_up.data(), outputs.data());
+    return outputs;
+  };
+  for (const InstructionSet& set : instruction_sets()) {
+    const std::string name = std::string(set.name) + ", layout " + std::to_string(layout);
+    const Floats many = run(set.name, 3, tokens), few = run(set.name, 1, 2);
+    // The inputs are rounded, and then the activations, whose peak is up to three times as far out.
+    expect(relative_error(many, expected) < 4 * kInt8Noise, "neurons: " + name);
+    expect(std::equal(few.begin(), few.end(), many.begin()), "neurons in any batch: " + name);
+  }
+}
+
+void test_split_head() {
+  constexpr int kRows = 301, kColumns = 161, kTokens = 2;
+  const RandomStack base(1, kRows, kColumns, 1, 1), whole(1, kRows, kColumns, 9, 2);
+  std::vector<uint8_t> rows;
+  for (int row = 0; row < kRows; ++row) {
+    std::ranges::copy(whole.alone(0, row), std::back_inserter(rows));
+    rows.resize(round_up(rows.size(), 64));
+  }
+  const Floats inputs = gaussian(kTokens * kColumns, 1), offsets(kTokens);
+  for (const InstructionSet& set : instruction_sets()) {
+    Floats rough(kTokens * kRows), exact(rough), found(rough);
+    Workspace workspace(set.name, 3);
+    linear(workspace, base.stack(), 0, inputs.data(), kTokens, 1, rough.data());
+    linear(workspace, whole.stack(), 0, inputs.data(), kTokens, 1, exact.data());
+    split_linear(workspace,
+                 {base.stack(), whole.stack(), rows.data(), int64_t(rows.size() / kRows), 1, 99},
+                 offsets.data(), inputs.data(), kTokens, found.data());
+    bool right = true;
+    for (int i = 0; i < kTokens * kRows; ++i) {
+      const std::span own(&rough[i / kRows * kRows], kRows);
+      const bool likely = std::ranges::count_if(own, [&](float x) { return x > rough[i]; }) < 99;
+      right &= found[i] == (likely ? exact[i] : rough[i]);
+    }
+    expect(right, std::string("the split head: ") + set.name);
+  }
+}
+
 void test_attention(bool latent, int window) {
   constexpr int kTokens = 135, kHeads = 3, kDim = 38, kTurned = 18;
   const int planes = latent ? 1 : 2, row = (kHeads + planes) * kDim;
@@ -226,6 +314,10 @@ int main(int count, char** arguments) {
   }
   test_linear();
   test_experts();
+  for (int layout = 0; layout < kLayoutCount; ++layout) test_neurons(layout, 161, 37, 13);
+  test_neurons(7, 600, 530, 5);
+  test_neurons(7, 33, 20, 2100);  // Too many for each to have outputs of its own.
+  test_split_head();
   test_attention(false, 1000);
   test_attention(false, 3);
   test_attention(true, 1000);
