@@ -45,7 +45,7 @@ def distill(
     gates: GateLike | Sequence[GateLike] = None,
     windows: int = 32,
     passes: int = 1,
-    learning_rate: float = 0.002,
+    learning_rate: float = 0.001,
     progress: Progress = quietly,
 ) -> dict[str, Any]:
     """Rewrites the model's store, and returns a summary. Run it again to resume.

@@ -1,6 +1,5 @@
 """What distilling tunes, which is a factor on each norm's gain and on each packed row's scales."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,39 +12,25 @@ from moejax.models.decoder import Decoder
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed
 from moejax.resplit.records import RecordLayout, make_records, split_records
 
-# By stack, terms that add up to the logarithms of its factors, [layers, matrices, parts, rows].
-Terms = dict[str, dict[str, Any]]
-Factors = Mapping[str, Float[Any, "N rows"]]
-
-# The axes along which each term is shared. One that many rows share learns from less text.
-_SHARED = {"row": (), "matrix": (3,), "layer": (1, 3)}
+Factors = Mapping[str, Float[Any, "N rows"]]  # By stack.
 
 
-def no_change(student: Decoder) -> Terms:
-    """The embedding, the head, routers and biases stay as they are."""
-    stacks, shapes = student.architecture.stacks, {}
-    for name, stack in stacks.items():
-        if name.endswith("_norm") or (stack.kind == "dense" and name not in ("embedding", "head")):
-            shapes[name] = len(stack.layers), stack.per_layer, 1, stack.shape[0]
+def no_change(student: Decoder) -> Factors:
+    """Logarithms of the factors. The embedding, the head, routers and biases have none."""
+    shapes = {
+        name: (stack.count, stack.shape[0])
+        for name, stack in student.architecture.stacks.items()
+        if name.endswith("_norm") or (stack.kind == "dense" and name not in ("embedding", "head"))
+    }
     for name, stack in student.pool.stacks.items():
         if name != "gate_up_residual":
-            parts = 1 + name.startswith("gate_up")
-            shapes[name] = *student.location.shape, parts, stack.layout.rows // parts
-    return {
-        name: {
-            term: np.zeros([1 if n in shared else size for n, size in enumerate(shape)], np.float32)
-            for term, shared in _SHARED.items()
-        }
-        for name, shape in shapes.items()
-    }
+            shapes[name] = student.location.size, stack.layout.rows
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
 
-def factors_of(terms: Terms) -> Factors:
+def factors_of(logarithms: Factors) -> Factors:
     """A residual has its base's factors, since it must still cancel the base's rounding."""
-    factors = {}
-    for name, own in terms.items():
-        logarithms: Any = sum(own.values())
-        factors[name] = jnp.exp(logarithms).reshape(math.prod(logarithms.shape[:2]), -1)
+    factors = {name: jnp.exp(each) for name, each in logarithms.items()}
     return factors | {"gate_up_residual": factors["gate_up"]}
 
 

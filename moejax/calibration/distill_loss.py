@@ -25,6 +25,9 @@ from moejax.resplit.records import RecordLayout, split_records
 from moejax.store.split import SplitStore
 from moejax.umia.base import DECODE, PREFILL, Gate
 
+# At 1, a token tells only of its few likely successors, and the gradient is nearly all noise.
+TEMPERATURE = 2.0
+
 
 def open_student(store: SplitStore, params: Decoder, scratch: Path) -> Decoder:
     """`params` with experts as `tuning_backend` takes them. Records are split into `scratch`."""
@@ -78,7 +81,8 @@ def mean_kl(
     )
     cache = empty_cache(model.architecture, backend.ops, size)
     hidden, _, _ = model(backend, cache, batch, gate, _walk_and_forget)
-    return compare(expected, model.logits(backend, hidden), ids[batch.outputs])[0].mean()
+    softened = expected / TEMPERATURE, model.logits(backend, hidden) / TEMPERATURE
+    return compare(*softened, ids[batch.outputs])[0].mean()
 
 
 def _walk_and_forget(kinds: Sequence[LayerKind], visit: Visit[Flow], flow: Flow) -> Flow:

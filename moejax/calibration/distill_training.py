@@ -13,7 +13,7 @@ from jaxtyping import Array, Int
 
 from host_ffi import Host
 from moejax.calibration.distill_backend import tuning_backend
-from moejax.calibration.distill_factors import Factors, Terms, factors_of, no_change
+from moejax.calibration.distill_factors import Factors, factors_of, no_change
 from moejax.calibration.distill_loss import first_scored, mean_kl
 from moejax.evaluation.quality import reference_states
 from moejax.files import replacing
@@ -27,7 +27,8 @@ _TASK = "Distilling"
 _DIRECTION = optax.chain(
     optax.zero_nans(),
     optax.clip_by_global_norm(1e-6),  # All windows then count alike, even one with wild tokens.
-    optax.scale_by_adam(eps=1e-15),
+    # With so few steps, momentum would make the first windows count far more than the last.
+    optax.scale_by_adam(b1=0, eps=1e-15),
 )
 
 
@@ -42,32 +43,37 @@ def train(
     progress: Progress,
 ) -> Factors:
     """Takes a step for each window under its gate. Another job's saved steps are ignored."""
-    backend, terms, header = tuning_backend(host), no_change(student), f"{_VERSION}/{job}"
-    done, terms, state = _restore(saved, header, (0, terms, jax.jit(_DIRECTION.init)(terms)))
+    backend, logarithms, header = tuning_backend(host), no_change(student), f"{_VERSION}/{job}"
+    done, logarithms, state = _restore(
+        saved, header, (0, logarithms, jax.jit(_DIRECTION.init)(logarithms))
+    )
     for step in range(done, len(lessons)):
         progress(_TASK, step, len(lessons))
         ids, gate = lessons[step]
         states = reference_states(reference, ids)[first_scored(len(ids)) :]
         gradients = _gradients(
-            terms, student, backend, gate, ids, reference.executor.logits(states)
+            logarithms, student, backend, gate, ids, reference.executor.logits(states)
         )
-        terms, state = _update(terms, state, gradients, learning_rate * (1 - step / len(lessons)))
+        rate = learning_rate * (1 - step / len(lessons) / 2)
+        logarithms, state = _update(logarithms, state, gradients, rate)
         with replacing(saved) as file:
-            np.savez(file, *jax.tree.leaves((step + 1, terms, state)), header=header)
+            np.savez(file, *jax.tree.leaves((step + 1, logarithms, state)), header=header)
     progress(_TASK, len(lessons), len(lessons))
-    return jax.device_get(jax.jit(factors_of)(terms))
+    return jax.device_get(jax.jit(factors_of)(logarithms))
 
 
 @jax.jit(static_argnums=2)
 @jax.grad
-def _gradients(terms: Terms, *inputs: Any) -> Array:
-    return mean_kl(factors_of(terms), *inputs)
+def _gradients(logarithms: Factors, *inputs: Any) -> Array:
+    return mean_kl(factors_of(logarithms), *inputs)
 
 
 @jax.jit
-def _update(terms: Terms, state: Any, gradients: Terms, rate: float) -> tuple[Terms, Any]:
+def _update(
+    logarithms: Factors, state: Any, gradients: Factors, rate: float
+) -> tuple[Factors, Any]:
     direction, state = _DIRECTION.update(gradients, state)
-    return optax.tree.add_scale(terms, -rate, direction), state
+    return optax.tree.add_scale(logarithms, -rate, direction), state
 
 
 def _restore(path: Path, header: str, fresh: Any) -> Any:

@@ -27,7 +27,7 @@ def distill(
     passes: Annotated[int, typer.Option(help="How often to go through them.")] = 1,
     learning_rate: Annotated[
         float, typer.Option(help="About how far the first step moves a scale, relatively.")
-    ] = 0.002,
+    ] = 0.001,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:

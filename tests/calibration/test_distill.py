@@ -1,3 +1,6 @@
+import json
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -13,7 +16,7 @@ from moejax.backends.reference import ReferenceBackend, times_transpose
 from moejax.calibration import distill_factors
 from moejax.calibration.distill import WORK
 from moejax.calibration.distill_backend import tuning_backend
-from moejax.calibration.distill_loss import first_scored, mean_kl, open_student
+from moejax.calibration.distill_loss import TEMPERATURE, first_scored, mean_kl, open_student
 from moejax.evaluation.quality import compare
 from moejax.resplit.formats import decode
 from moejax.resplit.recipe import load_recipe
@@ -161,11 +164,11 @@ def check_the_loss_is_that_of_the_revised_store(model, original, gate, scratch):
     """Its value is that of the bytes written, and its gradient is the one `reference` has."""
     store, ids, gate = SplitStore(model.folder), TEXT[:SIZE], model.gate(gate)
     random, first = np.random.default_rng(0), first_scored(SIZE)
-    terms = distill_factors.no_change(student := open_student(store, model.params, scratch))
+    tuned = distill_factors.no_change(student := open_student(store, model.params, scratch))
     # Powers of two change bfloat16 scales exactly.
     factors = {
         name: random.choice(np.float32([0.5, 1, 1, 1]), each.shape)
-        for name, each in distill_factors.factors_of(terms).items()
+        for name, each in distill_factors.factors_of(tuned).items()
     }
     factors["gate_up_residual"] = factors["gate_up"]
     expected, backend = (
@@ -175,7 +178,7 @@ def check_the_loss_is_that_of_the_revised_store(model, original, gate, scratch):
     loss, gradients = jax.jit(jax.value_and_grad(mean_kl), static_argnums=2)(
         factors, student, backend, gate, ids, expected
     )
-    assert all(np.any(gradients[name]) for name in terms)
+    assert all(np.any(gradients[name]) for name in tuned)
 
     def experts(*entry):
         return distill_factors.revised_expert(store.manifest.experts, factors, *entry)
@@ -188,7 +191,7 @@ def check_the_loss_is_that_of_the_revised_store(model, original, gate, scratch):
         params.weights["attention_norm"] = gains * change
         batch = moejax.Batch.prompt(jnp.asarray(ids))
         logits, _, _ = twin.step(params, twin.new_cache(1, SIZE), batch, gate)
-        return compare(expected, logits[first:], ids[first:])[0].mean()
+        return compare(expected / TEMPERATURE, logits[first:] / TEMPERATURE, ids[first:])[0].mean()
 
     twins, slope = jax.jit(jax.value_and_grad(twins_loss))(jnp.ones_like(gains), twin.params)
     assert float(loss) == pytest.approx(float(twins), rel=0.01)
@@ -210,3 +213,40 @@ def test_every_family(family, tmp_path):
     source = tiny_families.save(tmp_path / "source", family, tie_word_embeddings="qwen" in family)
     model = moejax.load(moejax.convert(source, tmp_path / "store").folder)
     check_the_loss_is_that_of_the_revised_store(model, moejax.load(source), Loudest(), tmp_path)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("optimized")
+def test_memory_does_not_grow_with_depth(tmp_path):
+    def working_bytes(depth):
+        tiny.granite(num_hidden_layers=depth).save_pretrained(source := tmp_path / f"{depth}")
+        store = moejax.convert(source, source / "store")
+        model, ids = moejax.load(store.folder), tiny.tokens(256)
+        student = open_student(store, model.params, source)
+        factors = distill_factors.factors_of(distill_factors.no_change(student))
+        backend = tuning_backend(model.executor.backend.ops.host)
+        inputs = student, backend, model.gate("top:2"), ids, model.logits(ids, "all")[16:]
+        program = jax.jit(jax.grad(mean_kl), static_argnums=2).lower(factors, *inputs).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    stream = 256 * tiny.CONFIG["hidden_size"] * 4  # Each layer keeps its input, and little else.
+    assert working_bytes(12) - working_bytes(2) < 10 * 1.5 * stream
+
+
+@pytest.mark.exhaustive
+def test_the_command_survives_a_kill(copy, tmp_path):
+    (text := tmp_path / "text").write_text(" ".join(map(str, TEXT)))
+    other = tiny.copy(copy.folder, tmp_path / "other")
+    command = [sys.executable, "-m", "moejax", "distill", "--text", text, "--passes", "4", "--json"]
+    with subprocess.Popen([*command, copy.folder], stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("Distilling: 12/"))
+        process.kill()
+    assert weights_of(copy.folder) == weights_of(other)
+    resumed, whole = (
+        subprocess.run([*command, folder], capture_output=True, text=True, check=True)
+        for folder in (copy.folder, other)
+    )
+    assert "Distilling: 0/" in whole.stderr and "Distilling: 0/" not in resumed.stderr
+    assert resumed.stdout == whole.stdout and weights_of(copy.folder) == weights_of(other)
+    summary = json.loads(whole.stdout)
+    assert summary["written"] and summary["gates"] == [copy.default_gate, "all"]
