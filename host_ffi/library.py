@@ -27,6 +27,7 @@ _HANDLERS = (
     "delta_rule",
     "multiply",
     "base_gate_up",
+    "choose_neurons",
     "finish_experts",
 )
 _DEVICE_HANDLERS = ("submit", "wait", "start_fetch", "finish_fetch")  # These exist for CUDA too.

@@ -105,7 +105,7 @@ class Model:
         """`neurons`, or else `impact` if the store is calibrated, or else `all`."""
         per_token = self.architecture.experts.per_token
         if self.has_neurons:
-            return f"neurons:{per_token / 4:g}"
+            return f"neurons:{per_token / (8 if self.is_calibrated else 4):g}"
         return f"impact:{per_token * 3 / 8:g}" if self.is_calibrated else "all"
 
     def measurement(self, name: str) -> Any:

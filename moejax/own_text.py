@@ -62,11 +62,11 @@ def write_windows(
             for n, ids in unfinished
         ]
         for index, update in context.run(replies):
-            progress("Writing calibration text", sum(map(len, windows)), count * size)
+            progress("Writing sample text", sum(map(len, windows)), count * size)
             unfinished[index][1].append(update.token or 0)
         for _, ids in unfinished:
             ids += next(requests)[: size - len(ids)]
-    progress("Writing calibration text", count * size, count * size)
+    progress("Writing sample text", count * size, count * size)
     return np.array(windows, np.int32)
 
 

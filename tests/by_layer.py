@@ -97,5 +97,6 @@ def assert_layers_agree(model, twin, ids, gate, bound=INT8):
     errors, routing, expected = layer_errors(model, twin, ids, gate)
     np.testing.assert_array_equal(routing.experts, expected.experts)
     np.testing.assert_array_equal(routing.actions, expected.actions)
+    np.testing.assert_array_equal(routing.amounts, expected.amounts)
     np.testing.assert_array_less(errors, bound)
     return routing

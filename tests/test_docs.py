@@ -78,13 +78,13 @@ def test_the_python_api(python):
 def test_gates(python, capsys):
     python("gates.md")
     refined = re.findall(r"mean_refined=([\d.]+)", capsys.readouterr().out)
-    assert [*map(float, refined)] == pytest.approx([3] * 4, abs=0.3)
+    assert [*map(float, refined)] == pytest.approx([3] * 4 + [1], abs=0.3)
 
 
 def test_getting_the_best_store(shell, workspace):
     (workspace / "granite-split").unlink()
     *_, table, reply = shell("commands.md")
-    assert "impact:2" in table and reply.strip()
+    assert "neurons:2" in table and reply.strip()
 
 
 def test_clusters(python, model):

@@ -96,13 +96,14 @@ def test_harm(scored):
 def test_gates(scored):
     gates = scored("gates")["gates"]
     assert gates["skip:2"]["kl"] > gates["top:2"]["kl"] > gates["top:4"]["kl"]
+    assert gates["neurons:2"]["kl"] < gates["top:2"]["kl"]
     change = gates["skip:2"]["kl"][0] - gates["top:2"]["kl"][0]
     assert gates["skip:2"]["change"][0] == pytest.approx(change, abs=1e-5)
 
 
 def test_modulators(scored):
     gates = scored("modulators")["gates"]
-    assert [each["mean_refined"] for each in gates.values()] == pytest.approx([2] * 6, abs=0.6)
+    assert [each["mean_refined"] for each in gates.values()] == pytest.approx([2] * 7, abs=0.6)
     assert len({each["kl"][0] for each in gates.values()}) > 4
 
 

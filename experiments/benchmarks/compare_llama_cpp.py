@@ -138,7 +138,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--text", type=Path, required=True, help="other text, to measure KL on")
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model alone")
     parser.add_argument("--store", type=Path, help="a calibrated store; by default one is made")
-    parser.add_argument("--gates", nargs="+", default=["impact:3", "all", "impact:4", "impact:2"])
+    parser.add_argument("--gates", nargs="+", default=["neurons:1", "all", "neurons:2", "impact:3"])
     parser.add_argument("--threads", type=int, default=available_cores())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--windows", type=int, default=4)

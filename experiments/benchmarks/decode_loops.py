@@ -71,10 +71,8 @@ def beside_a_neighbour(rate: Callable[[], float]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store", help="a calibrated store")
-    parser.add_argument("--gate", default="impact:3")
-    parser.add_argument(
-        "--others", nargs="*", default=["all", "impact:2", "top:2", "top:3", "top:4"]
-    )
+    parser.add_argument("--gate", default="neurons:2")
+    parser.add_argument("--others", nargs="*", default=["all", "neurons:1", "impact:3", "top:2"])
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     model, cores = moejax.load(options.store), available_cores()

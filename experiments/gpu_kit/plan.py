@@ -11,7 +11,7 @@ from typing import Any
 from gpu_kit.runner import Job
 
 RECIPES = ("default", "unsplit", "separate")
-GATES = ("top:3", "all", "none", "skip:3", "impact:3", "umia:3")
+GATES = ("top:3", "neurons:1", "neurons:2", "all", "none", "skip:3", "impact:3", "umia:3")
 # Half of the experts at 4 bits take about the memory of all the bases at 2.
 BASELINES = {
     "ktransformers": ("unsplit", "all", "0%"),

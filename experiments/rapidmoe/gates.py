@@ -1,4 +1,4 @@
-"""Figure 13: skipping against preserving against UMIA against `impact`, in quality and speed."""
+"""Figure 13: skipping, preserving, UMIA, `impact` and `neurons`, in quality, bytes and speed."""
 
 from typing import Any
 
@@ -8,7 +8,13 @@ from harness.run import Run
 
 from rapidmoe.measures import KL, Scores, counts, rates
 
-NAMES = {"skip": "skipping", "top": "preserving", "umia": "UMIA", "impact": "impact"}
+NAMES = {
+    "skip": "skipping",
+    "top": "preserving",
+    "umia": "UMIA",
+    "impact": "impact",
+    "neurons": "neurons",
+}
 
 
 def measure(run: Run) -> Results:
@@ -16,8 +22,12 @@ def measure(run: Run) -> Results:
     gates = {
         f"{kind}:{count}": model.gate(f"{kind}:{count}")
         for kind in NAMES
+        if kind != "neurons"
         for count in counts(run, getattr(settings, f"{kind}_shares"))
     }
+    for share in settings.neurons_shares if model.has_neurons else ():
+        name = f"neurons:{share * model.architecture.experts.per_token:g}"
+        gates[name] = model.gate(name)
     found = {name: score(gate, "both") for name, gate in gates.items()}
     for name, gate in gates.items():
         if (fixed := "top:" + name.partition(":")[2]) in gates:
@@ -32,10 +42,15 @@ def draw(figure: Any, results: Results) -> None:
     left, right = panels(figure, 2, height=3.8)
     for kind, name in NAMES.items():
         points = [each for gate, each in results["gates"].items() if gate.startswith(kind)]
+        if not points:
+            continue
         divergences = [each["kl"] for each in points]
         rate, spread = np.transpose([each["decode_tokens_per_s"] for each in points])
-        line(left, [each["mean_refined"] for each in points], divergences, name)
+        line(left, [each["host_bytes_per_token"] / 1e6 for each in points], divergences, name)
         line(right, rate, divergences, xerr=spread, elinewidth=0.6)
-    for axes, x in [(left, "experts refined, on average"), (right, "decode rate (tokens/s)")]:
+    for axes, x in [
+        (left, "read by the host to refine (MB a token)"),
+        (right, "decode rate (tokens/s)"),
+    ]:
         log_axis(axes, "y")
         label(axes, "", x, KL)

@@ -1,4 +1,4 @@
-"""Table 11: UMIA's local (L), spatial (S) and temporal (T) modulators, and the parts of `impact`.
+"""Table 11: UMIA's local (L), spatial (S) and temporal (T) modulators, `impact` and `neurons`.
 
 Every gate is fitted to one budget on the calibration text.
 """
@@ -9,7 +9,7 @@ import numpy as np
 from harness.figures import Results, bars, label, panels
 from harness.run import Run
 
-from moejax import Averaged, Impact, Spatial, Temporal, Threshold, Top
+from moejax import Averaged, Impact, Neurons, Spatial, Temporal, Threshold, Top
 from rapidmoe.measures import KL, Scores, budget, fitted
 
 
@@ -30,6 +30,9 @@ def measure(run: Run) -> Results:
         "impact, equal gains": Impact(gains=np.ones_like(model.calibration.gains)),
         "impact": Impact(),
     }
+    if model.has_neurons:
+        gates["neurons"] = Neurons()
+        gates["neurons + S"] = Neurons(Spatial(0.5))
     found = {"fixed count": score(Top(count), "both", against=Top(count))}
     for name, gate in gates.items():
         if name not in settings.omit:

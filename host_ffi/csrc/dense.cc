@@ -52,7 +52,7 @@ void linear(Workspace& workspace, const Stack& stack, int layer, const float* in
 
 void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* offsets,
                   const float* inputs, int tokens, float* outputs) {
-  constexpr int kPiece = 64;
+  constexpr int kPiece = kGatheredTiles * kTileRows;
   const int rows = matrix.base.rows, columns = matrix.base.columns, groups = matrix.base.groups;
   check(matrix.whole.rows == rows && matrix.whole.columns == columns, "a base differs in shape");
   check(matrix.stride > 0 && matrix.rank > 0 && matrix.rank <= ceil_div(rows, matrix.stride),
@@ -60,7 +60,7 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
   linear(workspace, matrix.base, 0, inputs, tokens, 1, outputs);
 
   workspace.stopwatch.begin("the head's likeliest rows");
-  const int sampled = ceil_div(rows, matrix.stride), threads = workspace.pool().threads();
+  const int sampled = ceil_div(rows, matrix.stride);
   const auto samples = workspace.allocate<float>(size_t(tokens) * sampled);
   const auto lists = workspace.allocate<int32_t>(size_t(tokens) * rows);
   const auto counts = workspace.allocate<int>(tokens);
@@ -94,9 +94,7 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
                           std::min(kPiece, counts[token] - first)}};
     }
   }
-  const int64_t room = gathering_bytes(matrix.whole.tile_bytes);
-  const auto scratch = workspace.allocate<uint8_t>(threads * room);
-  workspace.pool().run(count, [&](int task, int thread) {
+  workspace.pool().run(count, [&](int task, int) {
     const auto& [token, picked] = pieces[task];
     float products[kPiece];
     const Operand operand{&rounded[int64_t{token} * groups], products, 1.0f};
@@ -104,12 +102,11 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
         .format = &matrix.whole.format,
         .picked = picked,
         .upcoming = pieces[std::min(task + 1, count - 1)].second,
-        .entry_bytes = matrix.row_size,
         .rows_per_entry = 1,
         .groups = groups,
         .operands = &operand,
         .operand_count = 1,
-        .scratch = &scratch[thread * room],
+        .scratch = nullptr,
     });
     for (int i = 0; i < picked.count; ++i)
       outputs[int64_t{token} * rows + picked.indices[i]] = products[i];

@@ -7,6 +7,7 @@
 #include "dense.h"
 #include "experts.h"
 #include "mapping.h"
+#include "neurons.h"
 #include "recurrence.h"
 
 namespace moejax {
@@ -195,6 +196,21 @@ void Multiply(Workspace& workspace, ffi::Buffer<ffi::U32, 3> weights, Ints<2> ma
                shaped(*outputs, {tokens, per_token, stack.rows}), {}, nullptr);
 }
 
+void ChooseNeurons(Workspace& workspace, ffi::Buffer<ffi::U16, 4> factors, Ints<0> layer,
+                   Ints<2> experts, Floats<2> inputs, Floats<3> gate_up, Floats<2> bounds,
+                   Out<ffi::Buffer<ffi::PRED, 3>> marks, Out<Ints<2>> counts,
+                   Constants activation) {
+  const int tokens = size(experts, 0), per_token = size(experts, 1);
+  const int width = size(inputs, 1), inner = size(factors, 3);
+  check(size(factors, 2) == 3 && experts.element_count() < 1 << 30, "an array has the wrong shape");
+  choose_neurons(
+      workspace,
+      {tokens, per_token, size(factors, 1), width, inner, nonlinearity(activation),
+       at_layer(factors, layer), experts.typed_data(), shaped(inputs, {tokens, width}),
+       shaped(gate_up, {tokens, per_token, 2 * inner}), shaped(bounds, {tokens, per_token}),
+       shaped(*marks, {tokens, per_token, inner}), shaped(*counts, {tokens, per_token})});
+}
+
 // The residual's and high down's formats are empty if the experts are not split, and `neurons` is
 // empty if refined choices are refined whole.
 void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
@@ -250,6 +266,7 @@ MOEJAX_HANDLER(moejax_convolve, make_handler(Convolve))
 MOEJAX_HANDLER(moejax_delta_rule, make_handler(DeltaRule))
 MOEJAX_HANDLER(moejax_multiply, make_handler(Multiply, {"format"}))
 MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format", "activation"}))
+MOEJAX_HANDLER(moejax_choose_neurons, make_handler(ChooseNeurons, {"activation"}))
 MOEJAX_HANDLER(moejax_finish_experts,
                make_handler(FinishExperts, {"low_format", "residual_format", "high_format",
                                             "refining", "activation"}))

@@ -20,6 +20,7 @@ MOEJAX_DECLARE(portable)
 MOEJAX_DECLARE(avx2)
 MOEJAX_DECLARE(avx_vnni)
 MOEJAX_DECLARE(avx512_vnni)
+MOEJAX_DECLARE(avx512_vbmi)
 MOEJAX_DECLARE(neon_dotprod)
 
 static std::vector<InstructionSet> detect() {
@@ -28,12 +29,17 @@ static std::vector<InstructionSet> detect() {
   // Every CPU with AVX2 and FMA also has F16C.
   [[maybe_unused]] const bool has_avx2 =
       __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  [[maybe_unused]] const bool has_avx512 =
+      has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
+#if defined(MOEJAX_HAS_AVX512_VBMI)
+  if (has_avx512 && __builtin_cpu_supports("avx512vbmi")) {
+    sets.push_back({"avx512_vbmi", &avx512_vbmi::kKernels});
+  }
 #endif
 #if defined(MOEJAX_HAS_AVX512_VNNI)
-  if (has_avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
-  }
+  if (has_avx512) sets.push_back({"avx512_vnni", &avx512_vnni::kKernels});
 #endif
 #if defined(MOEJAX_HAS_AVX_VNNI)
   unsigned features, unused;

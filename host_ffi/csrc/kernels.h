@@ -17,7 +17,7 @@ constexpr int kSlabGroups = 4;  // Groups of a neuron's column that are interlea
 constexpr int kSlab = kSlabGroups * kGroup;
 constexpr int kColumnBlock = 128;  // Neurons whose activations share a rounding step.
 constexpr int kMostSlabs = 8;      // That a kernel sums at once.
-constexpr int kGatheredTiles = 4;
+constexpr int kGatheredTiles = 4, kSpareBytes = 1024;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -53,10 +53,6 @@ constexpr int64_t row_bytes(int groups, int half_bits) {
   return groups * code_bytes(half_bits) / kTileRows + round_up(groups * 2, 4);
 }
 constexpr int64_t slab_bytes(int half_bits) { return round_up(half_bits, 2) * kSlab / 16; }
-// The scratch memory of a GatheredProduct: addresses to prefetch, tiles, and what runs over.
-constexpr int64_t gathering_bytes(int64_t tile_bytes) {
-  return (kGatheredTiles + 2) * tile_bytes + 2048;
-}
 
 // One token's rotated inputs to one group. Byte 4 * i + j holds input 32 * j + i.
 struct Activations {
@@ -77,7 +73,6 @@ struct Product {
   const Format* format;
   const uint8_t* tiles;
   const uint8_t* upcoming;  // Where this thread will probably read next; only prefetched.
-  const uint8_t* const* foreseen = nullptr;  // Or what to prefetch at each line of the tiles.
   int64_t tile_bytes;
   int groups;
   int first_row;
@@ -99,16 +94,16 @@ struct Picked {
   }
 };
 
-// Some tokens times the one or two rows with which each picked entry starts. Their products are
+// Some tokens times the one or two rows with which each picked entry starts, which fill at most
+// kGatheredTiles tiles. Their products are
 // written in that order. Up to 60 bytes after a row are read.
 struct GatheredProduct {
   const Format* format;
   Picked picked, upcoming;
-  int64_t entry_bytes;  // To prefetch.
   int rows_per_entry, groups;
   const Operand* operands;
   int operand_count;
-  uint8_t* scratch;
+  uint8_t* scratch;  // Room for those tiles and kSpareBytes, if there are several operands.
 };
 
 // One token's part in a sum of columns. Its output is whole slabs, rotated and in the kernel's
@@ -203,6 +198,10 @@ struct Kernels {
   void (*quantize)(const float* input, int width, Activations* output);
   void (*multiply)(const Product& product);
   void (*multiply_rows)(const GatheredProduct& product);
+  // Marks the neurons whose expected errors reach the bound, and returns their number. `factors`
+  // has three rows of bfloat16, and `energy` is the squared norm of the expert's input.
+  int (*mark_neurons)(Nonlinearity function, const float* gate_up, int width,
+                      const uint16_t* factors, float energy, float bound, bool* marks);
   // Writes `first` plus the place of each mark, and returns their number.
   int (*list_marked)(const bool* marks, int size, int first, int32_t* indices);
   // The activations of the picked neurons, once pairs of residuals are added. Zeroes their gates.

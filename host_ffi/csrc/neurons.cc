@@ -112,7 +112,7 @@ class Refinement {
       most = std::max(most, block.choices.size());
       workspace_.stopwatch.count_bytes(block.picked.count * records_.columns_offset);
     }
-    const int64_t room = gathering_bytes(records_.residual.tile_bytes);
+    const int64_t room = most > 1 ? kGatheredTiles * records_.residual.tile_bytes + kSpareBytes : 0;
     const auto scratch = workspace_.allocate<uint8_t>(threads * room);
     const auto operands = workspace_.allocate<Operand>(threads * round_up(most, 8));
     const auto products = workspace_.allocate<float>(threads * most * 2 * kPieceNeurons);
@@ -134,16 +134,17 @@ class Refinement {
         own[i] = {inputs + int64_t{token_of(block.choices[i])} * groups,
                   &products[(thread * most + i) * 2 * kPieceNeurons], 1.0f};
       }
+      if (tokens == 1)
+        prefetch_neurons(gate_up + int64_t{block.choices[0]} * 2 * width_, picked_of(task));
       workspace_.kernels.multiply_rows({
           .format = &records_.residual.format,
           .picked = picked_of(task),
           .upcoming = picked_of(std::min(task + 1, count - 1)),
-          .entry_bytes = records_.columns_offset,
           .rows_per_entry = 2,
           .groups = groups,
           .operands = own,
           .operand_count = tokens,
-          .scratch = &scratch[thread * room],
+          .scratch = scratch.data() + thread * room,
       });
       for (int i = 0; i < tokens; ++i) {
         const int64_t row = int64_t{block.choices[i]} * width_;
@@ -248,6 +249,12 @@ class Refinement {
   }
 
  private:
+  __attribute__((always_inline)) void prefetch_neurons(const float* gate_up, Picked picked) const {
+    for (int i = picked.indices[0]; i <= picked.indices[picked.count - 1]; i += 16) {
+      __builtin_prefetch(gate_up + i, 1), __builtin_prefetch(gate_up + width_ + i);
+    }
+  }
+
   int run_size(int run) const { return std::min(kRun, width_ - run * kRun); }
   int count_of(int64_t choice, int run) const { return counts_[choice * runs_ + run]; }
   int token_of(int choice) const { return choice / choices_.per_token; }
@@ -284,6 +291,26 @@ class Refinement {
 };
 
 }  // namespace
+
+void choose_neurons(Workspace& workspace, const NeuronChoice& job) {
+  workspace.stopwatch.begin("choosing neurons");
+  const int64_t count = int64_t{job.tokens} * job.per_token, inner = job.inner;
+  for (const int32_t expert : std::span(job.experts, count)) {
+    check(expert >= 0 && expert < job.expert_count, "an expert id is out of range");
+  }
+  workspace.stopwatch.count_bytes(std::min<int64_t>(count, job.expert_count) * 3 * inner * 2);
+  const auto energies = workspace.allocate<float>(job.tokens);
+  workspace.for_each(job.tokens, job.width, [&](int64_t token) {
+    const float* own = job.inputs + token * job.width;
+    workspace.kernels.multiply_floats(own, 1, job.width, own, &energies[token]);
+  });
+  workspace.for_each(count, 4 * inner, [&](int64_t choice) {
+    job.counts[choice] = workspace.kernels.mark_neurons(
+        job.activation, job.gate_up + choice * 2 * inner, inner,
+        job.factors + job.experts[choice] * 3 * inner, energies[choice / job.per_token],
+        job.bounds[choice], job.marks + choice * inner);
+  });
+}
 
 void refine_neurons(Workspace& workspace, const Records& records, Nonlinearity activation,
                     const Choices& choices, const float* mixing, const Activations* inputs,

@@ -5,6 +5,20 @@
 
 namespace moejax {
 
+// The rule of the gate `neurons`. Arrays over choices are [tokens][per_token].
+struct NeuronChoice {
+  int tokens, per_token, expert_count, width, inner;
+  Nonlinearity activation;
+  const uint16_t* factors;  // [expert_count][3][inner], bfloat16.
+  const int32_t* experts;
+  const float *inputs, *gate_up, *bounds;
+  bool* marks;
+  int32_t* counts;
+};
+
+// Marks each choice's neurons whose expected errors reach its bound, and counts them.
+void choose_neurons(Workspace& workspace, const NeuronChoice& job);
+
 // For each refined choice, sums its chosen neurons' columns, each times its activation once the
 // residual is added. Writes the mixed sums to the outputs of the tokens that have any.
 //

@@ -12,7 +12,7 @@ from jaxtyping import Array, Int
 from host_ffi import Host, Mapping
 from host_ffi.exchange import ADDING, BY_NEURON, REPLACING, PoolStack
 from kernels_pallas.layout import Tiling
-from kernels_pallas.threads import floats
+from kernels_pallas.threads import floats, words
 from moejax.errors import InputError
 from moejax.models.activation import Activation
 from moejax.models.backend import Backend, Choices, ExpertPool, Ops, SingleProcessorExperts, Weights
@@ -115,6 +115,15 @@ class CpuOps(Ops):
         result, operands = floats(*heads.shape[:2], layout.rows), (weights.data, *_ints(index))
         products = self.host.call("linear", result, *operands, heads, format=layout.describe())
         return products.reshape(*x.shape[:-1], -1)
+
+    def choose_neurons(
+        self, activation: Activation, factors: Array, layer: Index, experts: Array, *inputs: Array
+    ) -> tuple[Array, Array]:
+        marks = jax.ShapeDtypeStruct((*experts.shape, factors.shape[3]), bool)
+        results, where = (marks, words(*experts.shape)), _ints(layer, experts)
+        return self.host.call(
+            "choose_neurons", results, factors, *where, *inputs, activation=activation.describe()
+        )
 
     def likely_logits(self, head: SplitHead, offsets: Array, x: Array) -> Array:
         return self.host.call(

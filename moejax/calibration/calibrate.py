@@ -31,7 +31,7 @@ from moejax.text.corpus import WINDOW
 from moejax.umia.base import Candidates
 from moejax.umia.calibration import Calibration, score_curve
 from moejax.umia.gates import Impact, Threshold
-from moejax.umia.latency import load_hardware
+from moejax.umia.latency import HardwareProfile, load_hardware
 from moejax.umia.modulators import Spatial, Temporal
 from moejax.umia.search import Limits, Prompt, Setting, check_limits, frontier_search, level_grid
 
@@ -52,14 +52,14 @@ def calibrate(
 
     KL is measured against `reference`; by default against the source checkpoint if it is on this
     machine and fits in memory, and otherwise against the store with every expert refined. Latency
-    limits, relative to those of the hardware's r*, define the gate `umia`.
+    limits, relative to those of the hardware's r*, define the gates `umia` and `neurons`.
     """
     require_store(model.folder)
     if not 0 <= beta_exponent <= 4:
         raise InputError(f"the exponent of beta must be from 0 to 4, not {beta_exponent}")
-    latency, asked = load_hardware(hardware).latency, (prefill_latency, decode_latency)
+    profile, asked = load_hardware(hardware), (prefill_latency, decode_latency)
     limits = Limits(*(math.inf if limit is None else limit for limit in asked))
-    check_limits(latency, limits)
+    check_limits(latency := profile.latency, limits)
     cut = model.windows(
         text.strip() if isinstance(text, str) else text, windows, WINDOW, spread=True
     )
@@ -112,6 +112,7 @@ def calibrate(
             target=None if asked == (None, None) else search(limits),
             neuron_gains=neurons[0],
             neuron_curve=neurons[1],
+            neuron_budget=_neuron_budget(model, profile, limits),
         )
         write_calibration(model.folder, calibration, against, cut.size)
         (model.folder / JOURNAL).unlink(missing_ok=True)
@@ -129,7 +130,16 @@ def calibrate(
             "estimated_prefill_latency": latency.prefill(prefill),
             "estimated_decode_latency": latency.decode(decode),
         }
+    if calibration.neuron_budget is not None:
+        summary["neuron_budget"] = calibration.neuron_budget.item()
     return summary
+
+
+def _neuron_budget(model: Model, profile: HardwareProfile, limits: Limits) -> np.ndarray | None:
+    most = (profile.neuron_latency or profile.latency).most_refined(*limits)
+    if not model.has_neurons or most == math.inf:
+        return None
+    return np.clip([most], 0, model.architecture.experts.per_token)
 
 
 def source_at_hand(model: Model) -> Model | None:

@@ -53,7 +53,7 @@ def calibrate(
     beta_exponent: Annotated[float, typer.Option(help="1 is the paper's; 0 turns beta off.")] = 1.0,
     hardware: Annotated[str, typer.Option(help="A profile's name, or a TOML file.")] = "paper",
     prefill_latency: Annotated[
-        float | None, typer.Option(help="A limit for the gate umia; 1 is the latency at r*.")
+        float | None, typer.Option(help="A limit for the gates umia and neurons; 1 is that at r*.")
     ] = None,
     decode_latency: Annotated[float | None, typer.Option(help="The same, for decode.")] = None,
     threads: Threads = None,

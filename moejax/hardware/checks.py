@@ -42,11 +42,13 @@ TWIN = ReferenceBackend(emulate_rounding=True)
 # The twin rounds alike, but a near-tie may fall the other way. Rounding itself is a noise of 0.9%,
 # which one such tie can bring to an expert's second product, and a whole model to every product.
 _KERNEL, _EXPERTS, _WHOLE_MODEL = 0.002, 0.009, 0.08
-# Settings, whether the gate needs norms, and the tokens of a step.
-_EXCHANGES: dict[str, tuple[dict[str, Any], bool, int]] = {
-    "all of the base held": ({"device_memory": "100%"}, False, 1),
-    "half held, a gate with norms": ({"device_memory": "50%"}, True, 21),
-    "misses fetched": ({"device_memory": "50%", "misses": "fetch"}, False, 1),
+_MASK = np.arange(3 * 72).reshape(1, 3, 72) % 5 < 2
+# Settings, how the gate decides, and the tokens of a step.
+_EXCHANGES: dict[str, tuple[dict[str, Any], dict[str, Any], int]] = {
+    "all of the base held": ({"device_memory": "100%"}, {}, 1),
+    "half held, a gate with norms": ({"device_memory": "50%"}, {"norms": True}, 21),
+    "half held, a gate of neurons": ({"device_memory": "50%"}, {"neurons": _MASK}, 3),
+    "misses fetched": ({"device_memory": "50%", "misses": "fetch"}, {}, 1),
 }
 
 
@@ -93,9 +95,9 @@ def trials(settings: Hybrid, kernels: Kernels, host: Host, devices: int) -> Iter
         for kind in ("grouped", "windowed", "latent"):
             measure = partial(_attention, kernels, kind, tokens)
             yield Trial(f"{kind} attention, {tokens} at once", _KERNEL, measure)
-    for name, (changes, norms, tokens) in _EXCHANGES.items():
+    for name, (changes, gate, tokens) in _EXCHANGES.items():
         changed = dataclasses.replace(settings, **changes)
-        yield Trial(f"exchange, {name}", _EXPERTS, partial(_exchange, changed, host, norms, tokens))
+        yield Trial(f"exchange, {name}", _EXPERTS, partial(_exchange, changed, host, gate, tokens))
     yield Trial("a stalled host ends at the deadline", 0, partial(_stall, settings, host))
     yield Trial("a whole model, cpu", _WHOLE_MODEL, partial(_model, cpu_backend(host), host))
     streaming = dataclasses.replace(settings, device_memory="50%", long_prompt=64, devices=devices)
@@ -199,9 +201,11 @@ def _small_experts() -> RandomExperts:
     return RandomExperts(200, RoutedExperts(count=6, per_token=3, width=72))
 
 
-def _layers(experts: RandomExperts, executor: Executor, norms: bool, tokens: int) -> list[Any]:
+def _layers(
+    experts: RandomExperts, executor: Executor, gate: dict[str, Any], tokens: int
+) -> list[Any]:
     """One program on three different inputs, since a GPU records it and then replays it."""
-    run, results = jax.jit(functools.partial(run_layer, executor.backend, norms=norms)), []
+    run, results = jax.jit(functools.partial(run_layer, executor.backend, **gate)), []
     for seed in range(3):
         actions = np.resize(np.roll([REFINE, BASE, BASE, SKIP, REFINE], seed), (tokens, 3))
         operands = experts.choose(tokens, seed=seed), actions, np.roll(experts.inputs(tokens), seed)
@@ -209,11 +213,11 @@ def _layers(experts: RandomExperts, executor: Executor, norms: bool, tokens: int
     return results
 
 
-def _exchange(settings: Hybrid, host: Host, norms: bool, tokens: int) -> float | None:
+def _exchange(settings: Hybrid, host: Host, gate: dict[str, Any], tokens: int) -> float | None:
     with _small_experts() as experts:
         with _on_host():
-            expected = _layers(experts, experts.executor(TWIN, host), norms, tokens)
-        found = _layers(experts, experts.executor(settings, host), norms, tokens)
+            expected = _layers(experts, experts.executor(TWIN, host), gate, tokens)
+        found = _layers(experts, experts.executor(settings, host), gate, tokens)
     return relative_error(*([result.mixed for result in each] for each in (found, expected)))
 
 
@@ -222,9 +226,7 @@ def _stall(settings: Hybrid, host: Host) -> float:
         hasty = dataclasses.replace(settings, device_memory="0%", deadline=0.05)
         executor = experts.executor(hasty, host)
         with host_held():
-            return float(
-                any(each.status != STALLED for each in _layers(experts, executor, False, 1))
-            )
+            return float(any(each.status != STALLED for each in _layers(experts, executor, {}, 1)))
 
 
 def _model(backend: Backend | Hybrid, host: Host) -> float | None:

@@ -45,6 +45,8 @@ class Doctor:
             timed = hybrid if on_gpu else experts.executor(cpu_backend(host), host)
             latency, figures = measure.measure_layer(experts, timed)
             yield figures | latency.model_dump()
+            by_neuron = measure.measure_neurons(experts, timed).model_dump()
+            yield {f"neuron_{name}": figure for name, figure in by_neuron.items()}
             products = measure.products_per_second(experts, timed, on_device=False)
             yield {"host_products_per_s": products}
             if on_gpu:
@@ -74,5 +76,8 @@ def profile_of(figures: Mapping[str, Any]) -> HardwareProfile:
         for kind in (LatencyModel, Rates)
     )
     return HardwareProfile(
-        latency=LatencyModel(**latency), capacity=measure.own_capacity(), rates=Rates(**rates)
+        latency=LatencyModel(**latency),
+        neuron_latency=LatencyModel(**{name: figures[f"neuron_{name}"] for name in latency}),
+        capacity=measure.own_capacity(),
+        rates=Rates(**rates),
     )

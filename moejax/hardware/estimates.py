@@ -7,6 +7,7 @@ from typing import NamedTuple
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.batch import CHUNKS
+from moejax.models.head import SHORTLIST
 from moejax.store.contents import Stored
 from moejax.umia.latency import Rates
 from moejax.umia.names import split_gate_name
@@ -14,7 +15,8 @@ from moejax.umia.names import split_gate_name
 # The share of plain reads' bandwidth that kernels reach: measured on hosts, assumed for GPUs.
 _HOST_SHARE, _DEVICE_SHARE = 0.7, 0.6
 _LAUNCH_SECONDS = 60e-6  # Assumed for a layer's kernels on a GPU, beyond their work.
-_REFINING = ("gate_up_residual", "gate_up_high", "down_high")
+_REFINING = ("gate_up_residual", "gate_up_high", "down_high", "neurons")
+_GATHER_COST = 3  # A scattered neuron is unpacked for each token, which takes this much longer.
 
 
 class Estimate(NamedTuple):
@@ -55,7 +57,8 @@ class Estimator:
     @property
     def usual_gates(self) -> list[str]:
         per_token = self._architecture.experts.per_token
-        adaptive = [f"impact:{per_token * eighths / 8:g}" for eighths in (3, 2)]
+        kind, budgets = ("neurons", (2, 1)) if "neurons" in self._contents else ("impact", (3, 2))
+        adaptive = [f"{kind}:{per_token * eighths / 8:g}" for eighths in budgets]
         return ["all", *adaptive, "none"] if self._refining else ["all"]
 
     def estimate(self, gate: str) -> Estimate:
@@ -64,44 +67,59 @@ class Estimator:
         refined = {"all": per_token, "none": 0}.get(kind, budget)
         if refined is None or refined > per_token:
             raise InputError(f"gate {gate!r} needs a number of experts, up to {per_token}")
+        if kind == "neurons" and "neurons" not in self._contents:
+            raise InputError(f"gate {gate!r} needs a recipe that stores neurons, such as default")
         used = refined if kind == "skip" else per_token
 
         def layer(tokens: int, index: int) -> float:
             seconds = self._dense(tokens, index) + _LAUNCH_SECONDS * (self._share is not None)
             if index not in sparse:
                 return seconds
-            return seconds + self._experts(tokens, used, refined, needs_norms=kind == "impact")
+            return seconds + self._experts(tokens, used, refined, kind)
 
         def rate(tokens: int) -> float:
             layers = sum(layer(tokens, index) for index in range(architecture.depth))
-            return tokens / (layers + self._dense(1, None))
+            return tokens / (layers + self._head())
 
         return Estimate(rate(CHUNKS[-1]), rate(1), layer(1, sparse[0]))
 
-    def _dense(self, tokens: int, layer: int | None) -> float:
+    def _head(self) -> float:
+        whole = self._seconds(self._device, self._architecture.head, 1, 1)
+        if self._share is not None or "head_base" not in self._contents:
+            return whole
+        redone = SHORTLIST / self._architecture.vocabulary
+        return self._seconds(self._device, "head_base", 1, 1) + redone * whole
+
+    def _dense(self, tokens: int, layer: int) -> float:
         counts = {
             name: len(stored.stack.indices(layer))
             for name, stored in self._contents.items()
-            if not stored.is_expert and (name != "embedding" or self._architecture.tied_head)
+            if not stored.is_expert and name != "error_factors"
         }
         return sum(self._seconds(self._device, name, n, n * tokens) for name, n in counts.items())
 
-    def _experts(self, tokens: int, used: float, refined: float, *, needs_norms: bool) -> float:
+    def _experts(self, tokens: int, used: float, refined: float, kind: str) -> float:
+        scattered = kind == "neurons" and refined < used
+
         def run(side: _Side, name: str, per_token: float) -> float:
             count = self._architecture.experts.count  # Routing is taken to be even.
             distinct = count * (1 - (1 - per_token / count) ** tokens)
-            return self._seconds(side, name, distinct, per_token * tokens)
+            cost = _GATHER_COST if scattered and name == "neurons" else 1
+            return self._seconds(side, name, distinct, cost * per_token * tokens)
 
         def base(side: _Side) -> float:
-            return run(side, "gate_up", used) + run(side, "down", used - refined)
+            return run(side, "gate_up", used) + run(
+                side, "down", used if scattered else used - refined
+            )
 
         refined *= bool(self._refining)
         host = sum(run(self._pool, name, refined) for name in self._refining)
         if self._share is None:
             return host + base(self._pool)
         host += (1 - self._share) * base(self._pool)
-        # The host starts from the base gate and up of its experts or, for their norms, of all.
-        before = self._share * run(self._device, "gate_up", used if needs_norms else refined)
+        # The host starts from the base gate and up of its experts or, under a late gate, of all.
+        first = used if kind in ("impact", "neurons") else refined
+        before = self._share * run(self._device, "gate_up", first)
         return max(self._share * base(self._device), before + host + self._exchange_s * (host > 0))
 
     def _seconds(self, side: _Side, name: str, matrices: float, inputs: float) -> float:

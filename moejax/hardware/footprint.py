@@ -20,6 +20,7 @@ from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.batch import CHUNKS, capacity_for
 from moejax.resplit.recipe import Recipe
+from moejax.resplit.records import by_row_shape
 from moejax.store.contents import contents
 from moejax.store.manifest import stored_layouts
 from moejax.store.pool import bytes_in_use
@@ -73,9 +74,11 @@ def footprint(
     elif settings.device_memory is not None:
         raise InputError("device memory is a budget for GPUs, and this plan has none")
     else:
-        gpus, share, working, problem = 0, 1.0, 0, None
+        gpus, share, problem = 0, 1.0, None
         cache = _host_cache_bytes(architecture, settings)
-        device = dense + base + cache
+        head = stored_layouts(architecture, recipe)[architecture.head]
+        working = math.prod(by_row_shape(head)) * ("head_base" in stored)
+        device = dense + base + cache + working
     host = bytes_in_use(pool, dict.fromkeys(held_stacks(pool), share))
     totals = device, host, host + device * (not gpus), dense + experts
     return Footprint(gpus, share, *totals, dense, base, experts - base, cache, working), problem

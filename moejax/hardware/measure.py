@@ -2,7 +2,7 @@
 
 import functools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,23 +68,45 @@ def measure_layer(
     experts: RandomExperts, executor: Executor
 ) -> tuple[LatencyModel, dict[str, Any]]:
     """Times a layer with each number of experts refined, and fits (σ, η, r*) to that."""
-    per_token, run = experts.architecture.experts.per_token, repeated(executor)
-
-    def layer_seconds(tokens: int, layers: int, cases: list[np.ndarray]) -> list[float]:
-        chosen, x = jax.device_put((experts.choose(layers, tokens), experts.inputs(tokens)))
-        actions = [jnp.asarray(np.tile(each, (tokens, 1))) for each in cases]
-        runs = [functools.partial(run, chosen, each, x) for each in actions]
-        return [time / layers for time in median_seconds(*runs)]
-
+    per_token = experts.architecture.experts.per_token
+    layer_seconds = functools.partial(_layer_seconds, experts, executor)
     curve = [np.where(np.arange(per_token) < r, REFINE, BASE) for r in range(per_token + 1)]
     host_side = np.where(curve[2] == REFINE, REFINE, SKIP)
-    *decode, host_alone = layer_seconds(1, _LAYERS, [*curve, host_side])
-    prefill = layer_seconds(_PREFILL_TOKENS, 1, curve)
+    *decode, host_alone = layer_seconds(1, _LAYERS, [(each, None) for each in (*curve, host_side)])
+    prefill = layer_seconds(_PREFILL_TOKENS, 1, [(each, None) for each in curve])
     figures: dict[str, Any] = {"decode_layer_s": decode, "prefill_layer_s": prefill}
     if executor.backend.name == "hybrid":
         # The host's side alone still has the base product and the exchange that start it.
         figures["layer_over_slower_side"] = decode[2] / max(decode[0], host_alone)
     return fit_latency(prefill, decode), figures
+
+
+def measure_neurons(experts: RandomExperts, executor: Executor) -> LatencyModel:
+    """As `measure_layer`, with each number of experts' worth of neurons scattered over them all."""
+    shape = experts.architecture.experts
+    every, noise = np.full(shape.per_token, REFINE), np.random.default_rng(0).random
+
+    def curve(tokens: int, layers: int) -> list[float]:
+        ranks = noise((tokens, shape.per_token, shape.width)) * shape.per_token
+        cases = [(every, ranks < r) for r in range(shape.per_token + 1)]
+        return _layer_seconds(experts, executor, tokens, layers, cases)
+
+    return fit_latency(curve(_PREFILL_TOKENS, 1), curve(1, _LAYERS))
+
+
+def _layer_seconds(
+    experts: RandomExperts,
+    executor: Executor,
+    tokens: int,
+    layers: int,
+    cases: Sequence[tuple[np.ndarray, np.ndarray | None]],
+) -> list[float]:
+    """A case has every token's actions, and perhaps the neurons to refine."""
+    chosen, x = jax.device_put((experts.choose(layers, tokens), experts.inputs(tokens)))
+    run = functools.partial(repeated(executor), chosen)
+    placed = jax.device_put([(np.tile(actions, (tokens, 1)), x, mask) for actions, mask in cases])
+    times = median_seconds(*(functools.partial(run, *each) for each in placed))
+    return [time / layers for time in times]
 
 
 def exchange_seconds(executor: Any) -> float:

@@ -97,7 +97,8 @@ def run_layer(
     actions = actions.astype(jnp.int8)
     decision = Decision(actions)
     if neurons is not None:
-        decision = Decision.of_neurons(neurons & (actions == REFINE)[..., None], actions != SKIP)
+        counts = neurons.sum(axis=2) * (actions == REFINE)
+        decision = Decision.of_neurons(neurons & (counts > 0)[..., None], counts, actions != SKIP)
     late = LateGate.forced(decision) if norms or neurons is not None else None
     early = jnp.ones_like(actions) if late else actions
     mixing = jnp.broadcast_to(1 / (2.0 + jnp.arange(experts.shape[1]))[None], experts.shape)

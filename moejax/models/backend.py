@@ -19,6 +19,7 @@ from moejax.models.activation import SWIGLU, Activation
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.head import SplitHead, likeliest
+from moejax.models.neuron_errors import Factors, neuron_errors
 from moejax.models.router import Routed, Router, route
 from moejax.models.shapes import StateShape
 from moejax.umia.base import REFINE, Decision
@@ -91,6 +92,22 @@ class Ops(Protocol):
     ) -> Routed:
         logits = self.linear(stack, index, x)
         return route(router, logits, None if bias is None else bias[index], chosen)
+
+    def choose_neurons(
+        self,
+        activation: Activation,
+        factors: Factors,
+        layer: Index,
+        experts: Int[Array, "T K"],
+        x: Float[Array, "T D"],
+        gate_up: Float[Array, "T K gate_up"],
+        bounds: Float[Array, "T K"],
+    ) -> tuple[Bool[Array, "T K I"], Int[Array, "T K"]]:
+        """Marks the neurons whose expected errors reach their choice's bound, and counts them."""
+        errors = neuron_errors(
+            activation, factors, layer, experts, jnp.linalg.norm(x, axis=1), gate_up
+        )
+        return (marks := errors >= bounds[..., None]), marks.sum(axis=2, dtype=jnp.int32)
 
     def likely_logits(
         self, head: SplitHead, offsets: Float[Array, "N 1"], x: Float[Array, "N D"]

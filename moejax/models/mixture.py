@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.activations import Inputs
 from moejax.models.backend import Choices, ExpertTask
 from moejax.models.batch import Batch
-from moejax.models.late_gates import late_gate
+from moejax.models.late_gates import by_neuron, by_norms
 from moejax.models.layer import Layer
 from moejax.models.router import Routed, Router
 from moejax.models.shapes import StackShape, vectors
@@ -83,15 +83,17 @@ class RoutedExperts:
             len(location),
         )
 
-        late = late_gate(gate, candidates, layer, x)
-        actions = decide(Top(0) if late else gate, candidates).actions
-        return ExpertTask(
+        is_late = gate.needs_norms or gate.needs_neurons
+        actions = decide(Top(0) if is_late else gate, candidates).actions
+        task = ExpertTask(
             Choices(location, index, routed.experts, actions),
             x,
             routed.weights * routed.scale,
-            late,
-            functools.partial(self._shared, layer) if self.shared_width else None,
-        ), routed
+            shared=functools.partial(self._shared, layer) if self.shared_width else None,
+        )
+        if gate.needs_neurons:
+            return task._replace(late=by_neuron(gate, candidates, layer, task)), routed
+        return task._replace(late=by_norms(gate, candidates) if is_late else None), routed
 
     def _shared(self, layer: Layer, x: Inputs) -> Float[Array, "T D"]:
         output = layer.feed_forward("shared_", x)

@@ -49,10 +49,14 @@ def row_bytes(layout: Layout) -> int:
     return 4 * (layout.groups * layout.tiling.lines + -(-layout.groups // 2))
 
 
+def by_row_shape(layout: Layout) -> tuple[int, int]:
+    return layout.rows, _whole_lines(row_bytes(layout))
+
+
 def by_row(layout: Layout, tiles: UInt8[np.ndarray, "tiles tile_bytes"]) -> np.ndarray:
     """A matrix as rows that each fill whole lines."""
     codes, scales = _rows(layout, tiles)
-    return _joined([codes, scales], _whole_lines(row_bytes(layout)))
+    return _joined([codes, scales], by_row_shape(layout)[1])
 
 
 def make_records(
@@ -85,7 +89,7 @@ def split_records(layout: RecordLayout, records: UInt8[Any, "I record_bytes"]) -
 def error_factors(
     layout: RecordLayout, low: Layout, residual: Array, low_tiles: Array, down: Float[Array, "D I"]
 ) -> Float[Array, "3 I"]:
-    """What `NeuronErrors` needs to know of each neuron's weights."""
+    """What `neuron_errors` needs to know of each neuron's weights."""
     rows = decode(layout.residual, residual)[: layout.residual.rows]
     variances = jnp.sum(rows**2, axis=1).reshape(2, -1) / layout.residual.columns
     lost = down - unrotate(decode(low, low_tiles), low.columns)[: low.rows]

@@ -101,7 +101,8 @@ class Gate(Parameters):
     def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
         """If the rule is to refine each expert whose own norm reaches a bound: those bounds.
 
-        With `needs_neurons`, they are bounds on each neuron's error. On a mesh they travel with the token, which saves an exchange.
+        With `needs_neurons`, they are bounds on each neuron's error. On a mesh they travel with the
+        token, which saves an exchange.
         """
         return None
 
@@ -114,8 +115,10 @@ class Decision(NamedTuple):
     shares: Float[Array, "T K"] | None = None  # Of each expert's neurons.
 
     @classmethod
-    def of_neurons(cls, mask: Bool[Array, "T K I"], live: Bool[Array, "T K"]) -> Self:
-        counts = jnp.sum(mask, axis=2, dtype=jnp.int32) * live
+    def of_neurons(
+        cls, mask: Bool[Array, "T K I"], counts: Int[Array, "T K"], live: Bool[Array, "T K"]
+    ) -> Self:
+        counts *= live
         actions = jnp.where(counts > 0, REFINE, BASE * live).astype(jnp.int8)
         return cls(actions, mask, counts / np.float32(mask.shape[2]))
 
@@ -194,7 +197,7 @@ def decide(gate: Gate, candidates: Candidates) -> Decision:
     actions, each_neuron = jnp.asarray(gate(candidates)), candidates.activations
     live = jnp.broadcast_to(candidates.sequence[:, None] >= 0, candidates.experts.shape)
     if each_neuron is not None and (actions.dtype, actions.shape) == (bool, each_neuron.shape):
-        return Decision.of_neurons(actions, live)
+        return Decision.of_neurons(actions, actions.sum(axis=2), live)
     if actions.dtype == bool:
         actions = jnp.where(actions, REFINE, BASE)
     if actions.shape != candidates.experts.shape or not jnp.issubdtype(actions.dtype, jnp.integer):

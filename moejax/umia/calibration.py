@@ -44,6 +44,7 @@ class Calibration:
     target: Setting | None  # What it found under the user's own limits.
     neuron_gains: Float[np.ndarray, " L"] | None = None  # If the store has neurons' records.
     neuron_curve: Float[np.ndarray, " quantiles"] | None = None
+    neuron_budget: Float[np.ndarray, " 1"] | None = None  # The most that the user's limits allow.
 
     @property
     def neuron_levels(self) -> NeuronLevels | None:

@@ -37,6 +37,13 @@ class LatencyModel(pydantic.BaseModel, frozen=True, extra="forbid"):
     def decode(self, refined: float) -> float:
         return self.sigma + (1 - self.sigma) * self.prefill(refined)
 
+    def most_refined(self, prefill: float, decode: float) -> float:
+        """The largest r within both limits. It is negative if even r = 0 is too slow."""
+        limit = min(prefill, (decode - self.sigma) / (1 - self.sigma))
+        if limit >= 1:
+            return limit * self.r_star
+        return self.r_star - (1 - limit) / self.eta if self.eta else -1.0
+
 
 def fit_latency(prefill: Sequence[float], decode: Sequence[float]) -> LatencyModel:
     """The least squares fit to a layer's times with 0, 1, 2, ... experts refined."""
@@ -75,6 +82,7 @@ class Capacity(pydantic.BaseModel, frozen=True, extra="forbid"):
 class HardwareProfile(pydantic.BaseModel, frozen=True, extra="forbid"):
     version: Literal[1] = 1
     latency: LatencyModel
+    neuron_latency: LatencyModel | None = None  # Where r is experts' worth of scattered neurons.
     capacity: Capacity | None = None
     rates: Rates | None = None
 

@@ -22,7 +22,7 @@ class Measured(Protocol):
 def split_gate_name(name: str) -> tuple[str, float | None]:
     """A gate's kind and its R, if it has one."""
     kind, colon, number = (part.strip() for part in name.lower().partition(":"))
-    if kind in ("all", "none", "umia") and not colon:
+    if kind in ("all", "none", "umia", "neurons") and not colon:
         return kind, None
     if kind not in ("top", "skip", "umia", "impact", "neurons"):
         raise InputError(
@@ -42,12 +42,15 @@ def parse_gate(name: str, per_token: int, measured: Measured) -> Gate:
     if kind in ("all", "none"):
         return Top(per_token if kind == "all" else 0)
     if budget is None:
-        if (target := measured.calibration.target) is None:
+        calibration = measured.calibration
+        if kind == "umia" and calibration.target:
+            return calibration.umia_at(calibration.target)
+        if kind == "umia" or calibration.neuron_budget is None:
             raise InputError(
-                "gate 'umia' needs latency limits: run `moejax calibrate` with --prefill-latency"
-                " and --decode-latency, or give a budget, as in umia:2"
+                f"gate {kind!r} needs latency limits: run `moejax calibrate` with --prefill-latency"
+                f" and --decode-latency, or give a budget, as in {kind}:2"
             )
-        return measured.calibration.umia_at(target)
+        budget = calibration.neuron_budget.item()
     if budget > per_token:
         raise InputError(f"gate {name!r} is above the model's {per_token} experts per token")
     if kind in ("top", "skip"):

@@ -192,8 +192,9 @@ LARGE = Architecture(
 
 
 @given(st.integers(11, 400), st.integers(1, 4))
-def test_plans_keep_within_their_budget_and_fill_it(gigabytes, devices):
-    layouts, settings = stored_layouts(LARGE, load_recipe("default")), Hybrid(devices=devices)
+@pytest.mark.parametrize("recipe", ["default", "by-expert"])
+def test_plans_keep_within_their_budget_and_fill_it(recipe, gigabytes, devices):
+    layouts, settings = stored_layouts(LARGE, load_recipe(recipe)), Hybrid(devices=devices)
     plan = plan_memory(LARGE, layouts, settings, gigabytes * 1e9)
     assert plan.device_bytes <= gigabytes * 1e9
     assert plan.share == 1 or plan.spare_bytes < layouts["gate_up"].nbytes + layouts["down"].nbytes
@@ -201,7 +202,10 @@ def test_plans_keep_within_their_budget_and_fill_it(gigabytes, devices):
         LARGE, layouts, dataclasses.replace(settings, long_prompt=0), gigabytes * 1e9
     )
     assert plan.slots >= 0.75 * unstreamed.slots
-    assert plan.long_prompt or plan.share < 1 or plan.spare_bytes < 20e9
+    if recipe == "default":  # Only bases are streamed.
+        assert not (plan.long_prompt and unstreamed.share == 1)
+    else:
+        assert plan.long_prompt or plan.share < 1 or plan.spare_bytes < 20e9
 
 
 @given(st.integers(0, 2**32), st.integers(0, 12))

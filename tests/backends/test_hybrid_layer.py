@@ -38,8 +38,8 @@ class Case:
             run(executor.params, self.chosen, actions, self.x)
         )
 
-    def check(self, result):
-        expected = self._twin(result.actions)
+    def check(self, result, expected=None):
+        expected = expected or self._twin(result.actions)
         assert (
             result.status in (None, DONE)
             and relative_error(result.mixed, expected.mixed) < TOLERANCE
@@ -51,20 +51,34 @@ class Case:
 case_of = functools.cache(Case)
 
 
+SHARES = [
+    {"device_memory": "0%"},
+    {"device_memory": "25%"},
+    {"device_memory": "100%"},
+    {"device_memory": "25%", "long_prompt": 16},
+    {"device_memory": "25%", "misses": "fetch"},
+]
+
+
+@pytest.mark.parametrize("settings", SHARES, ids=str)
+def test_neurons_at_any_share(settings):
+    case, generator = case_of("default"), np.random.default_rng(3)
+    mask = generator.random((TOKENS, 3, 33)) < generator.choice([0, 0.3, 1], (TOKENS, 3, 1))
+    result, expected = (
+        case.program(case.executor(backend, **settings), neurons=mask)() for backend in (None, TWIN)
+    )
+    np.testing.assert_allclose(result.shares, mask.mean(axis=2) * (case.actions == REFINE), 1e-6)
+    case.check(result, expected)
+
+
 @pytest.mark.parametrize("norms", [False, True])
 @pytest.mark.parametrize(
-    "settings",
-    [
-        {"device_memory": "0%"},
-        {"device_memory": "25%"},
-        {"device_memory": "100%"},
-        {"device_memory": "25%", "long_prompt": 16},
-        {"device_memory": "25%", "misses": "fetch"},
-    ],
+    ("recipe", "settings"),
+    [*(("default", each) for each in SHARES), *(("by-expert", each) for each in SHARES[3:])],
     ids=str,
 )
-def test_split_experts_at_any_share(settings, norms):
-    case = case_of("default")
+def test_split_experts_at_any_share(recipe, settings, norms):
+    case = case_of(recipe)
     run = case.program(case.executor(**settings), norms=norms)
     for actions in (case.actions, np.full_like(case.actions, BASE)):
         result = run(actions)
@@ -108,12 +122,14 @@ def test_separate_precisions_on_the_cpu_backend(norms):
         ({"device_memory": "25%"}, True, 2),
         ({"baseline": "hybrimoe"}, False, 0),
         ({"baseline": "apex-g", "device_memory": "25%"}, False, 0),
-        ({"long_prompt": 16}, False, 0),
+        ({"long_prompt": 16}, False, 1),
+        ({"long_prompt": 16, "recipe": "by-expert"}, False, 0),
+        ({"long_prompt": 16, "device_memory": "25%"}, True, 1),
     ],
     ids=str,
 )
 def test_exchanges_in_a_layer(settings, norms, exchanges):
-    case = case_of(Hybrid(**settings).recipe)
+    case = case_of(settings.pop("recipe", None) or Hybrid(**settings).recipe)
     executor = case.executor(**settings)
     run = functools.partial(run_layer, executor.backend, norms=norms)
     program = str(jax.make_jaxpr(run)(executor.params, case.chosen, case.actions, case.x))

@@ -110,7 +110,7 @@ def test_a_refill_releases_what_arrives_and_reads_again_what_left(tmp_path, monk
     assert model.executor.slots.refill(np.flatnonzero(~before)[None, ::-1]) == 0
     assert (is_held(model) == ~before).all() and releases[:6] == [3, 3, 3, 3, 2, 2]
     assert_held_are_released(model)
-    assert (cached_shares(model, "down_high") == 1).all()
+    assert (cached_shares(model, "neurons") == 1).all()
 
     vars(model.executor)["refill_slots"] = lambda: None
     errors = np.abs(model.logits(IDS, "top:1") - expected).max(axis=1)

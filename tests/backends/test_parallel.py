@@ -36,6 +36,16 @@ class Largest(moejax.Gate):
         )
 
 
+class Alternating(moejax.Gate):
+    """Its mask needs every expert's activations, but has no near-ties."""
+
+    needs_neurons = True
+
+    def __call__(self, candidates):
+        heard = jnp.abs(candidates.activations).max(axis=2).min(axis=1)[:, None, None] > 0
+        return heard & ((jnp.arange(33)[None, None] + candidates.experts[..., None]) % 3 == 0)
+
+
 def parallel(store, **options):
     loaded = moejax.load(store, mesh=moejax.distributed.init(), threads=1, **options)
     loaded.executor.placements.history = []
@@ -60,8 +70,10 @@ def assert_loads_as_replayed(divided, policy, **options):
         ({"policy": "eplb:1"}, Largest()),
         ({"policy": "offload:1", "group": 3}, "skip:3"),
         ({"policy": "vanilla", "slots": 0}, "all"),
+        ({"policy": "waterfill", "overlap": True}, "neurons:1"),
+        ({"policy": "vanilla"}, Alternating()),
     ],
-    ids=["exact", "eplb", "offload", "vanilla"],
+    ids=["exact", "eplb", "offload", "vanilla", "neurons", "a mask"],
 )
 def test_policies_and_gates(store, model, options, gate):
     divided = parallel(store, **options)
@@ -115,8 +127,10 @@ def test_a_users_loop(store, model):
         (IMPACT, 2),
         (Largest(), 4),
         (moejax.Impact(lambda c: c.activation_norms.max(1), gains=IMPACT.gains), 4),
+        ("neurons:1", 2),
+        (moejax.Neurons(lambda c: c.activations.max(2)), 4),
     ],
-    ids=["router", "impact", "largest", "impact modulated by norms"],
+    ids=["router", "impact", "largest", "impact modulated", "neurons", "neurons modulated"],
 )
 def test_all_to_alls_in_a_layer(store, gate, exchanges):
     divided = parallel(store, policy="exact")

@@ -29,15 +29,17 @@ def test_any_budget_works_on_other_text(calibrated, original, budget):
     model, _ = calibrated
     refined = measure(model, original, f"impact:{budget}").mean_refined
     assert refined == pytest.approx(budget, abs=0.3 if 0 < budget < 4 else 0)
+    assert measure(model, original, f"neurons:{budget}").mean_refined == pytest.approx(budget, 0.1)
     for phase in ("prefill", "decode"):
         refined = measure(model, original, f"umia:{budget}", phase).mean_refined
         assert budget - 0.6 <= refined <= budget + 0.3
 
 
-def test_impact_is_the_default_and_beats_a_fixed_count(calibrated, original):
+def test_neurons_is_the_default_and_beats_impact_which_beats_a_fixed_count(calibrated, original):
     model, _ = calibrated
-    assert model.default_gate == "impact:1.5"
-    assert measure(model, original, "impact:2").kl < measure(model, original, "top:2").kl
+    assert model.default_gate == "neurons:0.5"
+    found = [measure(model, original, f"{kind}:2").kl for kind in ("neurons", "impact", "top")]
+    assert found == sorted(found)
 
 
 def test_latency_limits_hold_in_each_phase(calibrated, original, checkpoint):
@@ -48,6 +50,9 @@ def test_latency_limits_hold_in_each_phase(calibrated, original, checkpoint):
     for phase in ("prefill", "decode"):
         refined = measure(model, original, "umia", phase).mean_refined
         assert refined == pytest.approx(summary[f"{phase}_refined"], abs=0.3)
+    # By the paper's profile, decode allows 1 - 0.05 / 0.8, which is 0.0625 / 0.15 experts below 2.
+    assert summary["neuron_budget"] == pytest.approx(2 - 0.0625 / 0.15)
+    assert measure(model, original, "neurons").mean_refined == pytest.approx(1.583, rel=0.1)
     with pytest.raises(InputError, match=r"prefill latency of 0\.1.*0\.7"):
         moejax.calibrate(model, TEXT, prefill_latency=0.1)
 
@@ -66,8 +71,9 @@ def test_beta_finds_a_harmless_layer_without_the_source(checkpoint, tmp_path):
     assert np.argmin(summary["layer_kl"]) == 1
     for gate in ("umia:2", "impact:2"):
         assert model.stream([1], gate=gate, max_tokens=20).finish().refined[:, 1].mean() < 0.2
-    with pytest.raises(InputError, match="needs latency limits"):
-        model.gate("umia")
+    for gate in ("umia", "neurons"):
+        with pytest.raises(InputError, match="needs latency limits"):
+            model.gate(gate)
 
 
 def test_an_interruption_keeps_the_old_calibration_and_resumes(calibrated, tmp_path, monkeypatch):
@@ -78,7 +84,7 @@ def test_an_interruption_keeps_the_old_calibration_and_resumes(calibrated, tmp_p
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(stored, "write_json", interrupt)
+        patch.setattr(stored, "write_sealed", interrupt)
         moejax.calibrate(model, OTHER, windows=2)
     np.testing.assert_array_equal(moejax.load(model.folder).logits([1, 2, 3], "impact:2"), before)
     monkeypatch.setattr("moejax.calibration.sensitivity.compare", interrupt)

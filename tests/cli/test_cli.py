@@ -36,8 +36,10 @@ def test_convert_reports_the_bits_that_the_files_hold(run, checkpoint, tmp_path)
     bits = {path.stem: 8 * path.stat().st_size for path in (tmp_path / "experts").iterdir()}
     matrix = 3 * 7 * 96 * 33
     assert result["base_bits"] == pytest.approx((bits["gate_up"] + bits["down"]) / (3 * matrix))
-    assert result["residual_bits"] == pytest.approx(bits["gate_up_residual"] / (2 * matrix))
-    assert result["high_down_bits"] == pytest.approx(bits["down_high"] / matrix)
+    assert result["residual_bits"] == 8 * (32 + 4) / 96  # A row's codes, and its padded scale.
+    assert 2 * result["residual_bits"] + result["high_down_bits"] == pytest.approx(
+        bits["neurons"] / matrix
+    )
 
 
 def test_eval_compares_gates(run, store, checkpoint, tmp_path):
@@ -68,7 +70,8 @@ def test_the_breakdown_counts_the_bytes_that_a_gate_reads(run, store, model):
     stages = run("bench", store, "--gate", "top:1", "--breakdown", *sizes, "--json")["breakdown"]
     pool, decode = model.params.pool, stages["decode"]
     assert decode["base gate and up"]["bytes_read"] == 3 * 4 * pool.gate_up.layout.nbytes
-    assert decode["residual gate and up"]["bytes_read"] == 3 * pool.gate_up_residual.layout.nbytes
+    refining = (decode[stage]["bytes_read"] for stage in ("residual gate and up", "high down"))
+    assert sum(refining) == 3 * pool.neurons.layout.nbytes
     assert decode["attention"]["bytes_read"] == 3 * 2 * 32 * 4 * 202.5
     assert {"qkv", "attention out", "head"} <= stages["prefill"].keys()
     assert "a token of decode" in run("bench", store, "--breakdown", *sizes)
@@ -109,7 +112,7 @@ def test_help_does_not_import_jax():
 
 def test_ctrl_c_stops_quietly_and_programs_are_cached_on_disk(store, tmp_path, monkeypatch):
     monkeypatch.setenv("MOEJAX_CACHE", str(tmp_path))
-    command = [*COMMAND, "bench", store, "--repeats", "100000000"]
+    command = [*COMMAND, "bench", store, "--gate", "all", "--repeats", "100000000"]
     # A shell's background job ignores SIGINT, and its children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:

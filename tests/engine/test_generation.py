@@ -83,11 +83,13 @@ def test_randomness_depends_on_only_seed_and_position(model):
 def test_lengths_gates_and_settings_do_not_recompile(store, compilations):
     model = moejax.load(store)
     for length in (5, 100, 400):
-        model.generate(tiny.tokens(length), max_tokens=3)
+        for gate in ("all", "neurons:1"):
+            model.generate(tiny.tokens(length), gate=gate, max_tokens=3)
     assert compilations
     compilations.clear()
     for length, gate in [(1, "none"), (33, "top:1"), (77, "skip:2"), (300, "all"), (901, "top:3")]:
         model.generate(tiny.tokens(length), gate=gate, max_tokens=40, temperature=1, top_k=length)
+        model.generate(tiny.tokens(length), gate=f"neurons:{length % 5}", max_tokens=3)
     assert compilations == []
 
 

@@ -21,8 +21,7 @@ def test_figures_follow_the_protocol(model, original):
     assert result.kl_error == pytest.approx(blocks.std(ddof=1) / np.sqrt(8), rel=1e-2)
     assert result.perplexity == pytest.approx(np.exp(-np.log(likelihoods).mean()), rel=1e-4)
     assert result.top1 == np.mean(p.argmax(-1) == q.argmax(-1))
-    files = [model.folder / f"experts/{name}.bin" for name in ("gate_up_residual", "down_high")]
-    assert result.host_bytes_per_token == sum(file.stat().st_size for file in files) / 7
+    assert result.host_bytes_per_token == (model.folder / "experts/neurons.bin").stat().st_size / 7
 
 
 def test_the_reference_runs_once_for_all_gates(model, original, monkeypatch):

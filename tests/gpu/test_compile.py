@@ -109,10 +109,12 @@ def calls_in(lines):
 
 
 @pytest.mark.every_gpu
-def test_a_decode_layer_is_one_graph_of_few_launches(capability, record_property):
+@pytest.mark.parametrize("gate", ["top", "neurons"])
+def test_a_decode_layer_is_one_graph_of_few_launches(capability, record_property, gate):
     mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory="100%", long_prompt=0)
     programs = Programs(QWEN3, settings, mesh, capability)
-    compiled = compile_for(mesh, *programs.decode(moejax.Top(2)))
+    gates = {"top": moejax.Top(2), "neurons": moejax.Neurons(layer_gains=np.ones(94, np.float32))}
+    compiled = compile_for(mesh, *programs.decode(gates[gate]))
     free = r" (parameter|get-tuple-element|tuple|bitcast|constant|after-all)\("
     launches = [
         line for line in layer_of(compiled.executable.as_text()) if not re.search(free, line)
@@ -121,7 +123,7 @@ def test_a_decode_layer_is_one_graph_of_few_launches(capability, record_property
     record_property("launches", (len(launches), len(before)))
     assert len(launches) <= 24 and len(before) <= 16
     assert check_program(programs, compiled, capability) == (
-        ["multiply", "submit", "multiply", "multiply", "wait"]
+        ["multiply", "submit", *["multiply"] * (2 if gate == "top" else 1), "wait"]
     )
     layer = re.search(r"^( +)body:\n((?:\1 .*\n)*)", compiled.thunks.partition("body:")[2], re.M)[2]
     assert layer.count("kCommandBuffer") == 1 and layer.lstrip().startswith("000: kCommandBuffer")
@@ -207,7 +209,8 @@ def test_fixed_size_state_is_updated_in_place(capability, tokens):
     assert compiled.executable.memory_analysis().temp_size_in_bytes <= programs.plan.working_bytes
 
 
-def test_a_long_prompt_streams_on_two_gpus(capability):
+def test_a_long_prompt_streams_on_two_gpus(capability, monkeypatch):
+    monkeypatch.setattr(moejax.Hybrid, "recipe", "by-expert")  # Records stay on the host.
     mesh, settings = gpu_mesh(capability, devices=2), moejax.Hybrid(devices=2, long_prompt=2048)
     programs = Programs(DEEPSEEK, settings, mesh, capability)
     compiled = compile_for(mesh, *programs.prefill(moejax.Top(2), 4096))

@@ -37,6 +37,7 @@ def test_doctor_writes_a_profile(run, tmp_path, monkeypatch):
     assert moejax.plan("kimi-k2", tmp_path / "mine.toml").footprint.gpus == 0
     assert profile.rates.host_products_per_s == result["host_products_per_s"]
     assert profile.latency.r_star == result["r_star"]
+    assert profile.neuron_latency.r_star == result["neuron_r_star"]
     assert profile.rates.exchange_s == result["exchange_s"] and not profile.rates.device_bytes_per_s
 
 
@@ -83,6 +84,13 @@ def test_the_fit_recovers_a_latency_model(sigma, saving, r_star):
         for scale, curve in [(3, model.prefill), (1e-4, model.decode)]
     ]
     assert fit_latency(*times).model_dump() == pytest.approx(model.model_dump(), abs=1e-6)
+
+
+@given(st.floats(0, 0.9), st.floats(0.01, 0.4), st.floats(0, 8))
+def test_limits_give_back_the_budget_that_meets_them(sigma, eta, budget):
+    model = LatencyModel(sigma=sigma, eta=eta, r_star=2)
+    for limits in [(model.prefill(budget), math.inf), (9, model.decode(budget))]:
+        assert model.most_refined(*limits) == pytest.approx(budget, abs=1e-9)
 
 
 def test_the_search_descends_to_the_fastest_block():

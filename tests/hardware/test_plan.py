@@ -14,7 +14,7 @@ from host_ffi.memory import memory_limit
 from moejax.sizes import size
 from moejax.store.pool import stacks_to_preload
 
-SMALL = {"hidden_size": 256, "vocab_size": 2100, "intermediate_size": 300, "n_routed_experts": 32}
+SMALL = {"hidden_size": 256, "vocab_size": 8200, "intermediate_size": 300, "n_routed_experts": 32}
 SMALL |= {"moe_intermediate_size": 128, "num_attention_heads": 2, "q_lora_rank": 64}
 
 
@@ -35,10 +35,17 @@ def test_a_random_store_runs_and_takes_the_bytes_that_were_planned(random_store)
     assert 0.5 < logits.std() < 2 and len(np.unique(logits[-1])) > 2000
     files = {path.name: path.stat().st_size for path in random_store.rglob("*") if path.is_file()}
     pool = sum(size for name, size in files.items() if name.endswith(".bin"))
-    assert plan.host_bytes == files["gate_up_residual.bin"] + files["down_high.bin"]
+    assert plan.host_bytes == files["neurons.bin"]
     assert plan.disk_bytes == pytest.approx(sum(files.values()), rel=0.01)
     held = pool + nbytes(model.params) + nbytes(model.new_cache(1, 8192).arrays)
     assert plan.memory_bytes == pytest.approx(held, rel=1e-4)
+
+
+def test_a_random_store_refines_what_was_asked(run, random_store):
+    sizes = ["--prompt-tokens", 8, "--decoded-tokens", 64, "--repeats", 1]
+    for budget in (0.5, 2):
+        found = run("bench", random_store, "--gate", f"neurons:{budget}", *sizes, "--json")
+        assert found["mean_refined"] == pytest.approx(budget, rel=0.1)
 
 
 def test_a_gpus_plan_is_what_the_hybrid_backend_places(store):
@@ -61,15 +68,18 @@ def test_deepseek_v3_on_the_papers_machine(run):
 
 
 def test_an_estimate_on_the_host_is_bytes_over_bandwidth():
-    plan = moejax.plan("qwen3-235b", "paper", devices=0, gates=["top:2"])
+    plan = moejax.plan("qwen3-235b", "paper", devices=0, gates=["top:2", "neurons:1"])
     attention = 4096 * 128 * (64 + 4 + 4 + 64) * 6.125 / 8 + 128 * 4096 * 4
-    experts = 4096 * 1536 * ((8 * 2 + 6 + 2 * 2) * 2.125 + 2 * 4.125) / 8
-    expected = (attention + experts) / (0.7 * 220e9)
-    assert plan.estimates["top:2"].decode_layer_s == pytest.approx(expected, rel=0.001)
+    record = 4096 * (2 * 2.125 + 5.125) / 8
+    for gate, matrices, records in [("top:2", 8 * 2 + 6, 2), ("neurons:1", 8 * 3, 1)]:
+        experts = 1536 * (matrices * 4096 * 2.125 / 8 + records * record)
+        expected = (attention + experts) / (0.7 * 220e9)
+        assert plan.estimates[gate].decode_layer_s == pytest.approx(expected, rel=0.001)
+    assert list(moejax.plan("qwen3-235b", "paper").estimates)[1:3] == ["neurons:2", "neurons:1"]
 
 
 def test_plans_say_what_does_not_fit(run, tmp_path):
-    assert moejax.plan("qwen3-235b", "paper-h100").footprint.gpus == 2
+    assert moejax.plan("qwen3-235b", "paper-h100", recipe="by-expert").footprint.gpus == 2
     paged, roomy = (moejax.plan("kimi-k2", name, devices=1) for name in ("desktop", "paper-h100"))
     assert not paged.fits and "read from disk" in paged.notes[0] and roomy.fits
     assert paged.estimates["all"].decode_tokens_per_s < 1
@@ -94,6 +104,7 @@ def test_mistakes(run, random_store, tmp_path):
         ("one of deepseek-r1, deepseek-v3", "plan", "deepseek"),
         ("needs [capacity]", "plan", "kimi-k2", "--hardware", old),
         ("the machine has 2", "plan", "kimi-k2", "--hardware=paper", "--devices=3"),
+        ("stores neurons", "plan", "kimi-k2", "--gate=neurons:1", "--recipe=paper"),
         ("up to 8", "plan", "kimi-k2", "--gate=top:9"),
         ("has 58 layers", "synthesize", "deepseek-v3", "-o", tmp_path / "s", "--layers=59"),
         ("not a key", "synthesize", "deepseek-v3", "-o", tmp_path / "s", "--set=hiden_size=8"),

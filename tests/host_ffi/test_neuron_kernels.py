@@ -5,6 +5,7 @@ import functools
 import hypothesis
 import hypothesis.strategies as st
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from packing import random_stack, unpack
@@ -22,7 +23,9 @@ from test_kernels import (
 from host_ffi import Host
 from moejax import BASE, REFINE, SKIP
 from moejax.backends.cpu import cpu_backend
+from moejax.models.activation import SWIGLU, TANH_GELU, Activation
 from moejax.models.head import SHORTLIST, SplitHead, likeliest
+from moejax.models.neuron_errors import neuron_errors
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Packed
 from moejax.resplit.records import RecordLayout, by_row, make_records, split_records
@@ -144,6 +147,28 @@ def test_only_the_chosen_records_count(tmp_path):
     assert np.isnan(case.finish(FASTEST)).all()
     records[place] = kept
     np.testing.assert_array_equal(case.finish(FASTEST), clean)
+
+
+@pytest.mark.parametrize("activation", [SWIGLU, TANH_GELU, Activation(1.702, limit=0.5, offset=1)])
+def test_choosing_neurons(activation):
+    generator = np.random.default_rng(0)
+    factors = generator.uniform(size=(2, 6, 3, 77)) * np.array([0.01, 0.02, 1])[:, None]
+    factors, experts = (
+        factors.astype(jnp.bfloat16).view(np.uint16),
+        generator.integers(6, size=(9, 3)),
+    )
+    x, gate_up = activations(11, 96)[:9], generator.standard_normal((9, 3, 154), np.float32)
+    bounds = generator.uniform(0, 1, (9, 3)).astype(np.float32)
+    bounds[0] = 0, np.inf, -1
+    errors = neuron_errors(activation, factors, 1, experts, jnp.linalg.norm(x, axis=1), gate_up)
+    clear = ~np.isclose(errors, bounds[..., None], rtol=1e-5, atol=0)
+    for backend in BACKENDS:
+        marks, counts = backend.ops.choose_neurons(
+            activation, factors, 1, experts, x, gate_up, bounds
+        )
+        np.testing.assert_array_equal(marks[clear], (errors >= bounds[..., None])[clear])
+        np.testing.assert_array_equal(counts, marks.sum(axis=2))
+        assert counts[0].tolist() == [77, 0, 77] and 0.1 < marks.mean() < 0.9
 
 
 def test_a_mask_needs_records(tmp_path):

@@ -162,26 +162,30 @@ def test_text_that_is_too_short_or_overflows(checkpoint, text_file, tmp_path):
 def aligned(tmp_path_factory):
     """Widths of whole cache lines of scales, as real models have, so that nothing is padded."""
     folder = tmp_path_factory.mktemp("aligned")
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 304}
-    tiny.granite(**sizes, num_hidden_layers=1, num_local_experts=4).save_pretrained(folder)
+    sizes = {"hidden_size": 1024, "intermediate_size": 256, "vocab_size": 304}
+    tiny.granite(
+        **sizes, num_hidden_layers=1, num_local_experts=4, initializer_range=0.06
+    ).save_pretrained(folder)
     return folder
 
 
 @pytest.mark.parametrize(
-    ("recipe", "base", "total", "dense"),
+    ("recipe", "base", "total", "high", "dense"),
     [
-        ("default", 2.25, 4.4, 6.5),
-        ("paper", 1.75, 4.3, 8.125),
-        ("quality", 2.25, 4.84, 8.125),
-        ("unsplit", 4.125, 4.125, 6.5),
+        ("default", 2.25, 4.4, 5.25, 6.5),
+        ("paper", 1.75, 4.3, 4.125, 8.125),
+        ("quality", 2.25, 4.84, 5.25, 8.125),
+        ("unsplit", 4.125, 4.125, 0, 6.5),
     ],
 )
-def test_shipped_recipes_keep_their_budgets_and_run(aligned, tmp_path, recipe, base, total, dense):
+def test_shipped_recipes_keep_their_budgets_and_run(
+    aligned, tmp_path, recipe, base, total, high, dense
+):
     bits = moejax.convert(aligned, tmp_path, recipe).summary()
     assert bits["base_bits"] <= base and bits["dense_bits"] <= dense
-    assert bits["high_down_bits"] <= bits["base_bits"] + bits["residual_bits"] <= total
+    assert bits["high_down_bits"] <= high and bits["base_bits"] + bits["residual_bits"] <= total
     ids = tiny.tokens(16)
-    expected, actual = moejax.load(aligned).logits(ids), moejax.load(tmp_path).logits(ids)
+    expected, actual = moejax.load(aligned).logits(ids), moejax.load(tmp_path).logits(ids, "all")
     assert np.linalg.norm(actual - expected) < 0.3 * np.linalg.norm(expected)
 
 

@@ -281,7 +281,7 @@ def test_a_full_queue_refuses_and_a_disconnect_makes_room(model, steps):
             for connection in leaving:
                 connection.close()
             wait_for(url, **{"replies_total:abandoned": 5})
-            staying = send(url, TEXT, body | {"max_tokens": 1, "stream": True})
+            staying = send(url, TEXT, body | {"max_tokens": 1, "stream": True, "gate": "all"})
             response = staying.getresponse()
         finally:
             steps.set()

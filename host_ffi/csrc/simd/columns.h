@@ -14,10 +14,13 @@ constexpr int kSlabVectors = kSlab / kLanes;
 
 // One slab's scales of every neuron, as [neuron % 4][neuron / 4][group].
 struct SlabScales {
-  SlabScales(const ColumnSum& job, int slab) {
-    for (int i = 0; i < round_up(job.picked.count, kLanes); ++i) {
-      const uint8_t* own = job.picked.at(smaller(i, job.picked.count - 1)) + job.scales_offset;
-      std::memcpy(halves[i % 4][i / 4], own + slab * sizeof halves[0][0], sizeof halves[0][0]);
+  SlabScales(const ColumnSum& job, const uint8_t* const* entries, int slab) {
+    const int64_t offset = job.scales_offset + slab * sizeof halves[0][0];
+    for (int quad = 0; quad < round_up(job.picked.count, kLanes) / 4; ++quad) {
+      for (int n = 0; n < 4; ++n) {
+        const uint8_t* own = entries[smaller(4 * quad + n, job.picked.count - 1)];
+        std::memcpy(halves[n][quad], settled_address(own + offset), sizeof halves[0][0]);
+      }
     }
   }
 
@@ -106,22 +109,27 @@ __attribute__((noinline)) void sum_for_one(const ColumnSum& job, const Weighing&
   constexpr int kBytes = slab_bytes(Decoder::kFirst + Decoder::kSecond);
   const int count = job.picked.count;
   const int distance = round_up(ceil_div(2 * kPrefetchBytes, job.slabs * kBytes), 4);
+  const uint8_t* entries[kColumnBlock + 2 * kPrefetchBytes / kBytes + 8];
+  list_entries(job.picked, job.upcoming, count + 3 + distance, entries);
   Factors factors[kMostSlabs];
   I32 dots[kMostSlabs][kSlabVectors];
   for (int slab = 0; slab < job.slabs; ++slab) {
-    factors[slab].round(SlabScales(job, slab), operand.activations, count, job.format->zero);
+    factors[slab].round(SlabScales(job, entries, slab), operand.activations, count,
+                        job.format->zero);
     for (I32& dot : dots[slab]) dot = factors[slab].start;
   }
   for (int first = 0; first < count; first += 4) {
     const uint8_t *slabs[4], *later[4];
     for (int n = 0; n < 4; ++n) {
-      slabs[n] = job.picked.at(smaller(first + n, count - 1));
-      later[n] = entry_at(job.picked, job.upcoming, first + n + distance);
+      slabs[n] = entries[smaller(first + n, count - 1)];
+      later[n] = entries[first + n + distance];
     }
     for (int slab = 0; slab < job.slabs; ++slab) {
       for (const uint8_t* next : later) {
-        unroll<kBytes / 64>(
-            [&]<int I>() { __builtin_prefetch(ahead(next, slab * kBytes + I * 64), 0, 2); });
+        prefetch_lines<kBytes, 3>(ahead(next, slab * kBytes));
+      }
+      if (first == 0 && job.accumulate) {
+        prefetch_lines<kSlab * sizeof(float), 3>(operand.output + (job.first_slab + slab) * kSlab);
       }
       const I32 codes = factors[slab].of(first / 4);
       I32* __restrict const own = dots[slab];
@@ -151,9 +159,7 @@ __attribute__((noinline)) void unpack_slab(const ColumnSum& job, int slab, const
     for (int n = 0; n < 4; ++n) {
       slabs[n] = job.picked.at(smaller(first + n, job.picked.count - 1)) + slab * kBytes;
       const uint8_t* later = next.at(smaller(first + n, next.count - 1));
-      unroll<kBytes / 64>([&]<int I>() {
-        __builtin_prefetch(ahead(later, (last ? 0 : slab + 1) * kBytes + I * 64), 0, 2);
-      });
+      prefetch_lines<kBytes, 2>(ahead(later, (last ? 0 : slab + 1) * kBytes));
     }
     decode_quad(decoder, slabs, [&](unsigned place, U32 levels) __attribute__((always_inline)) {
       output[place / kBlockVectors][first / 4][place % kBlockVectors] = levels;
@@ -194,9 +200,11 @@ inline void sum_columns(const ColumnSum& job) {
   with_decoder(*job.format, [&]<typename Decoder>(const Decoder& decoder) {
     if (job.operand_count == 1) return sum_for_one(job, job.operands[0], decoder);
     SlabLevels levels;
+    const uint8_t* entries[kColumnBlock];
+    list_entries(job.picked, job.upcoming, job.picked.count, entries);
     for (int slab = 0; slab < job.slabs; ++slab) {
       unpack_slab(job, slab, decoder, levels);
-      const SlabScales scales(job, slab);
+      const SlabScales scales(job, entries, slab);
       for (int first = 0; first < job.operand_count; first += kBlockTokens) {
         const int count = smaller(kBlockTokens, job.operand_count - first);
         Factors factors[kBlockTokens];

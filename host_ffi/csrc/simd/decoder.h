@@ -15,6 +15,22 @@ template <int HalfBits, int Step, bool Preceded>
 MOEJAX_INLINE U32 plane_levels(const uint8_t* plane, const Tables& tables) {
   constexpr int kFirstBit = (Step + 1) * HalfBits / 2 - 4;
   constexpr int kLine = kFirstBit >> 3, kShift = kFirstBit & 7;
+#if defined(MOEJAX_WIDE_LOOKUP)
+  // Six bits hold the window and two that the table ignores, so nothing is masked. A window across
+  // two bytes lies in the top three bits of one and the low three of the next.
+  constexpr auto window = [](uint32_t i) {
+    if (kShift <= 4) return i >> (kShift <= 2 ? kShift : kShift - 2) & 15;
+    return (i >> 3 | i << 3) >> (kShift <= 4 ? 0 : kShift - 5) & 15;
+  };
+  constexpr U32 kWindows = [&]<uint32_t... I>(std::integer_sequence<uint32_t, I...>) {
+    return U32{(window(4 * I) | window(4 * I + 1) << 8 | window(4 * I + 2) << 16 |
+                window(4 * I + 3) << 24)...};
+  }(std::make_integer_sequence<uint32_t, kLanes>{});
+  U32 bits = kLine < 0 && !Preceded ? load<U32>(plane + (2 * HalfBits - 1) * 64) << 6
+                                    : load<U32>(plane + kLine * 64) >> (kShift <= 2 ? 0 : 2);
+  if constexpr (kShift > 4) bits ^= (bits ^ load<U32>(plane + (kLine + 1) * 64)) & 0x07070707u;
+  return wide_lookup(lookup(load_table(tables[0][Step % 2]), kWindows), bits);
+#else
   const auto nibbles = [](U32 bits) { return settled(bits & 0x0f0f0f0fu); };
   if constexpr (kShift <= 4) {
     return lookup(load_table(tables[0][Step % 2]),
@@ -30,6 +46,7 @@ MOEJAX_INLINE U32 plane_levels(const uint8_t* plane, const Tables& tables) {
     const U32 later = nibbles(load<U32>(plane + (kLine + 1) * 64));
     return lookup(load_table(tables[kLater][Step % 2]), earlier ^ ((earlier ^ later) & kFromLater));
   }
+#endif
 }
 
 template <int Layout>

@@ -2,108 +2,129 @@
 // the kernels for tiles serve them, and give the same bits.
 #pragma once
 
+#include <numeric>
+
 #include "multiply.h"
 #include "shuffles.h"
 
 namespace moejax::MOEJAX_ISA {
 
-// Past its end, a list goes on into the upcoming one, and then repeats the last.
-MOEJAX_INLINE const uint8_t* entry_at(const Picked& picked, const Picked& upcoming, int index) {
-  if (index < picked.count) return picked.at(index);
-  return upcoming.at(smaller(index - picked.count, upcoming.count - 1));
+// The addresses of a list's entries. Past its end they go on into the upcoming one's, and then
+// repeat the last.
+inline void list_entries(const Picked& picked, const Picked& upcoming, int count,
+                         const uint8_t** __restrict entries) {
+  const int own = smaller(count, picked.count), later = smaller(count - own, upcoming.count);
+#pragma GCC unroll 4
+  for (int i = 0; i < own; ++i) entries[i] = settled_address(picked.at(i));
+  for (int i = 0; i < later; ++i) entries[own + i] = settled_address(upcoming.at(i));
+  for (int i = own + later; i < count; ++i) entries[i] = entries[i - 1];
 }
 
-// Writes a tile's bytes, and more after them, for which `gathering_bytes` leaves room.
-inline void gather_tile(const uint8_t* const* rows, int groups, int code_lines, uint8_t* tile) {
-  uint8_t* const codes = tile + scale_bytes(groups);
-  const int scale_lines = ceil_div(groups, 2);
-  for (int line = 0; line < code_lines + scale_lines; line += kLanes) {
+// Makes lines of a tile from kLanes words of each row, and prefetches the same part of later rows.
+template <int Locality>
+MOEJAX_INLINE void gather_lines(const uint8_t* const* rows, const uint8_t* const* later, int first,
+                                uint8_t* lines) {
+  for (int row = 0; row < kTileRows; row += kLanes) {
+    U32 words[kLanes];
+    unroll<kLanes>([&]<int I>() __attribute__((always_inline)) {
+      if (first % 16 == 0) prefetch_lines<64, Locality>(ahead(later[row + I], first * 4));
+      words[I] = load<U32>(rows[row + I] + first * 4);
+    });
+    transpose(words);
+    unroll<kLanes>(
+        [&]<int I>() __attribute__((always_inline)) { store(lines + I * 64 + row * 4, words[I]); });
+  }
+}
+
+// Makes a tile's scales of up to 2 * kLanes groups, from `first` on.
+inline __attribute__((noinline)) void gather_scales(const uint8_t* const* rows,
+                                                    const uint8_t* const* later, int code_lines,
+                                                    int first, int groups, uint8_t* scales) {
+  alignas(64) uint8_t lines[kLanes][64];
+  gather_lines<3>(rows, later, code_lines + first / 2, lines[0]);
+  for (int line = 0; line < smaller(kLanes, ceil_div(groups - first, 2)); ++line) {
     for (int row = 0; row < kTileRows; row += kLanes) {
-      U32 words[kLanes];
-      unroll<kLanes>([&]<int I>() { words[I] = load<U32>(rows[row + I] + line * 4); });
-      transpose(words);
-      unroll<kLanes>([&]<int I>() { store(codes + (line + I) * 64 + row * 4, words[I]); });
+      const U32 pairs = load<U32>(lines[line] + row * 4);
+      store(scales + line * 64 + row * 2, __builtin_convertvector(pairs, U16));
+      store(scales + line * 64 + 32 + row * 2, __builtin_convertvector(pairs >> 16, U16));
     }
   }
-  for (int line = 0; line < scale_lines; ++line) {
-    for (int row = 0; row < kTileRows; row += kLanes) {
-      const U32 pairs = load<U32>(codes + (code_lines + line) * 64 + row * 4);
-      store(tile + line * 64 + row * 2, __builtin_convertvector(pairs, U16));
-      store(tile + line * 64 + 32 + row * 2, __builtin_convertvector(pairs >> 16, U16));
+}
+
+// Decode: one token, with only a few groups gathered at a time.
+template <typename Decoder>
+__attribute__((noinline)) void multiply_one(const GatheredProduct& job, const uint8_t* const* rows,
+                                            const uint8_t* const* later, const Decoder decoder,
+                                            float* output, int count) {
+  constexpr int kLines = Decoder::kGroupBytes / 64, kAtOnce = kLanes / std::gcd(kLines, kLanes);
+  alignas(64) uint8_t scales[2 * kLanes][2 * kTileRows], codes[kAtOnce * kLines][64];
+  F32 sums[1][kTileVectors] = {};
+  for (int first = 0; first < job.groups; first += kAtOnce) {
+    if (first % (2 * kLanes) == 0)
+      gather_scales(rows, later, job.groups * kLines, first, job.groups, scales[0]);
+    const int groups = smaller(kAtOnce, job.groups - first);
+    for (int line = 0; line < kAtOnce * kLines && (!line || line < groups * kLines);
+         line += kLanes) {
+      gather_lines<3>(rows, later, first * kLines + line, codes[line]);
+    }
+    for (int group = 0; group < groups; ++group) {
+      const Activations* const inputs[] = {job.operands[0].input + first + group};
+      add_products(decoder, codes[group * kLines], scales[(first + group) % (2 * kLanes)], inputs,
+                   sums);
     }
   }
+  for (int v = 0; v < kTileVectors; ++v)
+    store_up_to(output + smaller(v * kLanes, count), sums[0][v], count - v * kLanes);
 }
 
 inline void multiply_rows(const GatheredProduct& job) {
+  constexpr int kMostRows = kGatheredTiles * kTileRows;
   const int half_bits = kLayouts[job.format->layout][0] + kLayouts[job.format->layout][1];
-  const int64_t size = bytes_of_tile(job.groups, half_bits),
-                row_size = row_bytes(job.groups, half_bits);
-  const int tiles = job.operand_count <= kFewTokens ? 1 : kGatheredTiles;
-  const int per_entry = job.rows_per_entry, entries = tiles * kTileRows / per_entry;
-  const int entry_lines = ceil_div(job.entry_bytes, 64), lines = tiles * size / 64;
-  const int distance = entries * (size < 2 * kPrefetchBytes && tiles == 1 ? 2 : 1);
-  auto* const foreseen = reinterpret_cast<const uint8_t**>(job.scratch);
-  uint8_t* const gathered = job.scratch + round_up(kGatheredTiles * size / 8, 64);
-
-  for (int first = 0; first < job.picked.count; first += entries) {
-    const int count = smaller(entries, job.picked.count - first);
-    // The multiplication prefetches one line for each that it reads. Any others are asked for now.
-    int listed = count * lines / entries - count * entry_lines;
-    for (int i = 0; i < count; ++i) {
-      const uint8_t* entry = entry_at(job.picked, job.upcoming, first + distance + i);
-      for (int line = 0; line < entry_lines; ++line, ++listed) {
-        if (listed < 0) __builtin_prefetch(entry + line * 64, 0, 2);
-        if (listed >= 0) foreseen[listed] = entry + line * 64;
-      }
-    }
-    while (listed < lines) foreseen[listed++] = gathered;
-    for (int tile = 0; tile * kTileRows < count * per_entry; ++tile) {
-      const uint8_t* rows[kTileRows];
-      for (int i = 0; i < kTileRows; ++i) {
-        const int row = smaller(tile * kTileRows + i, count * per_entry - 1);
-        rows[i] =
-            job.picked.at(first + (row >> (per_entry - 1))) + (row & (per_entry - 1)) * row_size;
-      }
-      gather_tile(rows, job.groups, job.groups * 2 * half_bits, gathered + tile * size);
-    }
-    multiply({
-        .format = job.format,
-        .tiles = gathered,
-        .upcoming = gathered,
-        .foreseen = foreseen,
-        .tile_bytes = size,
-        .groups = job.groups,
-        .first_row = first * per_entry,
-        .rows = count * per_entry,
-        .operands = job.operands,
-        .operand_count = job.operand_count,
-        .accumulate = false,
-    });
+  const int64_t size = bytes_of_tile(job.groups, half_bits);
+  const int count = job.picked.count * job.rows_per_entry, tiles = ceil_div(count, kTileRows);
+  const int distance = job.operand_count > 1       ? count
+                       : size < 2 * kPrefetchBytes ? 2 * kTileRows
+                                                   : kTileRows;
+  const uint8_t* rows[2 * kMostRows];
+  const int entries = (tiles * kTileRows + distance) / job.rows_per_entry;
+  list_entries(job.picked, job.upcoming, entries, rows);
+  for (int i = entries - 1; job.rows_per_entry == 2 && i >= 0; --i) {
+    rows[2 * i + 1] = rows[i] + row_bytes(job.groups, half_bits);
+    rows[2 * i] = rows[i];
   }
-}
-
-inline int list_marked(const bool* marks, int size, int first, int32_t* indices) {
-  int count = 0;
-  for (int i = 0; i < size; ++i) {
-    indices[count] = first + i;
-    count += marks[i];
-  }
-  return count;
-}
-
-inline void refine_activations(Nonlinearity function, const Picked& picked, const float* residuals,
-                               int width, float* gate_up, float* output) {
-  for (int first = 0; first < picked.count; first += kLanes) {
-    const int count = smaller(kLanes, picked.count - first);
-    float gates[kLanes] = {}, ups[kLanes] = {};
-    for (int i = 0; i < count; ++i) {
-      float* const own = gate_up + picked.indices[first + i];
-      gates[i] = own[0] + residuals[2 * (first + i)];
-      ups[i] = own[width] + residuals[2 * (first + i) + 1];
-      own[0] = 0;
+  for (int tile = 0; tile < tiles; ++tile) {
+    const uint8_t* const* own = rows + tile * kTileRows;
+    if (job.operand_count == 1) {
+      with_decoder(*job.format, [&](const auto& decoder) {
+        multiply_one(job, own, own + distance, decoder, job.operands[0].output + tile * kTileRows,
+                     count - tile * kTileRows);
+      });
+      continue;
     }
-    store_up_to(output + first, activated(function, load(gates), load(ups)), count);
+    // What runs over the end of a tile is overwritten, or lands in the spare room.
+    uint8_t* const gathered = job.scratch + tile * size;
+    const int lines = job.groups * 2 * half_bits;
+    for (int first = 0; first < job.groups; first += 2 * kLanes) {
+      gather_scales(own, own + distance, lines, first, job.groups,
+                    gathered + first * 2 * kTileRows);
+    }
+    for (int line = 0; line < lines; line += kLanes) {
+      gather_lines<2>(own, own + distance, line, gathered + scale_bytes(job.groups) + line * 64);
+    }
   }
+  if (job.operand_count == 1) return;
+  multiply({
+      .format = job.format,
+      .tiles = job.scratch,
+      .upcoming = job.scratch,
+      .tile_bytes = size,
+      .groups = job.groups,
+      .first_row = 0,
+      .rows = count,
+      .operands = job.operands,
+      .operand_count = job.operand_count,
+      .accumulate = false,
+  });
 }
 
 }  // namespace moejax::MOEJAX_ISA

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with MOEJAX_ISA naming it.
 #include "attend.h"
 #include "columns.h"
+#include "marks.h"
 #include "recur.h"
 #include "trellis.h"
 
@@ -20,6 +21,7 @@ const Kernels kKernels = {
     .quantize = quantize,
     .multiply = multiply,
     .multiply_rows = multiply_rows,
+    .mark_neurons = mark_neurons,
     .list_marked = list_marked,
     .refine_activations = refine_activations,
     .sum_columns = sum_columns,

@@ -24,70 +24,74 @@ MOEJAX_INLINE void emit(const Product& product, const Operand& operand, int row,
   store_up_to(output, sum, left);
 }
 
-// Prefetches `Bytes` that lie `distance` past `offset`, running on into the upcoming tiles.
+// GCC drops a call of a function that only prefetches, unless that function must be inlined.
 template <int Bytes, int Locality>
-MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t distance,
-                            int64_t size) {
-  if (product.foreseen) {
-#pragma GCC unroll 32
-    for (int line = 0; line < Bytes / 64; ++line) {
-      __builtin_prefetch(product.foreseen[uint64_t(offset) / 64 + line], 0, 2);
-    }
-    return;
-  }
-  offset += distance;
-  const void* address =
-      offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
+MOEJAX_INLINE void prefetch_lines(const void* address) {
 #pragma GCC unroll 32
   for (int line = 0; line < Bytes; line += 64) {
     __builtin_prefetch(ahead(address, line), 0, Locality);
   }
 }
 
-// Decode: a few tokens, with levels going straight from the decoder into the dot products.
+// Prefetches `Bytes` at `offset` in the product's tiles, running on into the upcoming ones.
+template <int Bytes, int Locality>
+MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t size) {
+  const void* address =
+      offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
+  prefetch_lines<Bytes, Locality>(address);
+}
+
+// One group of one tile, with levels going straight from the decoder into the dot products.
 template <int Tokens, typename Decoder>
-__attribute__((noinline)) void multiply_few(const Product& product, const Decoder decoder) {
+MOEJAX_INLINE void add_products(const Decoder& decoder, const uint8_t* codes, const uint8_t* scales,
+                                const Activations* const (&inputs)[Tokens],
+                                F32 (&sums)[Tokens][kTileVectors]) {
   using Dot = Dot<Decoder::kLimit>;
   constexpr int kChains = ceil_div(Dot::kChains, Tokens * kTileVectors);
-  const int tiles = ceil_div(product.rows, kTileRows), zero = product.format->zero;
+  const auto each = [](auto body) __attribute__((always_inline)) {
+    unroll<Tokens * kTileVectors>(
+        [&]<int I>() __attribute__((always_inline)) { body(I % Tokens, I / Tokens); });
+  };
+  I32 dots[Tokens][kTileVectors], chains[Tokens][kTileVectors][kChains] = {};
+  each([&](int t, int v) { dots[t][v] = splat(-decoder.format.zero * inputs[t]->sum); });
+  unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
+    U32 levels;
+    each([&](int t, int v) __attribute__((always_inline)) {
+      if (t == 0) levels = decoder.template levels<Step>(codes + v * sizeof(U32));
+      I32& chain = chains[t][v][Step % kChains];
+      chain = Dot::add(chain, levels, splat(inputs[t]->codes[Step]));
+      if constexpr ((Step + 1) % Dot::kDepth == 0) {
+        for (I32& part : chains[t][v]) {
+          dots[t][v] = settled(dots[t][v] + Dot::total(part));
+          part = I32{};
+        }
+      }
+    });
+  });
+  each([&](int t, int v) {
+    const F32 own = load_bfloat16(scales + v * kLanes * 2);
+    sums[t][v] = add_group(sums[t][v], dots[t][v], own, *inputs[t]);
+  });
+}
+
+// Decode: a few tokens.
+template <int Tokens, typename Decoder>
+__attribute__((noinline)) void multiply_few(const Product& product, const Decoder decoder) {
+  const int tiles = ceil_div(product.rows, kTileRows);
   const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
   for (int tile = 0; tile < tiles; ++tile) {
     const int64_t start = tile * product.tile_bytes;
     for (int line = 0; line < header; line += 64) {
-      prefetch<64, 3>(product, start + line, kPrefetchBytes, size);
+      prefetch<64, 3>(product, start + line + kPrefetchBytes, size);
     }
     F32 sums[Tokens][kTileVectors] = {};
     for (int group = 0; group < product.groups; ++group) {
       const int64_t offset = start + header + group * Decoder::kGroupBytes;
-      prefetch<Decoder::kGroupBytes, 3>(product, offset, kPrefetchBytes, size);
+      prefetch<Decoder::kGroupBytes, 3>(product, offset + kPrefetchBytes, size);
       const Activations* inputs[Tokens];
       for (int t = 0; t < Tokens; ++t) inputs[t] = product.operands[t].input + group;
-      const auto each = [](auto body) __attribute__((always_inline)) {
-        unroll<Tokens * kTileVectors>(
-            [&]<int I>() __attribute__((always_inline)) { body(I % Tokens, I / Tokens); });
-      };
-      I32 dots[Tokens][kTileVectors], chains[Tokens][kTileVectors][kChains] = {};
-      each([&](int t, int v) { dots[t][v] = splat(-zero * inputs[t]->sum); });
-      unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
-        U32 levels;
-        each([&](int t, int v) __attribute__((always_inline)) {
-          if (t == 0)
-            levels = decoder.template levels<Step>(product.tiles + offset + v * sizeof(U32));
-          I32& chain = chains[t][v][Step % kChains];
-          chain = Dot::add(chain, levels, splat(inputs[t]->codes[Step]));
-          if constexpr ((Step + 1) % Dot::kDepth == 0) {
-            for (I32& part : chains[t][v]) {
-              dots[t][v] = settled(dots[t][v] + Dot::total(part));
-              part = I32{};
-            }
-          }
-        });
-      });
-      each([&](int t, int v) {
-        const F32 scales =
-            load_bfloat16(product.tiles + start + (group * kTileRows + v * kLanes) * 2);
-        sums[t][v] = add_group(sums[t][v], dots[t][v], scales, *inputs[t]);
-      });
+      add_products(decoder, product.tiles + offset, product.tiles + start + group * kTileRows * 2,
+                   inputs, sums);
     }
     for (int t = 0; t < Tokens; ++t) {
       for (int v = 0; v < kTileVectors; ++v) {
@@ -166,8 +170,8 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
           const int row = v % kTileVectors * kLanes;
           const int64_t scales = start + (panel.group * kTileRows + row) * 2;
           if (first == 0 && row == 0) {
-            prefetch<64, 2>(product, scales, next_block, size);
-            prefetch<Decoder::kGroupBytes, 2>(product, codes, next_block, size);
+            prefetch<64, 2>(product, scales + next_block, size);
+            prefetch<Decoder::kGroupBytes, 2>(product, codes + next_block, size);
           }
           decoder.unpack(product.tiles + codes + row * 4, &panel.levels[0][v], kBlockVectors);
           panel.scales[v] = load_bfloat16(product.tiles + scales);

@@ -46,11 +46,18 @@ MOEJAX_INLINE Vector settled(Vector v) {
   return v;
 }
 
+// A loop of these stays scalar, which is faster than the 64-bit products of its vector form.
+MOEJAX_INLINE const uint8_t* settled_address(const uint8_t* address) {
+  asm("" : "+r"(address));
+  return address;
+}
+
 // Each set defines:
 //   fma(a, b, c)           a * b + c
 //   widen(p)               kLanes 16-bit integers, zero-extended
 //   load_halves, to_halves float16 conversions, for values within its range
 //   load_table, lookup     a 16-entry table, applied to each byte
+//   wide_lookup            if it has one: a 64-entry table, applied to each byte's low six bits
 //   Dot<Limit>             adds four products of unsigned bytes up to Limit with signed bytes to
 //                          each lane. After kDepth additions, total() must take the partial sum.
 //                          kChains independent sums hide the latency of an addition.
@@ -74,6 +81,12 @@ MOEJAX_INLINE U32 load_table(const uint8_t* p) {
 MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
   return U32(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
 }
+#if defined(__AVX512VBMI__)
+#define MOEJAX_WIDE_LOOKUP
+MOEJAX_INLINE U32 wide_lookup(U32 table, U32 index) {
+  return U32(_mm512_maskz_permutexvar_epi8(~0ull, __m512i(index), __m512i(table)));
+}
+#endif
 template <int Limit>
 struct Dot {
   static constexpr int kDepth = 32, kChains = 4;
