@@ -7,7 +7,7 @@ follow it, and what ends one takes the result of the work that must come first.
 import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -160,8 +160,7 @@ def _control(job: Job, shape: np.ndarray, given: Array | None) -> Int[Array, " w
         *(fixed.astype(np.int32), *handles, job.locations),
         *(job.experts, job.actions, job.lacks_base, zeros if given is None else given),
         zeros if job.mixing is None else jax.lax.bitcast_convert_type(job.mixing, jnp.int32),
-        zeros if job.rest_elsewhere is None else job.rest_elsewhere,
-        *([] if job.neurons is None else [_bits(job.neurons)]),
+        *([] if job.neurons is None else [job.rest_elsewhere, _bits(job.neurons)]),
     )
 
 
@@ -171,7 +170,7 @@ def _bits(mask: Bool[Array, "T K I"]) -> Int[Array, "T K words"]:
     return jnp.sum(padded.reshape(*mask.shape[:2], -1, 32) << places, axis=3, dtype=jnp.int32)
 
 
-def _flat(*arrays: Array | np.ndarray | int) -> Int[Array, " n"]:
+def _flat(*arrays: Any) -> Int[Array, " n"]:
     return jnp.concatenate([jnp.ravel(each).astype(jnp.int32) for each in map(jnp.asarray, arrays)])
 
 

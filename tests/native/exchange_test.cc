@@ -113,7 +113,6 @@ struct Exchange {
     append(handles), append(job.locations), append(job.experts), append(job.actions);
     append(lacking), append(given);
     for (float weight : job.mixing) words.push_back(std::bit_cast<int32_t>(weight));
-    append(Ints(2 * kT));
 
     const Ints valid = ExpertCase().locations;
     Floats base(2 * kT * kR);

@@ -268,7 +268,7 @@ def test_the_api_key(model):
 
 def test_a_full_queue_refuses_and_a_disconnect_makes_room(model, steps):
     body = {"prompt": "a", "max_tokens": 200} | NO_END
-    with running(model, **SHAPES, max_queue=1) as url:
+    with running(model, **SHAPES, max_queue=1, gate="all") as url:
         try:
             steps.clear()
             leaving = [send(url, TEXT, body | {"n": 4, "stream": True})]
@@ -281,7 +281,7 @@ def test_a_full_queue_refuses_and_a_disconnect_makes_room(model, steps):
             for connection in leaving:
                 connection.close()
             wait_for(url, **{"replies_total:abandoned": 5})
-            staying = send(url, TEXT, body | {"max_tokens": 1, "stream": True, "gate": "all"})
+            staying = send(url, TEXT, body | {"max_tokens": 1, "stream": True})
             response = staying.getresponse()
         finally:
             steps.set()

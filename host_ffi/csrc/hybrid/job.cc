@@ -60,8 +60,8 @@ void run_job(Workspace& workspace, std::span<std::byte> payload) {
   if (!header.finish) return;
 
   for (size_t i = 0; i < actions.size(); ++i) actions[i] = std::clamp(wanted[i], -1, kRefine + 1);
-  choices.rest_elsewhere = field(kRestElsewhere);
   if (shape.mask_words) {
+    choices.rest_elsewhere = field(kRestElsewhere);
     const int inner = shape.gate_up_width / 2;
     const auto neurons = workspace.allocate<bool>(shape.choices() * inner);
     workspace.for_each(shape.choices(), inner, [&](int64_t choice) {

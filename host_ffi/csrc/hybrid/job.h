@@ -8,8 +8,8 @@
 namespace moejax {
 
 // After its header, a job's control words are `locations` [experts] and then these, each
-// [tokens][per_token]. `given` marks the rows of gate and up that the device supplies. The last has
-// `mask_words` for each choice, with a bit for each neuron.
+// [tokens][per_token]. `given` marks the rows of gate and up that the device supplies. The last two
+// are there only with `mask_words`, which hold a bit for each of a choice's neurons.
 enum ChoiceField { kExperts, kActions, kLacksBase, kGiven, kMixing, kRestElsewhere, kNeurons };
 
 struct JobShape {
@@ -20,7 +20,9 @@ struct JobShape {
   int64_t choices() const { return int64_t{tokens} * per_token; }
   // Where a field starts among the control words.
   int64_t word_of(ChoiceField field) const;
-  int64_t control_words() const { return word_of(kNeurons) + choices() * mask_words; }
+  int64_t control_words() const {
+    return mask_words ? word_of(kNeurons) + choices() * mask_words : word_of(kRestElsewhere);
+  }
 
   // A payload is the control words and then these arrays of floats. Only marked rows are valid.
   uint64_t inputs_offset() const { return rows_bytes(1, control_words()); }
