@@ -125,9 +125,9 @@ class Model:
                     stacklevel=2,
                 )
             gate = parse_gate(name, self.architecture.experts.per_token, self)
-        if (gate := as_gate(gate)).needs_neurons:
+        if (chosen := as_gate(gate)).needs_neurons:
             self._require_neurons()
-        return with_plain_numbers(with_measurements(gate, self.measurement))
+        return with_plain_numbers(with_measurements(chosen, self.measurement))
 
     def new_cache(self, sequences: int = 1, capacity: int = 1024) -> Cache:
         """An empty cache in which each sequence can hold at least `capacity` tokens."""

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import jax
@@ -75,9 +74,8 @@ def own_levels(model: Model, on_cpu: Callable[[], Model], progress: Progress) ->
     try:
         saved = _Saved.model_validate_json(path.read_bytes())
     except (OSError, pydantic.ValidationError):
-        # The caller may be tracing a program, and another thread is not.
-        with ThreadPoolExecutor(1) as pool:
-            saved = pool.submit(measure).result()
+        with jax.core.eval_context():  # The caller may be tracing a program.
+            saved = measure()
         with contextlib.suppress(
             OSError
         ):  # Without a writable cache the next start is only slower.

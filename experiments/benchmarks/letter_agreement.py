@@ -38,13 +38,13 @@ CLEAR = 1.0  # The least margin, in nats, between the original's best two letter
 DATE = datetime.date(2026, 12, 26)
 
 
-def encode(model: moejax.Model, items: list[Item]) -> list[list[int]]:
+def encode(model: moejax.Model, items: list[Item], lead: str) -> list[list[int]]:
     """The prompts of `accuracy.choose`. A chat template that gives today's date is given DATE."""
     tokenizer = model.tokenizer
     if tokenizer.template:
         today = r"""strftime_now\(["'](.*?)["']\)"""
         tokenizer.template = re.sub(today, lambda m: repr(DATE.strftime(m[1])), tokenizer.template)
-    lead = "Answer:" if tokenizer.template else "\nAnswer:"
+    lead = lead if tokenizer.template else f"\n{lead}"
     cue, prompts = tokenizer.encode(lead, add_special_tokens=False), []
     for item in items:
         options = [f"{a}. {b}" for a, b in zip(ascii_uppercase, item["choices"], strict=False)]
@@ -119,6 +119,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model alone")
     parser.add_argument("--calibration", type=Path, help="text for llama.cpp, in the first run")
     parser.add_argument("--gates", nargs="+", default=["all"])
+    parser.add_argument("--lead", default="Answer:", help="the words before the letter")
     parser.add_argument("--items", type=int, default=96)
     parser.add_argument("--threads", type=int, default=available_cores())
     return parser.parse_args()
@@ -134,7 +135,7 @@ def main() -> None:
     model = moejax.load(options.store, threads=options.threads)
     original = moejax.load(read_manifest(model.folder).origin.source)
     letters = [model.tokenize(f"Answer: {letter}")[-1] for letter in ascii_uppercase[: min(counts)]]
-    prompts = encode(model, items)
+    prompts = encode(model, items, options.lead)
     key = digest(original.identity, prompts)
 
     def peer() -> np.ndarray:

@@ -70,8 +70,8 @@ def refine(
     def layer(x: Array, own: tuple[Array, Array | None]) -> tuple[Array, None]:
         chosen, neurons = own
         every = jnp.ones(chosen.shape, bool)
-        routing = locations, chosen, every * REFINE, ~every, every * 1.0, neurons, every
-        job = Job(*host_stacks(pool), pool.activation.describe(), *routing)
+        routing = locations, chosen, every * REFINE, ~every, every * 1.0
+        job = Job(*host_stacks(pool), pool.activation.describe(), *routing, neurons, every)
         base = jnp.full((*chosen.shape, pool.gate_up.layout.rows), x[0, 0])
         pending, x = link.submit(job, x, base, every, through=x)
         return x + 1e-3 * jnp.tanh(link.wait(pending, x)[0]), None

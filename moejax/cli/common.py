@@ -69,9 +69,10 @@ def progress_bar() -> Iterator[Progress]:
 
     def draw(task: str, done: int, total: int) -> None:
         if task not in tasks:
-            bar.start()
             tasks[task] = bar.add_task(task)
         bar.update(tasks[task], completed=done, total=total, visible=done < total)
+        # A model may report after it is loaded, when nothing else would stop the bar.
+        (bar.start if any(each.visible for each in bar.tasks) else bar.stop)()
 
     def log(task: str, done: int, total: int) -> None:
         if tenths.get(task) != (tenth := 10 * done // total):

@@ -35,7 +35,6 @@ from moejax.models.batch import Batch, Routing
 from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
 from moejax.models.shapes import FIXED
-from moejax.resplit.formats import Layout
 from moejax.umia.base import Gate
 
 
@@ -58,7 +57,7 @@ class Setup(NamedTuple):
 
 
 def prepare(
-    settings: Hybrid, host: Host, architecture: Architecture, layouts: Mapping[str, Layout]
+    settings: Hybrid, host: Host, architecture: Architecture, layouts: Mapping[str, Any]
 ) -> Setup:
     """Refuses what cannot run."""
     split = "default" if layouts.keys() & {"down_high", "neurons"} else "unsplit"

@@ -162,7 +162,9 @@ class _Trip:
         )
         choices = task.choices._replace(experts=experts, actions=actions)
         if late:
-            decide = functools.partial(apart[1], *bounds, choices, x) if apart else self._ask_source
+            decide: Any = self._ask_source
+            if apart:
+                decide = functools.partial(apart[1], bounds[0], choices, x)
             late = LateGate(late.by_neuron, decide)
         self.arrived = ExpertTask(choices, x, mixing, late)
 
