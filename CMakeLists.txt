@@ -3,6 +3,7 @@ project(moejax LANGUAGES CXX)
 
 option(MOEJAX_WERROR "Treat warnings as errors" OFF)
 set(MOEJAX_INSTRUCTION_SETS ".*" CACHE STRING "Matches those to build besides portable")
+set(MOEJAX_PORTABLE_OPTIONS "" CACHE STRING "Compiler options for the portable kernels alone")
 option(MOEJAX_NATIVE_TESTS "Build the C++ tests instead of the library" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -39,7 +40,7 @@ function(add_instruction_set name)
   target_sources(operations PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
 endfunction()
 
-add_instruction_set(portable)
+add_instruction_set(portable ${MOEJAX_PORTABLE_OPTIONS})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c)
   add_instruction_set(avx2 ${AVX2})

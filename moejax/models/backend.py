@@ -215,7 +215,7 @@ class Experts(Protocol):
     """Where experts are, and running them. `staging` goes from layer to layer within a step."""
 
     def open(self, path: Path, layout: Any) -> Any:
-        """Maps a file of packed matrices or of records, and returns a pytree for an `ExpertPool`."""
+        """Maps a file of matrices or of records, and returns a pytree for an `ExpertPool`."""
 
     def begin_step(self, pool: Any, location: Int[Array, "L E"], tokens: int) -> Any:
         """Begins a step, and returns its staging."""

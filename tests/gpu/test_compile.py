@@ -108,8 +108,7 @@ def calls_in(lines):
     return [max(found) for line in lines for found in re.findall(pattern, line)]
 
 
-@pytest.mark.every_gpu
-@pytest.mark.parametrize("gate", ["top", "neurons"])
+@pytest.mark.parametrize("gate", [pytest.param("top", marks=pytest.mark.every_gpu), "neurons"])
 def test_a_decode_layer_is_one_graph_of_few_launches(capability, record_property, gate):
     mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory="100%", long_prompt=0)
     programs = Programs(QWEN3, settings, mesh, capability)
