@@ -17,7 +17,6 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from host_ffi.library import Host, library
 
 DONE, FAILED, STALLED, CROWDED = range(4)  # As in csrc/hybrid/transport.h.
-ADDING, REPLACING, BY_NEURON = range(3)  # How gate and up are refined, as in csrc/experts.h.
 MAX_DEADLINE = 86400.0
 _TICKET_WORDS = 6
 _STATUS = jax.ShapeDtypeStruct((), jnp.int32)
@@ -32,7 +31,7 @@ class Job(NamedTuple):
     """The choices that are the host's. csrc/hybrid/job.h reads it."""
 
     stacks: Sequence[PoolStack | None]  # Base gate and up, low down, their refinement, high down.
-    refining: int
+    by_neuron: bool  # Whether the last two of those are records.
     activation: Float[np.ndarray, " 4"]
     locations: Int[Array, " E"]
     experts: Int[Array, "T K"]
@@ -153,7 +152,7 @@ def _control(job: Job, shape: np.ndarray, given: Array | None) -> Int[Array, " w
     assert job.stacks[0] is not None
     absent = np.zeros(1, np.int32), np.zeros_like(job.stacks[0][1])
     handles, descriptions = zip(*(stack or absent for stack in job.stacks), strict=True)
-    flags, activation = [job.mixing is not None, job.refining], job.activation.view(np.int32)
+    flags, activation = [job.mixing is not None, job.by_neuron], job.activation.view(np.int32)
     fixed = np.concatenate([[0] * _TICKET_WORDS, shape, flags, activation, *descriptions])
     zeros = jnp.zeros(job.experts.shape, jnp.int32)
     return _flat(

@@ -14,8 +14,7 @@ import jax
 import numpy as np
 
 from moejax import Batch
-from moejax.models.decoder import Decoder
-from moejax.models.layer import Layer
+from moejax.models.decoder import Decoder, Halves
 
 # Sums of at most 256 terms, in any order.
 FLOAT32 = 256 * 2.0**-24
@@ -35,28 +34,27 @@ def _record(*arrays):
 
 @contextlib.contextmanager
 def watching(forced=None):
-    """Programs that are traced here record their streams, and normalise `forced` in their place."""
-    layers, batches = Decoder.layers, []
+    """Programs that are traced here record their streams, and go on from `forced` instead."""
+    batches = []
 
-    def watched_layers(decoder, backend, stream, cache, batch, *rest):
-        batches.append(batch)
-        return layers(decoder, backend, stream, cache, batch, *rest)
+    def watched(stream, half):
+        jax.debug.callback(_record, half, batches[-1].sequence, batches[-1].position, stream)
+        return stream if forced is None else forced[half]
 
-    def watched_norm(layer, norm, stack, x, *rest):
-        halves = {"attention_norm": 0, "feed_forward_norm": 1}
-        if stack in (halves := halves | {"final_norm": 2 * layer.architecture.depth}):
-            half, batch = 2 * layer.number + halves[stack], batches[-1]
-            jax.debug.callback(_record, half, batch.sequence, batch.position, x)
-            x = x if forced is None else forced[half]
-        return norm(layer, stack, x, *rest)
+    def watched_half(halves, run, first, kind, number, flow):
+        batches.append(halves.batch)
+        stream = watched(flow.stream, 2 * number + first)
+        return run(halves, kind, number, flow._replace(stream=stream))
 
-    norms = {
-        name: functools.partialmethod(watched_norm, getattr(Layer, name))
-        for name in ("norm", "normed_inputs")
+    def watched_end(decoder, backend, stream, final=Decoder.final):
+        return final(decoder, backend, watched(stream, 2 * decoder.architecture.depth))
+
+    halves = {
+        name: functools.partialmethod(watched_half, getattr(Halves, name), first)
+        for first, name in enumerate(["mix", "feed_forward"])
     }
-    with mock.patch.object(Decoder, "layers", watched_layers):  # noqa: SIM117
-        with mock.patch.multiple(Layer, **norms):
-            yield
+    with mock.patch.object(Decoder, "final", watched_end), mock.patch.multiple(Halves, **halves):
+        yield
 
 
 def _streams(depth, tokens):
@@ -76,7 +74,7 @@ def errors_of_watched(twin, ids, gate):
     depth = twin.architecture.depth
     streams, cache = _streams(depth, len(ids)), twin.new_cache(1, len(ids))
     routing = _forced_step(twin.executor, twin.params, cache, ids, twin.gate(gate), streams)
-    updates = np.diff(streams, axis=0), np.diff(_streams(depth, len(ids)), axis=0)
+    updates = np.diff(streams, axis=0), _streams(depth, len(ids))[1:] - streams[:-1]
     norm = functools.partial(np.linalg.norm, axis=-1)
     cancelled = 2 * 2.0**-24 * norm(streams[1:])  # An update is a difference of rounded streams.
     return (norm(updates[0] - updates[1]) - cancelled) / norm(updates[1]), jax.device_get(routing)

@@ -46,7 +46,7 @@ def layer_timer(backend: Backend, tokens: int, context: int) -> Callable[[], flo
     ) -> tuple[jax.Array, object]:
         def layer(cache: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
             state = LayerState(STATE, cache, table, index)
-            heads, cache = backend.ops.attend(state, batch, qkv, rotary, LATENT.scale)
+            heads, _, cache = backend.ops.attend(state, batch, qkv, rotary, LATENT.scale)
             return cache, heads
 
         return jax.lax.scan(layer, cache, jnp.arange(LAYERS))

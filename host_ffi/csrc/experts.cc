@@ -99,10 +99,9 @@ Choices refine_by_neuron(Workspace& workspace, const FinishingWeights& weights, 
 }  // namespace
 
 void project_base(Workspace& workspace, const Stack& base, const Choices& choices,
-                  const float* inputs, float* gate_up) {
+                  const float* inputs, float* gate_up, Outputs outputs) {
   workspace.stopwatch.begin("base gate and up");
-  project(
-      workspace, base, [&](int) { return &base; }, choices, inputs, gate_up, Outputs::kOverwrite);
+  project(workspace, base, [&](int) { return &base; }, choices, inputs, gate_up, outputs);
 }
 
 void base_gate_up(Workspace& workspace, const Stack& base, const Choices& choices,
@@ -136,7 +135,7 @@ void finish_experts(Workspace& workspace, const FinishingWeights& weights, Choic
     workspace.stopwatch.begin("residual gate and up");
     project(
         workspace, *residual, [&](int action) { return action == kRefine ? residual : nullptr; },
-        choices, inputs, gate_up, weights.replaces ? Outputs::kOverwrite : Outputs::kAdd);
+        choices, inputs, gate_up, Outputs::kAdd);
   }
 
   workspace.stopwatch.begin("SwiGLU");

@@ -3,14 +3,13 @@
 
 #include <span>
 
+#include "products.h"
 #include "stack.h"
 #include "workspace.h"
 
 namespace moejax {
 
 enum Action : int8_t { kSkip = 0, kBase = 1, kRefine = 2 };
-// What refines gate and up: matrices that are added or that replace the base, or records.
-enum Refining : int32_t { kAdding = 0, kReplacing = 1, kByNeuron = 2 };
 
 // A choice is one of a token's experts; arrays over choices are [tokens][per_token].
 struct Choices {
@@ -25,9 +24,9 @@ struct Choices {
   int count() const { return tokens * per_token; }
 };
 
-// Writes base gate and up for each choice that is not skipped.
+// Writes or adds base gate and up for each choice that is not skipped.
 void project_base(Workspace& workspace, const Stack& base, const Choices& choices,
-                  const float* inputs, float* gate_up);
+                  const float* inputs, float* gate_up, Outputs outputs = Outputs::kOverwrite);
 
 // Writes base gate and up for each choice, and unless `norms` is null the norm of their activation.
 // Both are zero for a skipped choice.
@@ -38,7 +37,6 @@ struct FinishingWeights {
   const Stack& down_low;
   const Stack* residual;   // This and `down_high` are null if the experts are not split,
   const Stack* down_high;  // or if they have `records`.
-  bool replaces = false;   // `residual` holds a second precision whole, and is not added.
   Nonlinearity activation = {};
   const Records* records = nullptr;
 };

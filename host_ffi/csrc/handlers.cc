@@ -218,14 +218,14 @@ void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
                    Ints<2> experts, Actions actions, ffi::Buffer<ffi::PRED, 3> neurons,
                    Floats<2> mixing, Floats<2> inputs, Out<Floats<3>> refined_gate_up,
                    Out<Floats<2>> outputs, Description low_format, Description residual_format,
-                   Description high_format, int32_t refining, Constants activation) {
+                   Description high_format, bool by_neuron, Constants activation) {
   const auto source = [](Description format, const Ints<1>& handle) {
     return MappedFinishing::Source{{format.begin(), format.size()},
                                    format.size() ? *shaped(handle, {1}) : 0};
   };
   const MappedFinishing pool(source(low_format, low_handle),
                              source(residual_format, residual_handle),
-                             source(high_format, high_handle), refining, nonlinearity(activation));
+                             source(high_format, high_handle), by_neuron, nonlinearity(activation));
   const FinishingWeights weights = pool.weights();
   Choices choices = choices_of(locations, layer, experts, actions);
   const int tokens = choices.tokens, per_token = choices.per_token;
@@ -269,4 +269,4 @@ MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format", "activat
 MOEJAX_HANDLER(moejax_choose_neurons, make_handler(ChooseNeurons, {"activation"}))
 MOEJAX_HANDLER(moejax_finish_experts,
                make_handler(FinishExperts, {"low_format", "residual_format", "high_format",
-                                            "refining", "activation"}))
+                                            "by_neuron", "activation"}))

@@ -146,12 +146,10 @@ std::shared_ptr<const Mapping> find_mapping(int32_t handle) {
   return found->second;
 }
 
-MappedFinishing::MappedFinishing(Source low, Source refinement, Source high, int32_t refining,
+MappedFinishing::MappedFinishing(Source low, Source refinement, Source high, bool by_neuron,
                                  Nonlinearity activation)
-    : low_(low.description, low.handle),
-      replaces_(refining == kReplacing),
-      activation_(activation) {
-  if (refining == kByNeuron) {
+    : low_(low.description, low.handle), activation_(activation) {
+  if (by_neuron) {
     records_mapping_ = find_mapping(refinement.handle);
     records_.emplace(refinement.description, high.description, records_mapping_->bytes());
     return;
@@ -161,12 +159,8 @@ MappedFinishing::MappedFinishing(Source low, Source refinement, Source high, int
 }
 
 FinishingWeights MappedFinishing::weights() const {
-  return {low_.stack,
-          refinement_ ? &refinement_->stack : nullptr,
-          high_ ? &high_->stack : nullptr,
-          replaces_,
-          activation_,
-          records_ ? &*records_ : nullptr};
+  return {low_.stack, refinement_ ? &refinement_->stack : nullptr, high_ ? &high_->stack : nullptr,
+          activation_, records_ ? &*records_ : nullptr};
 }
 
 }  // namespace moejax

@@ -60,7 +60,7 @@ class MappedFinishing {
   };
 
   // Records have the handle of `refinement`, and `high` describes their columns.
-  MappedFinishing(Source low, Source refinement, Source high, int32_t refining,
+  MappedFinishing(Source low, Source refinement, Source high, bool by_neuron,
                   Nonlinearity activation);
 
   FinishingWeights weights() const;
@@ -70,7 +70,6 @@ class MappedFinishing {
   std::optional<MappedStack> refinement_, high_;
   std::shared_ptr<const Mapping> records_mapping_;
   std::optional<Records> records_;
-  bool replaces_;
   Nonlinearity activation_;
 };
 

@@ -10,16 +10,24 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from host_ffi import Host, Mapping
-from host_ffi.exchange import ADDING, BY_NEURON, REPLACING, PoolStack
+from host_ffi.exchange import PoolStack
 from kernels_pallas.layout import Tiling
 from kernels_pallas.threads import floats, words
 from moejax.errors import InputError
 from moejax.models.activation import Activation
-from moejax.models.backend import Backend, Choices, ExpertPool, Ops, SingleProcessorExperts, Weights
+from moejax.models.backend import (
+    Attended,
+    Backend,
+    Choices,
+    ExpertPool,
+    Ops,
+    SingleProcessorExperts,
+    Weights,
+)
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.head import SHORTLIST, STRIDE, SplitHead
-from moejax.models.shapes import PAGE, Fixed, StateShape
+from moejax.models.shapes import Fixed, StateShape
 from moejax.resplit.formats import Layout, Packed
 from moejax.resplit.records import RecordLayout
 
@@ -61,8 +69,8 @@ class Mapped:
         return cls(jax.device_put(mapping.handle), layout, mapping)
 
 
-def host_stacks(pool: ExpertPool) -> tuple[list[PoolStack | None], int]:
-    """As a `Job` has them, and the kind of the refinement."""
+def host_stacks(pool: ExpertPool) -> tuple[list[PoolStack | None], bool]:
+    """As a `Job` has them, and whether the refinement is in records."""
     stacks = [
         each and (each.handle, each.layout.describe())
         for each in (
@@ -74,8 +82,8 @@ def host_stacks(pool: ExpertPool) -> tuple[list[PoolStack | None], int]:
     ]
     if records := pool.neurons:
         parts = records.layout.residual, records.layout.columns
-        return [*stacks[:2], *((records.handle, part.describe()) for part in parts)], BY_NEURON
-    return stacks, REPLACING if pool.gate_up_high else ADDING
+        return [*stacks[:2], *((records.handle, part.describe()) for part in parts)], True
+    return stacks, False
 
 
 def _ints(*values: Array | int) -> list[Array]:
@@ -83,7 +91,7 @@ def _ints(*values: Array | int) -> list[Array]:
 
 
 def _operands(choices: Choices) -> list[Array]:
-    *indices, actions, _ = choices
+    *indices, actions = choices[:4]
     return [*_ints(*indices), jnp.asarray(actions, jnp.int8)]
 
 
@@ -97,7 +105,7 @@ class CpuOps(Ops):
             return floats(state.shape[0], -(-state.shape[1] // 32) * 32)
         # The bits of float16: XLA's CPU backend would widen and copy a float16 array.
         width = -(-sum(state.widths) // 16) * 16
-        return jax.ShapeDtypeStruct((state.planes, PAGE, width), jnp.uint16)
+        return jax.ShapeDtypeStruct((state.planes, state.rows, width), jnp.uint16)
 
     def embed(self, table: Packed, ids: Array) -> Array:
         result, format = floats(len(ids), table.layout.columns), table.layout.describe()
@@ -137,13 +145,20 @@ class CpuOps(Ops):
         )
 
     def attend(
-        self, state: LayerState, batch: Batch, qkv: Array, rotary: Array, scale: float
-    ) -> tuple[Array, Array]:
+        self,
+        state: LayerState,
+        batch: Batch,
+        qkv: Array,
+        rotary: Array,
+        scale: float,
+        chosen: Array | None = None,
+    ) -> Attended:
         (tokens, all_heads, head_dim), (_, kv_heads, _, planes, _, _) = qkv.shape, state.array.shape
         value_dim = head_dim - 2 * rotary.shape[2] if planes == 1 else head_dim
         result = floats(tokens, all_heads - planes * kv_heads, value_dim)
         constants = {"scale": np.float32(scale), "window": np.int32(state.shape.window)}
-        return self._update("attend", state, batch, result, qkv, rotary, **constants)
+        heads, pages = self._update("attend", state, batch, result, qkv, rotary, **constants)
+        return Attended(heads, jnp.full(heads.shape[:2], jnp.nan), pages)
 
     def convolve(
         self, state: LayerState, batch: Batch, x: Array, taps: Array
@@ -154,8 +169,8 @@ class CpuOps(Ops):
         self, state: LayerState, batch: Batch, qkv: Array, decay: Array, rate: Array
     ) -> tuple[Array, Array]:
         assert isinstance(state.shape, Fixed)
-        result = floats(*decay.shape, state.shape.shape[1])
-        return self._update("delta_rule", state, batch, result, qkv, decay, rate)
+        result = floats(*rate.shape, state.shape.shape[1])
+        return self._update("delta_rule", state, batch, result, qkv, decay[..., 0], rate)
 
     def _update(
         self,
@@ -212,7 +227,7 @@ class CpuExperts(SingleProcessorExperts):
     def finish(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Array:
-        (_, *stacks), refining = host_stacks(pool)
+        (_, *stacks), by_neuron = host_stacks(pool)
         absent = pool.down.handle, np.zeros(0, np.int32)
         handles, formats = zip(*(stack or absent for stack in stacks), strict=True)
         neurons = jnp.zeros((0, 0, 0), bool) if choices.neurons is None else choices.neurons
@@ -221,7 +236,7 @@ class CpuExperts(SingleProcessorExperts):
             (gate_up, x),
             *(gate_up, *handles, *_operands(choices), neurons, mixing, x),
             aliases={0: 0},
-            refining=np.int32(refining),
+            by_neuron=by_neuron,
             activation=pool.activation.describe(),
             **dict(zip(("low_format", "residual_format", "high_format"), formats, strict=True)),
         )[1]

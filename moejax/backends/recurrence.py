@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from moejax.models.backend import NOTHING
 from moejax.models.batch import Batch
 from moejax.models.cache import LayerState
 
@@ -23,7 +24,7 @@ def convolve(state: LayerState, batch: Batch, x: Array, taps: Array) -> tuple[Ar
 def delta_rule(
     state: LayerState, batch: Batch, qkv: Array, decay: Array, rate: Array
 ) -> tuple[Array, Array]:
-    (tokens, heads), (key_dim, value_dim) = decay.shape, state.array.shape[3:]
+    (tokens, heads), (key_dim, value_dim) = rate.shape, state.array.shape[3:]
     pairs, values = jnp.split(qkv, [qkv.shape[1] - heads * value_dim], axis=1)
     pairs = pairs.reshape(tokens, 2, -1, key_dim)
     pairs *= jax.lax.rsqrt(jnp.sum(pairs * pairs, axis=3, keepdims=True) + 1e-6)
@@ -31,13 +32,32 @@ def delta_rule(
 
     def advance(matrices: Array, token: tuple[Array, ...]) -> tuple[Array, Array]:
         (query, key), value, decay, rate = token
-        matrices *= decay[:, None, None]
+        matrices *= decay[..., None]
         change = (value - jnp.sum(matrices * key, axis=1)) * rate[:, None]
         matrices += key * change[:, None]
         return matrices, jnp.sum(matrices * query, axis=1) * key_dim**-0.5
 
     inputs = pairs, values.reshape(tokens, heads, value_dim), decay, rate
     return _token_by_token(advance, state, batch, inputs)
+
+
+def pool(
+    state: LayerState, batch: Batch, values: Array, logits: Array, block: int, overlap: bool
+) -> tuple[Array, Array]:
+    half = values.shape[1] // 2 * overlap
+    empty = jnp.zeros((3, values.shape[1])).at[0].set(NOTHING)
+
+    def advance(sums: Array, token: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        value, logit, position = token
+        handed = jnp.concatenate([empty[:, half:], sums[0, :, :half]], axis=1)
+        begun = jnp.where(position == 0, empty, handed)
+        peak, total, mixed = jnp.where(position % block == 0, begun, sums[0])
+        highest = jnp.maximum(peak, logit)
+        kept, added = jnp.exp(peak - highest), jnp.exp(logit - highest)
+        total, mixed = total * kept + added, mixed * kept + value * added
+        return jnp.stack([highest, total, mixed])[None], (mixed / total)[half:]
+
+    return _token_by_token(advance, state, batch, (values, logits, batch.position))
 
 
 def _token_by_token(

@@ -11,12 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from moejax.backends import recurrence
-from moejax.models.backend import Backend, Choices, ExpertPool, Ops, SingleProcessorExperts, Weights
+from moejax.backends import paging, recurrence
+from moejax.models.backend import (
+    Attended,
+    Backend,
+    Choices,
+    ExpertPool,
+    Ops,
+    SingleProcessorExperts,
+    Weights,
+)
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
-from moejax.models.rotary import turn
-from moejax.models.shapes import PAGE, Fixed, StateShape
+from moejax.models.shapes import Fixed, StateShape
+from moejax.models.tables import Table
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed, decode, scales_of
 from moejax.resplit.records import split_records
 from moejax.resplit.rotation import GROUP, rotate, unrotate
@@ -43,11 +51,13 @@ class ReferenceOps(Ops):
 
     convolve = staticmethod(recurrence.convolve)
     delta_rule = staticmethod(recurrence.delta_rule)
+    pool = staticmethod(recurrence.pool)
 
     @staticmethod
     def entry(state: StateShape) -> jax.ShapeDtypeStruct:
-        shape = state.shape if isinstance(state, Fixed) else (state.planes, PAGE, sum(state.widths))
-        return jax.ShapeDtypeStruct(shape, jnp.float32)
+        if isinstance(state, Fixed):
+            return jax.ShapeDtypeStruct(state.shape, jnp.float32)
+        return jax.ShapeDtypeStruct((state.planes, state.rows, sum(state.widths)), jnp.float32)
 
     def embed(self, table: Weights, ids: Array) -> Array:
         if isinstance(table, Packed):
@@ -76,42 +86,34 @@ class ReferenceOps(Ops):
         return jnp.einsum("tn,mn->tm", x, matrix, precision="highest")
 
     def attend(
-        self, state: LayerState, batch: Batch, qkv: Array, rotary: Array, scale: float
+        self,
+        state: LayerState,
+        batch: Batch,
+        qkv: Array,
+        rotary: Array,
+        scale: float,
+        chosen: Array | None = None,
+    ) -> Attended:
+        return paging.attend(state, batch, qkv, rotary, scale, chosen, self._as_stored)
+
+    def choose(
+        self,
+        state: LayerState,
+        batch: Batch,
+        keys: Array,
+        queries: Array,
+        weights: Array,
+        count: int,
     ) -> tuple[Array, Array]:
-        layer, (_, kv_heads, page_count, planes, _, head_dim) = state.layer, state.array.shape
-        queries, entries = split_heads(qkv, rotary, kv_heads, planes)
-        if self.emulate_rounding:
-            entries = _through(entries, _round_to_float16)
-        live, table = batch.sequence >= 0, state.table[batch.sequence]
-        page, fits = state.entry_of(batch)
-        pages = state.array.at[layer, :, page, :, batch.position % PAGE].set(entries, mode="drop")
+        return paging.choose(state, batch, self._as_stored(keys), queries, weights, count)
 
-        # Every token scores every page. Where a ring lists one twice, its latest use counts.
-        firsts = jnp.arange(table.shape[1])[None] * PAGE
-        starts = jnp.full((len(table), page_count), -PAGE)
-        starts = starts.at[jnp.arange(len(table))[:, None], table].max(
-            jnp.where(firsts <= batch.position[:, None], firsts, -PAGE)
-        )
-        positions = (starts[:, :, None] + jnp.arange(PAGE)[None, None]).reshape(len(table), -1)
-        age = batch.position[:, None] - positions
-        visible = ((positions >= 0) & (age >= 0) & (age < state.shape.window))[None, :, None]
-        keys, values = (pages[layer, :, :, i].reshape(kv_heads, -1, head_dim) for i in (0, -1))
-        values = values[..., 2 * rotary.shape[2] :] if planes == 1 else values
-        scores = jnp.einsum("thgd,hcd->htgc", queries * scale, keys, precision="highest")
-        weights = jax.nn.softmax(scores, where=visible)
-        heads = jnp.einsum("htgc,hcd->thgd", weights, values, precision="highest")
-        heads = jnp.where(fits[:, None, None], jax.lax.collapse(heads, 1, 3), jnp.nan)
-        return jnp.where(live[:, None, None], heads, 0), pages
+    def look_up(self, table: Table, rows: Array) -> tuple[Array, None]:
+        found = jax.ShapeDtypeStruct((rows.size, table.columns), jnp.float32)
+        values = jax.pure_callback(lambda own: table.read(np.asarray(own)), found, rows.ravel())
+        return values.reshape(*rows.shape, -1), None
 
-
-def split_heads(
-    qkv: Float[Array, "T heads_and_kv d"], rotary: Array, kv_heads: int, planes: int
-) -> tuple[Float[Array, "T kv_heads sharing d"], Float[Array, "T kv_heads planes d"]]:
-    """Applies the rotary embedding. Returns the queries, and the entries for the pages."""
-    heads = qkv.shape[1] - planes * kv_heads
-    turned = turn(qkv[:, : heads + kv_heads], rotary)
-    entries = [turned[:, heads:], qkv[:, heads + kv_heads :]][:planes]
-    return turned[:, :heads].reshape(len(qkv), kv_heads, -1, qkv.shape[2]), jnp.stack(entries, 2)
+    def _as_stored(self, entries: Array) -> Array:
+        return _through(entries, _round_to_float16) if self.emulate_rounding else entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,8 +139,6 @@ class ReferenceExperts(SingleProcessorExperts):
         elif pool.neurons:
             outputs = self._by_neuron(pool, choices, x, gate_up)
         else:
-            if pool.gate_up_high:
-                gate_up = jnp.where(refined[..., None], 0, gate_up)
             gate_up += self.product(pool.refinement, choices, refined, x[:, None])
             outputs = self.product(pool.down, choices, used & ~refined, pool.activation(gate_up))
             outputs += self.product(pool.down_high, choices, refined, pool.activation(gate_up))

@@ -48,6 +48,8 @@ class _Ops(ReferenceOps):
     attend = _on_one_layer(ReferenceOps().attend)
     convolve = _on_one_layer(ReferenceOps.convolve)
     delta_rule = _on_one_layer(ReferenceOps.delta_rule)
+    choose = _on_one_layer(ReferenceOps().choose)
+    pool = _on_one_layer(ReferenceOps.pool)
 
     def linear(self, weights: Weights, index: Index, x: Array) -> Array:
         if isinstance(weights, Scaled):

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, UInt8
 
 from moejax.models.decoder import Decoder
+from moejax.models.shapes import without_variant
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed
 from moejax.resplit.records import RecordLayout, make_records, split_records
 
@@ -20,7 +21,8 @@ def no_change(student: Decoder) -> Factors:
     shapes = {
         name: (stack.count, stack.shape[0])
         for name, stack in student.architecture.stacks.items()
-        if name.endswith("_norm") or (stack.kind == "dense" and name not in ("embedding", "head"))
+        if without_variant(name).endswith("_norm")
+        or (stack.kind == "dense" and name not in ("embedding", "head"))
     }
     for name, stack in student.pool.stacks.items():
         if name != "gate_up_residual":

@@ -88,17 +88,17 @@ def mean_kl(
 def _walk_and_forget(kinds: Sequence[LayerKind], visit: Visit[Flow], flow: Flow) -> Flow:
     """Keeps only each layer's input for the backward pass, which runs the layer again."""
 
-    def run(kind: LayerKind, number: Index, stream: Array) -> Array:
+    def run(kind: LayerKind, number: Index, carried: Any) -> Any:
         arrays = {
             name: jnp.zeros((1, *array.shape[1:])) for name, array in flow.cache.arrays.items()
         }
-        own = flow._replace(stream=stream, cache=flow.cache.replace(arrays=arrays))
-        return visit(kind, number, own).stream
+        own = flow._replace(cache=flow.cache.replace(arrays=arrays)).with_carried(carried)
+        return visit(kind, number, own).carried
 
-    def forgetting(kind: LayerKind, number: Index, stream: Array) -> Array:
-        return jax.checkpoint(functools.partial(run, kind, number))(stream)
+    def forgetting(kind: LayerKind, number: Index, carried: Any) -> Any:
+        return jax.checkpoint(functools.partial(run, kind, number))(carried)
 
-    return flow._replace(stream=walk(kinds, forgetting, flow.stream))
+    return flow.with_carried(walk(kinds, forgetting, flow.carried))
 
 
 def _as_words(data: np.ndarray, layout: Layout) -> Packed:

@@ -184,7 +184,7 @@ def _attention(kernels: Kernels, kind: str, tokens: int) -> float | None:
             state = LayerState(shape, pages, jnp.array([[2, 0], [3, 1]]), 1)
             batch = Batch(sequence[own], sequence[own], position[own], sequence[own])
             rotary, scale = Rotary(64, 1e4)(batch.position), qkv.shape[2] ** -0.5
-            heads, pages = ops.attend_normed(norms, state, batch, qkv[own], rotary, scale)
+            heads, _, pages = ops.attend_normed(norms, state, batch, qkv[own], rotary, scale)
         return values_of(heads)
 
     return _against_twin(kernels, run)

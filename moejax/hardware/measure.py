@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array
 
 from host_ffi import Host
-from host_ffi.exchange import ADDING, Job
+from host_ffi.exchange import Job
 from host_ffi.memory import memory_limit
 from host_ffi.timing import read_bandwidth
 from moejax.engine.executor import Executor
@@ -119,7 +119,7 @@ def exchange_seconds(executor: Any) -> float:
         stacks = [(each.handle, each.layout.describe()) for each in (pool.gate_up, pool.down)]
         job = Job(
             [*stacks, None, None],
-            ADDING,
+            False,
             pool.activation.describe(),
             nothing[0],
             nothing,

@@ -8,10 +8,13 @@ from typing import NamedTuple
 from moejax.models.activation import SWIGLU, Activation
 from moejax.models.mixers import Mixer
 from moejax.models.mixers.attention import GroupedQuery
+from moejax.models.mixers.indexers import EarlierChoice
 from moejax.models.mixers.latent import Latent
 from moejax.models.mixture import RoutedExperts, feed_forward_stacks
+from moejax.models.ngrams import Ngrams
 from moejax.models.router import Router
-from moejax.models.shapes import StackShape, StateShape, merge_layer_shapes, vectors
+from moejax.models.shapes import StackShape, StateShape, merge_layer_shapes, of_variant
+from moejax.models.streams import Single, Streams
 
 __all__ = ["Architecture", "GroupedQuery", "Latent", "LayerKind", "RoutedExperts", "Router"]
 
@@ -20,7 +23,14 @@ class LayerKind(NamedTuple):
     """Layers of one kind run the same program, on weights of their own."""
 
     mixer: Mixer
-    sparse: bool  # Whether it has experts.
+    sparse: bool  # Whether it has experts,
+    hashed: bool = False  # and whether a token's id decides which.
+    ngrams: Ngrams | None = None
+
+    @property
+    def parts(self) -> tuple[Mixer | Ngrams, ...]:
+        """Those that keep state."""
+        return (self.ngrams, self.mixer) if self.ngrams else (self.mixer,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +48,10 @@ class Architecture:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0
     logits_divisor: float = 1.0
+    logits_cap: float | None = None  # c, for logits of c · tanh(x / c).
+    streams: Streams = dataclasses.field(default_factory=Single)
+    hashed_layers: tuple[int, ...] = ()
+    ngrams: tuple[tuple[int, Ngrams], ...] = ()  # Each with the layer that it comes before.
 
     @property
     def depth(self) -> int:
@@ -45,7 +59,12 @@ class Architecture:
 
     @functools.cached_property
     def kinds(self) -> tuple[LayerKind, ...]:
-        return tuple(LayerKind(m, n not in self.dense_layers) for n, m in enumerate(self.mixers))
+        return tuple(
+            LayerKind(
+                m, n not in self.dense_layers, n in self.hashed_layers, dict(self.ngrams).get(n)
+            )
+            for n, m in enumerate(self.mixers)
+        )
 
     @functools.cached_property
     def sparse_layers(self) -> tuple[int, ...]:
@@ -54,22 +73,36 @@ class Architecture:
     @functools.cached_property
     def stacks(self) -> dict[str, StackShape]:
         """Every weight of the model, by the name that families and stores use."""
-        width, dense = self.width, feed_forward_stacks("dense_", self.width, self.dense_width)
-        layers = merge_layer_shapes(
-            vectors(attention_norm=width)
-            | mixer.stacks(width)
-            | vectors(feed_forward_norm=width)
-            | (self.experts.stacks(width) if sparse else dense)
-            for mixer, sparse in self.kinds
-        )
-        vocabulary = StackShape("dense", (self.vocabulary,), width)
+        layers = merge_layer_shapes(map(self._layer_stacks, self.kinds))
+        vocabulary = StackShape("dense", (self.vocabulary,), self.width)
         head = {} if self.tied_head else {"head": vocabulary}
-        return {"embedding": vocabulary} | layers | vectors(final_norm=width) | head
+        return {"embedding": vocabulary} | layers | self.streams.final_stacks(self.width) | head
+
+    def _layer_stacks(self, kind: LayerKind) -> dict[str, StackShape]:
+        width, block = self.width, feed_forward_stacks("dense_", self.width, self.dense_width)
+        if kind.sparse:
+            block = self.experts.stacks(width, self.vocabulary * kind.hashed)
+        own = {of_variant(n, p.variant): s for p in kind.parts for n, s in p.stacks(width).items()}
+        first, second = (self.streams.stacks(half, width) for half in ("attention", "feed_forward"))
+        return first | own | second | block
 
     @functools.cached_property
     def states(self) -> dict[str, StateShape]:
-        """What the mixers keep for each sequence, by its name in a `Cache`."""
-        return merge_layer_shapes(mixer.states() for mixer in self.mixers)
+        """What the layers keep for each sequence, by its name in a `Cache`."""
+        return merge_layer_shapes(
+            {
+                of_variant(n, part.variant): s
+                for part in kind.parts
+                for n, s in part.states().items()
+            }
+            for kind in self.kinds
+        )
+
+    @property
+    def reused_positions(self) -> int:
+        """How many an indexer hands on to later layers, for each token."""
+        reusing = (m.indexer.most for m in self.mixers if isinstance(m.indexer, EarlierChoice))
+        return next(reusing, 0)
 
     @functools.cached_property
     def windows(self) -> list[int]:
@@ -88,10 +121,20 @@ class Architecture:
     def problem(self) -> str | None:
         """Why a model of this shape cannot run, if it cannot."""
         empty = None if self.sparse_layers else f"none of the {self.depth} layers has experts"
-        problems = *(mixer.problem() for mixer in self.mixers), empty, self.experts.problem()
+        first = next(filter(None, (mixer.indexer for mixer in self.mixers)), None)
+        if isinstance(first, EarlierChoice):
+            return "indexer_types makes a layer share the choice of an indexer before the first"
+        parts = (part.problem() for kind in self.kinds for part in kind.parts)
+        problems = *parts, empty, self.experts.problem()
         return next(filter(None, problems), None)
 
     def single_layer(self, layer: int) -> "Architecture":
         """A model of that one layer. Layers that are alike give equal ones."""
-        dense = (0,) if layer in self.dense_layers else ()
-        return dataclasses.replace(self, mixers=(self.mixers[layer],), dense_layers=dense)
+        mixer, sparse, hashed, ngrams = self.kinds[layer]
+        return dataclasses.replace(
+            self,
+            mixers=(mixer,),
+            dense_layers=() if sparse else (0,),
+            hashed_layers=(0,) if hashed else (),
+            ngrams=((0, ngrams),) if ngrams else (),
+        )

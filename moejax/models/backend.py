@@ -22,11 +22,21 @@ from moejax.models.head import SplitHead, likeliest
 from moejax.models.neuron_errors import Factors, neuron_errors
 from moejax.models.router import Routed, Router, route
 from moejax.models.shapes import StateShape
-from moejax.umia.base import REFINE, Decision
+from moejax.models.sinkhorn import stream_weights
+from moejax.models.sums import sum_by_halves
+from moejax.models.tables import Table
+from moejax.umia.base import REFINE, SKIP, Decision
 
 # A stack of matrices [N, outputs, inputs]: packed, float32, or the bits of bfloat16 as uint16.
 Weights = Any
 EXPERT_STACKS = ("gate_up", "down", "gate_up_residual", "gate_up_high", "down_high", "neurons")
+NOTHING = -1e30  # The logarithm of an empty sum.
+
+
+class Attended(NamedTuple):
+    heads: Inputs  # [T, H, value_dim]. Zeros for a token that sees nothing.
+    logs: Float[Array, "T H"]  # Of each softmax's sum, and at most `NOTHING` if it is empty.
+    pages: Array
 
 
 class Ops(Protocol):
@@ -57,12 +67,50 @@ class Ops(Protocol):
         qkv: Float[Array, "T heads_and_kv head_dim"],
         rotary: Float[Array, "T 2 half_dim"],
         scale: float,
-    ) -> tuple[Inputs, Array]:
+        chosen: Int[Array, "T n"] | None = None,
+    ) -> Attended:
         """Applies rotary cosines and sines, stores keys and values, and attends causally.
 
         If the pages have one plane, `qkv` has no values: the part of a key that is not turned
-        serves as its value. The result is [T, heads, value_dim].
+        serves as its value. With `chosen`, a token sees just those entries of its sequence. They
+        are distinct and already written, and a negative one is none. Pages with a stride need it.
         """
+
+    def choose(
+        self,
+        state: LayerState,
+        batch: Batch,
+        keys: Float[Array, "T d"],
+        queries: Float[Array, "T H d"],
+        weights: Float[Array, "T H"],
+        count: int,
+    ) -> tuple[Int[Array, "T count"], Array]:
+        """Stores the keys, and finds the entries with the highest Σₕ weight · ReLU(query · key).
+
+        Those compete that the token or an earlier one wrote, and of equals the earlier wins. The
+        result is in ascending order, and then -1 if there are too few.
+        """
+
+    def pool(
+        self,
+        state: LayerState,
+        batch: Batch,
+        values: Float[Array, "T C"],
+        logits: Float[Array, "T C"],
+        block: int,
+        overlap: bool,
+    ) -> tuple[Float[Array, "T C_or_half"], Array]:
+        """Each channel's mean of the values, under a softmax of the logits, in the block so far.
+
+        With `overlap`, the second half of the channels is the result, and its softmax also covers
+        the first half of the block before. The state has the highest logits, the sums of the
+        weights, and the sums of the weighted values.
+        """
+
+    def look_up(
+        self, table: Table, rows: Int[Array, "T n"]
+    ) -> tuple[Float[Array, "T n columns"], Int[Array, ""] | None]:
+        """Also returns the status, if it was a job for the host."""
 
     def convolve(
         self, state: LayerState, batch: Batch, x: Float[Array, "T C"], taps: Float[Array, "n C"]
@@ -74,7 +122,7 @@ class Ops(Protocol):
         state: LayerState,
         batch: Batch,
         qkv: Float[Array, "T C"],
-        decay: Float[Array, "T H"],
+        decay: Float[Array, "T H 1_or_key_dim"],
         rate: Float[Array, "T H"],
     ) -> tuple[Float[Array, "T H value_dim"], Array]:
         """The recurrence of `DeltaRule`, one token after another."""
@@ -86,6 +134,9 @@ class Ops(Protocol):
 
     def activate(self, activation: Activation, gate_up: Float[Array, "T gate_up"]) -> Inputs:
         return activation(gate_up)
+
+    def stream_weights(self, logits: Array, rounds: int, epsilon: float) -> Array:
+        return stream_weights(logits, rounds, epsilon)
 
     def route(
         self, router: Router, chosen: int, stack: Array, bias: Array | None, index: Index, x: Inputs
@@ -124,7 +175,8 @@ class Ops(Protocol):
         qkv: Float[Array, "T heads_and_kv head_dim"],
         rotary: Float[Array, "T 2 half_dim"],
         scale: float,
-    ) -> tuple[Inputs, Array]:
+        chosen: Int[Array, "T n"] | None = None,
+    ) -> Attended:
         if norms:
             parts = jnp.split(qkv, [qkv.shape[1] - n * state.shape.heads for n in (2, 1)], axis=1)
             for n, gains in enumerate(norms.gains):
@@ -132,7 +184,7 @@ class Ops(Protocol):
                 rows, _ = self.rms_norm(gains, norms.index, rows, norms.epsilon)
                 parts[n] = rows.reshape(parts[n].shape)
             qkv = jnp.concatenate(parts, axis=1)
-        return self.attend(state, batch, qkv, rotary, scale)
+        return self.attend(state, batch, qkv, rotary, scale, chosen)
 
 
 @jax.tree_util.register_dataclass
@@ -175,6 +227,17 @@ class Choices(NamedTuple):
     experts: Int[Array, "T K"]
     actions: Int[Array, "T K"]
     neurons: Bool[Array, "T K I"] | None = None  # Those to refine, unless it is whole experts.
+    biases: Float[Array, "L*E gate_up"] | None = None  # Of every expert's gate and up.
+
+    @property
+    def bias(self) -> Float[Array, "T K gate_up"] | None:
+        if self.biases is None:
+            return None
+        own = self.biases[self.layer * self.location.shape[1] + self.experts]
+        return jnp.where((self.actions != SKIP)[..., None], own, 0)
+
+
+Rule = Callable[[Array, Choices, Array, Array], Decision]
 
 
 class LateGate(NamedTuple):
@@ -184,9 +247,7 @@ class LateGate(NamedTuple):
     decide: Callable[[Array], Decision]
     # If its rule holds for each choice apart, given a number: those numbers, and that rule. It
     # takes them, some choices with their inputs, and what `decide` would take for those.
-    apart: tuple[Float[Array, "T K"], Callable[[Array, Choices, Array, Array], Decision]] | None = (
-        None
-    )
+    apart: tuple[Float[Array, "T K"], Rule] | None = None
 
     @classmethod
     def forced(cls, decision: Decision) -> "LateGate":
@@ -241,10 +302,18 @@ class SingleProcessorExperts(abc.ABC):
         started, shares = choices, None
         if pool.gate_up_high and not late:
             started = choices._replace(actions=choices.actions * (choices.actions != REFINE))
-        gate_up, norms = self.start(pool, started, x, norms=bool(late and not late.by_neuron))
+        bias, needs_norms = choices.bias, bool(late and not late.by_neuron)
+        gate_up, norms = self.start(pool, started, x, norms=needs_norms and bias is None)
+        if bias is not None:
+            gate_up += bias
+            if needs_norms:
+                norms = jnp.sqrt(sum_by_halves(pool.activation(gate_up) ** 2))[..., 0]
         if late:
             actions, neurons, shares = late.decide(gate_up if norms is None else norms)
             choices = choices._replace(actions=actions, neurons=neurons)
+            if pool.gate_up_high:
+                replaced = (actions == REFINE)[..., None]
+                gate_up = jnp.where(replaced, 0 if bias is None else bias, gate_up)
         mixed = self.finish(pool, choices, x, gate_up, mixing)
         mixed = mixed + shared(x) if shared else mixed
         return ExpertResult(mixed, choices.actions, norms, None, shares), None
@@ -259,4 +328,4 @@ class SingleProcessorExperts(abc.ABC):
     def finish(
         self, pool: ExpertPool, choices: Choices, x: Array, gate_up: Array, mixing: Array
     ) -> Float[Array, "T D"]:
-        """Refines the experts so marked, applies the activation and down, and mixes."""
+        """Adds the refinement of the experts so marked, applies the rest, and mixes."""

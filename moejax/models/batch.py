@@ -70,9 +70,7 @@ class Routing:
     stream_norm: Float[Array, "L T"]
     activation_norms: Float[Array, "L T K"] | None  # If the gate asked for them.
     scale: Float[Array, "L T"]
-    shares: Float[Array, "L T K"] | None = (
-        None  # Of each expert's neurons, if the gate chose those.
-    )
+    shares: Float[Array, "L T K"] | None = None  # Of each expert's neurons, if it chose those.
 
     @property
     def mixing(self) -> Float[Array, "L T K"]:

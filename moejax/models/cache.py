@@ -44,12 +44,17 @@ class Cache:
     lengths: Int[Array, " S"]
     status: Int[Array, ""]  # Not zero once a step has failed; `Model.check` says why.
     capacity: int = dataclasses.field(metadata={"static": True})  # Positions for each sequence.
+    # Only within a step, and if some layer reuses them: the positions that the last indexer chose.
+    chosen: Int[Array, "T n"] | None = None
 
     def replace(self, **changes: object) -> "Cache":
         return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
-    def with_array(self, name: str, array: Array) -> "Cache":
-        return self.replace(arrays=self.arrays | {name: array})
+    def with_status(self, status: Int[Array, ""] | None) -> "Cache":
+        """The first failure stays."""
+        if status is None:
+            return self
+        return self.replace(status=jnp.where(self.status, self.status, status))
 
     def partition_specs(self, spec: jax.P) -> "Cache":
         """Partition specs for a cache whose arrays are divided so, and whose rest is everywhere."""

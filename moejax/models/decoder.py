@@ -1,5 +1,6 @@
 """The whole model, as one step over a cache of many sequences."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from moejax.models.batch import Batch, Index, Routing
 from moejax.models.cache import Cache
 from moejax.models.head import SplitHead
 from moejax.models.layer import Layer
+from moejax.models.streams import Stream
 from moejax.models.walker import Visit, walk
 from moejax.umia.base import Gate
 
@@ -22,10 +24,18 @@ from moejax.umia.base import Gate
 class Flow(NamedTuple):
     """What goes from layer to layer."""
 
-    stream: Float[Array, "T D"]
+    stream: Stream
     cache: Cache
     records: Float[Array, "L T fields"]  # A `Routing` in one array, so that a layer writes once.
     staging: Any  # The backend's, for its experts.
+
+    @property
+    def carried(self) -> tuple[Stream, Array | None]:
+        """All that a layer needs of the layers before it."""
+        return self.stream, self.cache.chosen
+
+    def with_carried(self, carried: tuple[Stream, Array | None]) -> "Flow":
+        return self._replace(stream=carried[0], cache=self.cache.replace(chosen=carried[1]))
 
     def routing(self, per_token: int, by_neuron: bool = False) -> Routing:
         norm, scale, rest = self.records[..., 0], self.records[..., 1], self.records[..., 2:]
@@ -58,13 +68,18 @@ class Decoder(nnx.Module):
         stream = self.embed(backend, batch.ids)
         flow = self.layers(backend, stream, cache, batch, gate, walk)
         outputs = flow.stream if batch.outputs is None else flow.stream[batch.outputs]
-        hidden = Layer(self.architecture, backend.ops, self.weights).norm("final_norm", outputs)
+        hidden, cache = self.final(backend, outputs), flow.cache.replace(chosen=None)
         routing = flow.routing(self.architecture.experts.per_token, gate.needs_neurons)
-        return jnp.where(flow.cache.status == 0, hidden, jnp.nan), flow.cache, routing
+        return jnp.where(cache.status == 0, hidden, jnp.nan), cache, routing
 
-    def embed(self, backend: Backend, ids: Int[Array, " T"]) -> Float[Array, "T D"]:
+    def embed(self, backend: Backend, ids: Int[Array, " T"]) -> Stream:
         rows = backend.ops.embed(self.weights["embedding"], ids)
-        return rows * self.architecture.embedding_multiplier
+        rows *= self.architecture.embedding_multiplier
+        return jnp.tile(rows, (1, self.architecture.streams.count))
+
+    def final(self, backend: Backend, stream: Stream) -> Float[Array, "T D"]:
+        outside = Layer(self.architecture, backend.ops, self.weights)
+        return self.architecture.streams.final(outside, stream)
 
     def logits(
         self, backend: Backend, hidden: Float[Array, "N D"], *, split: bool = False
@@ -76,55 +91,64 @@ class Decoder(nnx.Module):
             products = ops.likely_logits(head, ops.linear(weights["head_mean"], 0, hidden), hidden)
         else:
             products = ops.linear(whole, 0, hidden)
-        return products / self.architecture.logits_divisor
+        logits, cap = products / self.architecture.logits_divisor, self.architecture.logits_cap
+        return cap * jnp.tanh(logits / cap) if cap else logits
 
     def layers(
         self,
         backend: Backend,
-        stream: Float[Array, "T D"],
+        stream: Stream,
         cache: Cache,
         batch: Batch,
         gate: Gate,
         walk: Walk = walk,
     ) -> Flow:
-        architecture, multiplier = self.architecture, self.architecture.residual_multiplier
-        prepared = {mixer: mixer.prepare(batch) for mixer in dict.fromkeys(architecture.mixers)}
-
-        def visit(kind: LayerKind, number: Index, flow: Flow) -> Flow:
-            stream, cache, records, staging = flow
-            layer = Layer(architecture, backend.ops, self.weights, number)
-            x, _ = layer.normed_inputs("attention_norm", stream)
-            update, cache = kind.mixer(layer, x, cache, batch, prepared[kind.mixer])
-            stream += update * multiplier
-
-            x, norm = layer.normed_inputs("feed_forward_norm", stream)
-            if not kind.sparse:
-                stream += layer.feed_forward("dense_", x) * multiplier
-                return Flow(stream, cache, records, staging)
-            task, (experts, weights, scale) = architecture.experts.task(
-                layer, self.location, x, norm, batch, gate
-            )
-            result, staging = backend.experts.run(self.pool, task, staging)
-            if result.status is not None:
-                cache = cache.replace(status=jnp.where(cache.status, cache.status, result.status))
-            fields = (
-                norm[:, None],
-                scale,
-                experts,
-                weights,
-                result.actions,
-                result.norms,
-                result.shares,
-            )
-            record = jnp.concatenate(jax.tree.leaves(fields), axis=1, dtype=jnp.float32)
-            records = jax.lax.dynamic_update_index_in_dim(
-                records, record, task.choices.layer, 0, allow_negative_indices=False
-            )
-            return Flow(stream + result.mixed * multiplier, cache, records, staging)
-
+        architecture, tokens = self.architecture, len(stream)
+        if (reused := architecture.reused_positions) and cache.chosen is None:
+            cache = cache.replace(chosen=jnp.zeros((tokens, reused), jnp.int32))
         fields = 2 + (3 + (gate.needs_norms or gate.needs_neurons)) * architecture.experts.per_token
-        records = jnp.zeros((len(self.location), len(stream), fields), jnp.float32)
-        staging = backend.experts.begin_step(self.pool, self.location, len(stream))
-        return walk(
-            architecture.kinds, visit, Flow(stream, cache.advanced_by(batch), records, staging)
+        records = jnp.zeros((len(self.location), tokens, fields), jnp.float32)
+        staging = backend.experts.begin_step(self.pool, self.location, tokens)
+        flow = Flow(stream, cache.advanced_by(batch), records, staging)
+        return walk(architecture.kinds, Halves(self, backend, batch, gate), flow)
+
+
+class Halves:
+    """The `Visit` of a step: a layer's mixer, and then its feed-forward block."""
+
+    def __init__(self, decoder: Decoder, backend: Backend, batch: Batch, gate: Gate) -> None:
+        self._decoder, self._experts, self.batch, self._gate = decoder, backend.experts, batch, gate
+        self._architecture = architecture = decoder.architecture
+        self._layer = functools.partial(Layer, architecture, backend.ops, decoder.weights)
+        self._prepared = {m: m.prepare(batch) for m in dict.fromkeys(architecture.mixers)}
+
+    def __call__(self, kind: LayerKind, number: Index, flow: Flow) -> Flow:
+        return self.feed_forward(kind, number, self.mix(kind, number, flow))
+
+    def mix(self, kind: LayerKind, number: Index, flow: Flow) -> Flow:
+        stream, cache, mixer, ngrams = flow.stream, flow.cache, kind.mixer, kind.ngrams
+        if ngrams:
+            stream, cache = ngrams(self._layer(number, ngrams.variant), stream, cache, self.batch)
+        reading = self._architecture.streams.read(self._layer(number), "attention", stream)
+        layer = self._layer(number, mixer.variant)
+        update, cache = mixer(layer, reading.x, cache, self.batch, self._prepared[mixer])
+        return flow._replace(stream=reading.write(update), cache=cache)
+
+    def feed_forward(self, kind: LayerKind, number: Index, flow: Flow) -> Flow:
+        (stream, cache, records, staging), layer = flow, self._layer(number)
+        reading = self._architecture.streams.read(layer, "feed_forward", stream)
+        if not kind.sparse:
+            return flow._replace(stream=reading.write(layer.feed_forward("dense_", reading.x)))
+        block, decoder = self._architecture.experts, self._decoder
+        task, (experts, weights, scale) = block.task(
+            layer, decoder.location, stream, reading, self.batch, self._gate, hashed=kind.hashed
         )
+        result, staging = self._experts.run(decoder.pool, task, staging)
+        decided = result.actions, result.norms, result.shares
+        fields = jax.tree.leaves((reading.norm[:, None], scale, experts, weights, decided))
+        record = jnp.concatenate(fields, axis=1, dtype=jnp.float32)
+        records = jax.lax.dynamic_update_index_in_dim(
+            records, record, task.choices.layer, 0, allow_negative_indices=False
+        )
+        stream = reading.write(block.update(layer, stream, task, result))
+        return Flow(stream, cache.with_status(result.status), records, staging)

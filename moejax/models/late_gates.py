@@ -34,7 +34,7 @@ def by_neuron(gate: Gate, candidates: Candidates, layer: Layer, task: ExpertTask
 
     def together(gate_up: Float[Array, "T K gate_up"]) -> Decision:
         # Only for ‖x‖, whose sum must have an order that no batch changes.
-        _, norms = layer.ops.rms_norm(layer.weights["feed_forward_norm"], 0, x, 1.0)
+        _, norms = layer.bare_norm(x)
         where = candidates.layer, candidates.experts
         seen = candidates.replace(
             activations=(activations := activation(gate_up)),

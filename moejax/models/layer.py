@@ -11,7 +11,7 @@ from kernels_pallas.activations import Inputs
 from moejax.models.backend import Ops, Weights
 from moejax.models.batch import Index
 from moejax.models.cache import Cache, LayerState
-from moejax.models.shapes import Layers
+from moejax.models.shapes import Layers, of_variant
 
 if TYPE_CHECKING:
     from moejax.models.architecture import Architecture
@@ -24,6 +24,7 @@ class Layer(NamedTuple):
     ops: Ops
     weights: Mapping[str, Weights]
     number: Index = 0
+    variant: str = ""  # Of the mixer that it is given to.
 
     def index_in(self, layers: Layers) -> Index:
         """This layer's place in a list that has it."""
@@ -33,34 +34,48 @@ class Layer(NamedTuple):
         places = np.cumsum([n in layers for n in range(last + 1)], dtype=np.int32) - 1
         return jnp.asarray(places)[self.number]
 
+    def stack(self, name: str) -> Weights:
+        """Every layer's entries."""
+        return self.weights[of_variant(name, self.variant)]
+
     def stack_index(self, stack: str) -> Index:
-        return self.index_in(self.architecture.stacks[stack].layers)
+        return self.index_in(self.architecture.stacks[of_variant(stack, self.variant)].layers)
 
     def small_weight(self, stack: str) -> Array:
         """A small weight, such as a bias."""
-        return self.weights[stack][self.stack_index(stack)]
+        return self.stack(stack)[self.stack_index(stack)]
 
     def linear(self, stack: str, x: Inputs) -> Float[Array, "T *H M"]:
-        return self.ops.linear(self.weights[stack], self.stack_index(stack), x)
+        return self.ops.linear(self.stack(stack), self.stack_index(stack), x)
 
     def biased(self, stack: str, x: Float[Array, "T N"]) -> Float[Array, "T N"]:
         """Adds a bias, if the model has it."""
-        return x + self.small_weight(stack)[None] if stack in self.weights else x
+        has_it = of_variant(stack, self.variant) in self.weights
+        return x + self.small_weight(stack)[None] if has_it else x
 
     def norm(self, stack: str, x: Array, epsilon: float | None = None) -> Array:
         """RMSNorm of each run of values as long as the gains."""
-        gains, epsilon = self.weights[stack], epsilon or self.architecture.norm_epsilon
+        gains, epsilon = self.stack(stack), epsilon or self.architecture.norm_epsilon
         rows, _ = self.ops.rms_norm(
             gains, self.stack_index(stack), x.reshape(-1, gains.shape[1]), epsilon
         )
         return rows.reshape(x.shape)
+
+    def bare_norm(self, x: Float[Array, "R N"]) -> tuple[Float[Array, "R N"], Float[Array, " R"]]:
+        """RMSNorm without gains. Also returns the norms that the rows had."""
+        return self.ops.rms_norm(jnp.ones((1, x.shape[1])), 0, x, self.architecture.norm_epsilon)
+
+    def norm_streams(self, stack: str, x: Array) -> tuple[Array, Float[Array, "T streams"]]:
+        """RMSNorm of each stream, with gains of its own. Also returns the norms that they had."""
+        rows, norms = self.bare_norm(x.reshape(-1, self.architecture.width))
+        return rows.reshape(x.shape) * self.small_weight(stack)[None], norms.reshape(len(x), -1)
 
     def normed_inputs(
         self, stack: str, x: Float[Array, "T D"], epsilon: float | None = None
     ) -> tuple[Inputs, Float[Array, " T"]]:
         """RMSNorm before `linear`. Also returns the norms that the rows had."""
         epsilon = epsilon or self.architecture.norm_epsilon
-        return self.ops.normed_inputs(self.weights[stack], self.stack_index(stack), x, epsilon)
+        return self.ops.normed_inputs(self.stack(stack), self.stack_index(stack), x, epsilon)
 
     def feed_forward(self, prefix: str, x: Inputs) -> Float[Array, "T D"]:
         """The single block of a dense layer, or a shared expert."""
@@ -70,6 +85,10 @@ class Layer(NamedTuple):
         )
 
     def state(self, cache: Cache, name: str) -> LayerState:
+        name = of_variant(name, self.variant)
         shape = self.architecture.states[name]
         table = cache.tables[shape.window]
         return LayerState(shape, cache.arrays[name], table, self.index_in(shape.layers))
+
+    def with_state(self, cache: Cache, name: str, array: Array) -> Cache:
+        return cache.replace(arrays=cache.arrays | {of_variant(name, self.variant): array})

@@ -8,13 +8,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.activations import Inputs
-from moejax.models.backend import Choices, ExpertTask
+from moejax.models.backend import Choices, ExpertResult, ExpertTask
 from moejax.models.batch import Batch
 from moejax.models.late_gates import by_neuron, by_norms
 from moejax.models.layer import Layer
-from moejax.models.router import Routed, Router
+from moejax.models.router import Routed, Router, weigh
 from moejax.models.shapes import StackShape, vectors
-from moejax.umia.base import Candidates, Gate, decide
+from moejax.models.streams import Reading
+from moejax.models.sums import sum_in_turn
+from moejax.umia.base import SKIP, Candidates, Gate, decide
 from moejax.umia.gates import Top
 
 
@@ -35,13 +37,31 @@ class RoutedExperts:
     shared_width: int = 0  # Of a block that every token takes besides,
     shared_gate: bool = False  # perhaps weighted by a sigmoid of its own.
     router: Router = dataclasses.field(default_factory=Router)
+    bias: bool = False  # Of each expert's projections.
+    # Whether the router and the shared block each read the stream through a norm of their own, and
+    # the shared block's output and the experts' sum are each normed before they are added.
+    apart: bool = False
 
-    def stacks(self, width: int) -> dict[str, StackShape]:
+    def stacks(self, width: int, hashed_tokens: int = 0) -> dict[str, StackShape]:
+        """With `hashed_tokens`, a table has the experts of each of that many tokens."""
+        biased = self.router.steered or self.router.logit_bias
+        table = StackShape("integer", (hashed_tokens,), self.per_token, below=self.count)
+        biases = {
+            "gate_up_bias": StackShape("float", (), 2 * self.width, self.count),
+            "down_bias": StackShape("float", (), width, self.count),
+        }
+        norms = "router_norm", "shared_norm", "shared_update_norm", "routed_update_norm"
         shared = feed_forward_stacks("shared_", width, self.shared_width)
         shared |= {"shared_gate": StackShape("float", (1,), width)} if self.shared_gate else {}
         return (shared if self.shared_width else {}) | {
             "router": StackShape("float", (self.count,), width),
-            **vectors(self.router.sigmoid, router_bias=self.count),
+            **(
+                {"token_experts": table}
+                if hashed_tokens
+                else vectors(biased, router_bias=self.count)
+            ),
+            **(biases if self.bias else {}),
+            **vectors(self.apart, **dict.fromkeys(norms, width)),
             "gate_up": StackShape("expert", (self.width,) * 2, width, self.count),
             "down": StackShape("expert", (width,), self.width, self.count),
         }
@@ -53,7 +73,7 @@ class RoutedExperts:
                 f"{self.count} experts cannot form n_group = {router.groups} equal groups, of"
                 f" which topk_group = {router.kept_groups} are kept"
             )
-        if router.sigmoid and router.kept_groups < router.groups == self.count:
+        if router.steered and router.kept_groups < router.groups == self.count:
             return f"n_group = {router.groups} leaves fewer than two experts in a group"
         if self.per_token > (eligible := self.count // router.groups * router.kept_groups):
             return f"a token cannot use {self.per_token} of {eligible} experts"
@@ -63,37 +83,68 @@ class RoutedExperts:
         self,
         layer: Layer,
         location: Int[Array, "L E"],
-        x: Inputs,
-        stream_norm: Float[Array, " T"],
+        stream: Array,
+        reading: Reading,
         batch: Batch,
         gate: Gate,
+        *,
+        hashed: bool,
     ) -> tuple[ExpertTask, Routed]:
         """Routes the tokens and asks the gate. What is left is for a backend's `Experts`."""
         index, where = jnp.asarray(layer.stack_index("router")), (batch.position, batch.sequence)
-        weights = layer.weights["router"], layer.weights.get("router_bias")
-        routed = layer.ops.route(self.router, self.per_token, *weights, index, x)
+        seen = layer.normed_inputs("router_norm", stream)[0] if self.apart else reading.x
+        routed = self._by_token(layer, seen, batch) if hashed else self._route(layer, index, seen)
         candidates = Candidates(
             routed.weights,
             routed.experts,
             index,
             batch.phase,
             *where,
-            stream_norm,
+            reading.norm,
             None,
             len(location),
         )
 
         is_late = gate.needs_norms or gate.needs_neurons
         actions = decide(Top(0) if is_late else gate, candidates).actions
+        shares_input = self.shared_width and not self.apart
         task = ExpertTask(
-            Choices(location, index, routed.experts, actions),
-            x,
+            Choices(
+                location, index, routed.experts, actions, biases=layer.weights.get("gate_up_bias")
+            ),
+            reading.x,
             routed.weights * routed.scale,
-            shared=functools.partial(self._shared, layer) if self.shared_width else None,
+            shared=functools.partial(self._shared, layer) if shares_input else None,
         )
         if gate.needs_neurons:
             return task._replace(late=by_neuron(gate, candidates, layer, task)), routed
         return task._replace(late=by_norms(gate, candidates) if is_late else None), routed
+
+    def update(
+        self, layer: Layer, stream: Array, task: ExpertTask, result: ExpertResult
+    ) -> Float[Array, "T D"]:
+        """What the block adds to the stream, once a backend has run its task."""
+        mixed = result.mixed
+        if self.bias:
+            biases = layer.weights["down_bias"][
+                task.choices.layer * self.count + task.choices.experts
+            ]
+            mixing = jnp.where(result.actions == SKIP, 0, task.mixing)
+            mixed += sum_in_turn(biases * mixing[..., None], 1)[:, 0]
+        if not self.apart:
+            return mixed
+        shared = self._shared(layer, layer.normed_inputs("shared_norm", stream)[0])
+        return layer.norm("shared_update_norm", shared) + layer.norm("routed_update_norm", mixed)
+
+    def _route(self, layer: Layer, index: Array, x: Inputs) -> Routed:
+        stack, bias = layer.weights["router"], layer.weights.get("router_bias")
+        if bias is not None and len(bias) < len(stack):  # Hashed layers have none.
+            bias = jnp.broadcast_to(layer.small_weight("router_bias")[None], stack.shape[:2])
+        return layer.ops.route(self.router, self.per_token, stack, bias, index, x)
+
+    def _by_token(self, layer: Layer, x: Inputs, batch: Batch) -> Routed:
+        experts = layer.stack("token_experts")[layer.stack_index("token_experts"), batch.ids]
+        return weigh(self.router, layer.linear("router", x), experts.astype(jnp.int32))
 
     def _shared(self, layer: Layer, x: Inputs) -> Float[Array, "T D"]:
         output = layer.feed_forward("shared_", x)

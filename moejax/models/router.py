@@ -1,7 +1,4 @@
-"""From a router's logits to each token's experts and their weights.
-
-Sums are spelled out, because XLA orders a reduction by the shape of the whole batch.
-"""
+"""From a router's logits to each token's experts and their weights."""
 
 import dataclasses
 from typing import NamedTuple
@@ -10,16 +7,27 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from moejax.models.sums import sum_by_halves, sum_in_turn
+
+_TINY_SOFTPLUS = -20.0  # Below this, softplus(x) is eˣ in float32.
+
 
 @dataclasses.dataclass(frozen=True)
 class Router:
-    """Scores experts by a softmax or, with a bias on the choice, by sigmoids."""
+    """Scores experts by a softmax or, with a bias on the choice, each by itself."""
 
     sigmoid: bool = False
     renormalise: bool = True  # So that the chosen experts' scores sum to 1,
     scale: float = 1.0  # before this multiplies them.
     groups: int = 1  # Of consecutive experts. A token chooses only within its best `kept_groups`.
     kept_groups: int = 1
+    root_softplus: bool = False  # A score is √softplus(logit).
+    logit_bias: bool = False  # A softmax's bias is part of the logits, so it changes weights too.
+
+    @property
+    def steered(self) -> bool:
+        """Whether a bias on the scores changes the choice, and not the weights."""
+        return self.sigmoid or self.root_softplus
 
 
 class Routed(NamedTuple):
@@ -31,23 +39,41 @@ class Routed(NamedTuple):
 def route(
     router: Router, logits: Float[Array, "T E"], bias: Float[Array, " E"] | None, k: int
 ) -> Routed:
-    """A sigmoid router's bias steers the choice, never the weights."""
-    scores = logits if bias is None else jax.nn.sigmoid(logits) + bias[None]
-    if router.kept_groups < router.groups:
-        scores = _within_best_groups(router, scores)
-    best, experts = _top_k(scores, k)
-    if router.sigmoid:  # In logarithms: every chosen sigmoid may underflow to zero.
-        best, order = _top_k(jax.nn.log_sigmoid(jnp.take_along_axis(logits, experts, axis=1)), k)
-        experts = jnp.take_along_axis(experts, order, axis=1)
-    weights = jnp.exp(best - best[:, :1])
-    total = sum((weights[:, i : i + 1] for i in range(1, k)), weights[:, :1])
-    if router.renormalise:
-        share = jnp.ones_like(total)
-    elif router.sigmoid:
-        share = total * jnp.exp(best[:, :1])
+    scores = logits
+    if router.steered:
+        scores = jax.nn.sigmoid(logits) if router.sigmoid else jnp.sqrt(jax.nn.softplus(logits))
+    if bias is not None:
+        scores += bias[None]
+    eligible = _within_best_groups(router, scores) if router.kept_groups < router.groups else scores
+    best, experts = _top_k(eligible, k)
+    if router.steered:
+        return weigh(router, logits, experts)
+    weights, total = _relative(best)
+    share = jnp.ones_like(total)
+    if not router.renormalise:
+        share = total / sum_by_halves(jnp.exp(scores - best[:, :1]))
+    return Routed(experts, weights, share * router.scale)
+
+
+def weigh(router: Router, logits: Float[Array, "T E"], experts: Int[Array, "T K"]) -> Routed:
+    """For a steered router, once experts are chosen. In logarithms: every score may underflow."""
+    own = jnp.take_along_axis(logits, experts, axis=1)
+    if router.sigmoid:
+        logs = jax.nn.log_sigmoid(own)
     else:
-        share = total / _sum_by_halves(jnp.exp(logits - best[:, :1]))
-    return Routed(experts, weights / total, share * router.scale)
+        softplus = jax.nn.softplus(jnp.maximum(own, _TINY_SOFTPLUS))
+        logs = jnp.where(own < _TINY_SOFTPLUS, own, jnp.log(softplus)) / 2
+    best, order = _top_k(logs, experts.shape[1])
+    weights, total = _relative(best)
+    share = jnp.ones_like(total) if router.renormalise else total * jnp.exp(best[:, :1])
+    return Routed(jnp.take_along_axis(experts, order, axis=1), weights, share * router.scale)
+
+
+def _relative(logs: Float[Array, "T K"]) -> tuple[Float[Array, "T K"], Float[Array, "T 1"]]:
+    """Weights that sum to 1, and what they summed to when the first was 1."""
+    weights = jnp.exp(logs - logs[:, :1])
+    total = sum_in_turn(weights, 1)
+    return weights / total, total
 
 
 def _top_k(scores: Float[Array, "T N"], k: int) -> tuple[Float[Array, "T K"], Int[Array, "T K"]]:
@@ -58,19 +84,12 @@ def _top_k(scores: Float[Array, "T N"], k: int) -> tuple[Float[Array, "T K"], In
 
 
 def _within_best_groups(router: Router, scores: Float[Array, "T E"]) -> Float[Array, "T E"]:
-    """A group counts as its best expert or, with sigmoids, as the sum of its best two."""
+    """A group counts as its best expert or, if steered, as the sum of its best two."""
     groups = scores.reshape(len(scores), router.groups, -1)
     merit = groups.max(axis=2)
-    if router.sigmoid:
+    if router.steered:
         first = groups.argmax(axis=2, keepdims=True) == jnp.arange(groups.shape[2])[None, None]
         merit += jnp.where(first, -jnp.inf, groups).max(axis=2)
     _, best = _top_k(merit, router.kept_groups)
     kept = jnp.any(best[:, None] == jnp.arange(router.groups)[None, :, None], 2, keepdims=True)
     return jnp.where(kept, groups, -jnp.inf).reshape(scores.shape)
-
-
-def _sum_by_halves(x: Float[Array, "T N"]) -> Float[Array, "T 1"]:
-    x = jnp.pad(x, [(0, 0), (0, (1 << (x.shape[1] - 1).bit_length()) - x.shape[1])])
-    while x.shape[1] > 1:
-        x = jnp.add(*jnp.split(x, 2, axis=1))
-    return x

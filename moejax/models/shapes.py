@@ -14,13 +14,15 @@ class StackShape:
     """One weight of every layer that has it, or of every expert or head, along a first axis.
 
     `parts` are the rows of the projections that are joined in it; gains and biases have none.
+    A store packs "dense" and "expert" matrices into few bits, and keeps a "table" in a file apart.
     """
 
-    kind: Literal["float", "dense", "expert"]
+    kind: Literal["float", "integer", "dense", "expert", "table"]
     parts: tuple[int, ...]
     columns: int
     per_layer: int = 1
     layers: Layers = (None,)
+    below: int = 0  # What integers are less than. Past 2³², each takes a low and a high word.
 
     @property
     def count(self) -> int:
@@ -29,7 +31,13 @@ class StackShape:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of one entry."""
-        return (sum(self.parts), self.columns) if self.parts else (self.columns,)
+        columns = self.columns * (2 if self.below > 2**32 else 1)
+        return (sum(self.parts), columns) if self.parts else (columns,)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is small, and stored as it is."""
+        return self.kind in ("float", "integer")
 
     def indices(self, layer: int | None) -> range:
         """The entries that belong to a layer."""
@@ -51,6 +59,12 @@ class Pages:
     widths: tuple[int, ...]  # Of the parts of an entry, which a kernel may pad one by one.
     window: int = UNLIMITED
     layers: Layers = ()
+    stride: int = 1  # Positions that share an entry. The last of them writes it.
+
+    @property
+    def rows(self) -> int:
+        """Entries in a page."""
+        return PAGE // self.stride
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,6 +85,15 @@ Shape = TypeVar("Shape", bound=Any)
 def vectors(present: object = True, **sizes: int) -> dict[str, StackShape]:
     """Stacks of gains or biases, if the model has them."""
     return {name: StackShape("float", (), size) for name, size in sizes.items() if present}
+
+
+def of_variant(name: str, variant: str) -> str:
+    """Layers whose weights or states differ in shape keep them apart, under names like these."""
+    return f"{name}__{variant}" if variant else name
+
+
+def without_variant(name: str) -> str:
+    return name.partition("__")[0]
 
 
 def merge_layer_shapes(each_layer: Iterable[Mapping[str, Shape]]) -> dict[str, Shape]:

@@ -5,6 +5,7 @@ tokens become few beside its width, so a rarely reached expert falls back on pla
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,6 +46,7 @@ class Expert(NamedTuple):
 
     gate_up: Float[Array, "gate_up D"]
     down: Float[Array, "D I"]
+    bias: Float[Array, " gate_up"]
     visits: Visits
     activations: list[Float[Array, "block I"]]
 
@@ -52,19 +54,20 @@ class Expert(NamedTuple):
 def run_expert(
     gate_up: np.ndarray,
     down: np.ndarray,
+    bias: np.ndarray,
     activation: Callable[[Array], Array],
     x: Float[np.ndarray, "T D"],
     visits: Visits,
-    stream: Float[np.ndarray, "T D"],
-    multiplier: float,
+    mixed: Float[np.ndarray, "T D"],
 ) -> Expert:
-    """Adds the unrounded, mixed output to `stream`."""
-    expert = Expert(jnp.asarray(gate_up, jnp.float32), jnp.asarray(down, jnp.float32), visits, [])
+    """Adds the unrounded, mixed output to `mixed`."""
+    widened = functools.partial(jnp.asarray, dtype=jnp.float32)
+    expert = Expert(widened(gate_up), widened(down), widened(bias), visits, [])
     for part, block, _ in _blocks(x, visits):
-        exact, outputs = _run(activation, expert.gate_up, expert.down, block)
+        exact, outputs = _run(activation, expert.gate_up, expert.down, expert.bias, block)
         expert.activations.append(exact)
-        mixing = visits.mixing[part, None] * np.float32(multiplier)
-        stream[visits.rows[part]] += np.asarray(outputs)[: len(mixing)] * mixing
+        mixing = visits.mixing[part, None]
+        mixed[visits.rows[part]] += np.asarray(outputs)[: len(mixing)] * mixing
     return expert
 
 
@@ -112,7 +115,7 @@ class Rounder:
         layout = self.recipe.layouts("gate_up", *gate_up.shape)["gate_up"]
         base, sums = _unpack(layout, rounded["gate_up"]), jnp.zeros((3, inner, inner))
         for (_, block, shares), exact in zip(_blocks(x, visits), expert.activations, strict=True):
-            sums = _add_activations(activation, sums, base, exact, block, shares)
+            sums = _add_activations(activation, sums, base, expert.bias, exact, block, shares)
         exact, noisy, corrected, energies = _fit_down(expert.down, sums, 0.6 + 4 * inner / count)
 
         def problem(stored: str) -> tuple[np.ndarray, Inputs | None, np.ndarray | None]:
@@ -209,9 +212,9 @@ def _unpack(layout: Layout, tiles: Array) -> Array:
 
 @jax.jit(static_argnums=0)
 def _run(
-    activation: Callable[[Array], Array], gate_up: Array, down: Array, x: Array
+    activation: Callable[[Array], Array], gate_up: Array, down: Array, bias: Array, x: Array
 ) -> tuple[Array, Array]:
-    exact = activation(x @ gate_up.T)
+    exact = activation(x @ gate_up.T + bias[None])
     return exact, exact @ down.T
 
 
@@ -220,12 +223,13 @@ def _add_activations(
     activation: Callable[[Array], Array],
     sums: Float[Array, "3 I I"],
     base: Array,
+    bias: Array,
     exact: Array,
     x: Array,
     shares: Array,
 ) -> Array:
     """Adds to E[a aᵀ], E[â âᵀ] and E[a âᵀ], where â is what the base makes of the activation a."""
-    noisy = activation(x @ base.T)
+    noisy = activation(x @ base.T + bias[None])
     pairs = (exact, exact), (noisy, noisy), (exact, noisy)
     return sums + jnp.stack([outer_sum(a * shares[:, None], b) for a, b in pairs])
 

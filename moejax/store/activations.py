@@ -1,10 +1,12 @@
 """Runs calibration text through the original model one layer at a time, without its experts.
 
-The caller runs the experts, one by one, and adds their outputs to the stream. The stream and the
-layer's weights may be mapped files: only one window's activations, and the moments, take memory.
+The caller runs the experts, one by one, and then has the layer finished with their sum. The stream
+and the layer's weights may be mapped files: only one window's activations, and the moments, take
+memory.
 """
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,16 +15,17 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from moejax.backends.reference import ReferenceOps
-from moejax.models.architecture import Architecture
+from moejax.models.architecture import Architecture, LayerKind
 from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask
 from moejax.models.batch import Batch, Index, Routing
 from moejax.models.cache import empty_cache
-from moejax.models.decoder import Decoder
+from moejax.models.decoder import Decoder, Flow, Walk
+from moejax.models.layer import Layer
 from moejax.resplit.calibrated import Moments, Visits, add_moments
 from moejax.resplit.statistics import column_spans
 from moejax.umia.gates import Top
 
-Stream = Float[np.ndarray, "windows size D"]
+Stream = Float[np.ndarray, "windows size width"]
 
 
 class Sample(NamedTuple):
@@ -35,7 +38,7 @@ class Sample(NamedTuple):
 class Observed(NamedTuple):
     """One layer's inputs. Only `moments` is set for a layer without experts."""
 
-    # By stack, for each span of its columns. "router" has those of the experts' inputs, whole.
+    # By stack, for each span of its columns. "gate_up" has those of the experts' inputs, whole.
     moments: dict[str, list[Moments]]
     experts: Int[np.ndarray, "T K"]
     mixing: Float[np.ndarray, "T K"]
@@ -45,11 +48,18 @@ class Observed(NamedTuple):
         return Visits(rows, self.mixing[rows, ranks])
 
 
-class _Recorder(ReferenceOps):
-    """`Ops` that note each matrix's inputs, and `Experts` of which only the shared ones run."""
+class Passage(NamedTuple):
+    """What enters a layer, or leaves it."""
 
-    def __init__(self, weights: Mapping[str, Array]) -> None:
-        self._names = {id(matrix): name for name, matrix in weights.items()}
+    stream: Stream
+    chosen: Int[np.ndarray, "windows size n"] | None  # If some layer reuses an indexer's choice.
+
+
+class _Recorder(ReferenceOps):
+    """`Ops` that note each matrix's inputs, and `Experts` that are given the routed ones' sum."""
+
+    def __init__(self, weights: Mapping[str, Array], mixed: Array | float = 0.0) -> None:
+        self._names, self._mixed = {id(matrix): name for name, matrix in weights.items()}, mixed
         self.inputs: dict[str, Array] = {}
 
     def linear(self, weights: Array, index: Index, x: Array) -> Array:
@@ -61,22 +71,53 @@ class _Recorder(ReferenceOps):
         return None
 
     def run(self, _: ExpertPool, task: ExpertTask, staging: None) -> tuple[ExpertResult, None]:
-        mixed = task.shared(task.x) if task.shared else jnp.zeros_like(task.x)
-        return ExpertResult(mixed, task.choices.actions, None), None
+        self.inputs["gate_up"] = task.x
+        shared = task.shared(task.x) if task.shared else jnp.zeros_like(task.x)
+        return ExpertResult(shared + self._mixed, task.choices.actions, None), None
+
+
+def _run(
+    single: Architecture,
+    recorder: Any,
+    weights: dict[str, Array],
+    ids: Array,
+    passage: Passage,
+    walk: Walk,
+) -> Flow:
+    cache = empty_cache(single, recorder, len(ids)).replace(chosen=passage.chosen)
+    layer, backend = (
+        Decoder(single, weights, ExpertPool(None, None)),
+        Backend("", recorder, recorder),
+    )
+    return layer.layers(
+        backend, jnp.asarray(passage.stream), cache, Batch.prompt(ids), Top(0), walk
+    )
 
 
 @jax.jit(static_argnums=0)
-def _run_window(
-    single: Architecture, weights: dict[str, Array], stream: Array
-) -> tuple[Array, dict[str, Array], Routing]:
-    recorder: Any = _Recorder(weights)
-    cache, batch = (
-        empty_cache(single, recorder, len(stream)),
-        Batch.prompt(jnp.zeros(len(stream), int)),
-    )
-    layer = Decoder(single, weights, ExpertPool(None, None))
-    flow = layer.layers(Backend("recorder", recorder, recorder), stream, cache, batch, Top(0))
-    return flow.stream, recorder.inputs, flow.routing(single.experts.per_token)
+def _begin_window(
+    single: Architecture, weights: dict[str, Array], ids: Array, passage: Passage
+) -> tuple[Any, dict[str, Array], Routing]:
+    """Returns what is between the layer's halves, and the inputs of its packed matrices."""
+
+    def walk(kinds: Sequence[LayerKind], halves: Any, flow: Flow) -> Flow:
+        between = halves.mix(kinds[0], 0, flow)
+        return halves.feed_forward(kinds[0], 0, between).with_carried(between.carried)
+
+    flow = _run(single, recorder := _Recorder(weights), weights, ids, passage, walk)
+    inputs = {name: x for name, x in recorder.inputs.items() if not single.stacks[name].is_plain}
+    return flow.carried, inputs, flow.routing(single.experts.per_token)
+
+
+@jax.jit(static_argnums=0)
+def _finish_window(
+    single: Architecture, weights: dict[str, Array], ids: Array, stream: Array, mixed: Array
+) -> Array:
+    def walk(kinds: Sequence[LayerKind], halves: Any, flow: Flow) -> Flow:
+        return halves.feed_forward(kinds[0], 0, flow)
+
+    passage: Any = Passage(stream, None)  # type: ignore[arg-type]
+    return _run(single, _Recorder(weights, mixed), weights, ids, passage, walk).stream
 
 
 class _Means:
@@ -98,42 +139,57 @@ class _Means:
         return [Moments(mean, self._tokens) for mean in self._means]
 
 
-def observe_layer(
-    architecture: Architecture,
-    weights: Mapping[str, np.ndarray],
-    stream: Stream,
-    *,
-    after: Stream,
-    x: Stream,
-) -> Observed:
-    """Fills `after` with the stream past one layer, but for its experts, and `x` with their inputs.
+class LayerPass:
+    """`architecture` is of one layer alone, and `weights` has its entries of each stack."""
 
-    `architecture` is of that layer alone, and `weights` has its entries of each stack, in float32.
-    """
-    stacks = jax.device_put(dict(weights))
-    experts = np.empty((*stream.shape[:2], architecture.experts.per_token), np.int32)
-    mixing = np.empty(experts.shape, np.float32)
-    means: dict[str, _Means] = {}
-    for index, window in enumerate(stream):
-        after[index], inputs, routing = _run_window(architecture, stacks, window)
-        for name, each in inputs.items():
-            if name not in means:
-                width = each.shape[1]
-                spans = [slice(0, width)] if name == "router" else column_spans(width)
-                means[name] = _Means(spans, stream)
-            means[name].add(each)
-        if architecture.sparse_layers:
-            x[index] = inputs["router"]
-            experts[index], mixing[index] = routing.experts[0], routing.mixing[0]
-    moments = {name: each.moments for name, each in means.items()}
-    return Observed(moments, *(each.reshape(-1, each.shape[2]) for each in (experts, mixing)))
+    def __init__(
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, Any],
+        ids: Int[np.ndarray, "windows size"],
+    ) -> None:
+        self._single, self._weights, self._ids = architecture, jax.device_put(dict(weights)), ids
+
+    def observe(self, before: Passage, between: Passage, x: Stream) -> Observed:
+        """Fills `between` with what the mixer leaves, and `x` with the experts' inputs."""
+        experts = np.empty((*self._ids.shape, self._single.experts.per_token), np.int32)
+        mixing = np.empty(experts.shape, np.float32)
+        means: dict[str, _Means] = {}
+        for index, ids in enumerate(self._ids):
+            window = jax.tree.map(operator.itemgetter(index), before)
+            carried, inputs, routing = _begin_window(self._single, self._weights, ids, window)
+            for whole, part in zip(jax.tree.leaves(between), jax.tree.leaves(carried), strict=True):
+                whole[index] = part
+            for name, each in inputs.items():
+                if name not in means:
+                    width = each.shape[1]
+                    spans = [slice(0, width)] if name == "gate_up" else column_spans(width)
+                    means[name] = _Means(spans, before.stream)
+                means[name].add(each)
+            if self._single.sparse_layers:
+                x[index] = inputs["gate_up"]
+                experts[index], mixing[index] = routing.experts[0], routing.mixing[0]
+        moments = {name: each.moments for name, each in means.items()}
+        return Observed(moments, *(each.reshape(-1, each.shape[2]) for each in (experts, mixing)))
+
+    def finish(self, stream: Stream, mixed: Stream) -> None:
+        """Takes the stream from between the halves to the layer's end, given the experts' sum."""
+        for index, ids in enumerate(self._ids):
+            stream[index] = _finish_window(
+                self._single, self._weights, ids, np.array(stream[index]), mixed[index]
+            )
 
 
-def observe_head(architecture: Architecture, gains: np.ndarray, stream: Stream) -> list[Moments]:
-    stack = jnp.asarray(gains.astype(np.float32)[None])
-    means = _Means(column_spans(len(gains)), stream)
+def observe_head(
+    architecture: Architecture, weights: Mapping[str, np.ndarray], stream: Stream
+) -> list[Moments]:
+    """`weights` are those between the last layer and the head."""
+
+    @jax.jit
+    def final(weights: dict[str, Array], window: Array) -> Array:
+        return architecture.streams.final(Layer(architecture, ReferenceOps(), weights), window)
+
+    means, stacks = _Means(column_spans(architecture.width), stream), jax.device_put(dict(weights))
     for window in stream:
-        means.add(
-            ReferenceOps.rms_norm(stack, 0, jnp.asarray(window), architecture.norm_epsilon)[0]
-        )
+        means.add(final(stacks, window))
     return means.moments

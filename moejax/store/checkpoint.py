@@ -1,10 +1,9 @@
 """A Hugging Face checkpoint, checked against its architecture and read one matrix at a time."""
 
 import math
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import ml_dtypes
@@ -12,26 +11,20 @@ import numpy as np
 
 from moejax.errors import InputError
 from moejax.files import digest, read_json
-from moejax.models.architecture import Latent
 from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
+from moejax.models.shapes import without_variant
+from moejax.models.tables import Table
 from moejax.store.arrays import aligned
 from moejax.store.hub import SIDE_FILES, shard_paths
 from moejax.store.pool import require_memory_for_original
 from moejax.store.remote import RemoteShards, RemoteTensor
 from moejax.store.shards import DTYPES, Tensor, map_shard
+from moejax.store.sources import Source, Sources, is_unused
 
 _FP8, _SCALES = "F8_E4M3", "_scale_inv"
 _FP8_VALUES = np.arange(256, dtype=np.uint8).view(DTYPES[_FP8]).astype(np.float32)
-
-
-class _Source(NamedTuple):
-    tensor: str
-    shape: tuple[int, ...]
-    expert: int | None = None  # Of a tensor that holds them all.
-    rows: slice | np.ndarray = slice(None)
-    transposed: bool = False
 
 
 class Checkpoint:
@@ -50,14 +43,9 @@ class Checkpoint:
         self._tensors: Mapping[str, Tensor | RemoteTensor] = (
             self.remote.tensors if self.remote else mapped
         )
-        first = self.architecture.sparse_layers[0]
-        self._templates = dict(family.tensors) | {
-            name: templates
-            for name, templates in family.fused.items()
-            if templates[0].format(layer=first) in self._tensors
-        }
-        # Some tools save a tied head beside the embedding that it repeats.
-        self._tied = self._tensors.keys() & (self._templates["head"] * self.architecture.tied_head)
+        shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        self._sources = Sources(family, self._settings, self.architecture, shapes)
+        self._tied = self._tensors.keys() & ([self._sources.head] * self.architecture.tied_head)
         self._check()
         self.side_files = [folder / name for name in SIDE_FILES if (folder / name).exists()]
         stats = {file: file.stat() for file in shards + self.side_files}
@@ -67,44 +55,55 @@ class Checkpoint:
 
     def read(self, stack: str, index: int, rows: slice = slice(None)) -> np.ndarray:
         """Rows of an entry of one of the model's stacks, in its own precision or from FP8."""
-        start, stop, _ = rows.indices(self._stacks[stack].shape[0])
-        parts = []
-        for source in self._sources(stack, index):
-            if source.transposed:
-                return self._read(source)[rows]
-            own = np.arange(source.shape[source.expert is not None])[source.rows]
-            if len(wanted := own[max(start, 0) : max(stop, 0)]):
-                in_order = isinstance(source.rows, slice)  # A slice copies nothing.
-                chosen = slice(wanted[0], wanted[-1] + 1) if in_order else wanted
-                parts.append(self._read(source._replace(rows=chosen)))
-            start, stop = start - len(own), stop - len(own)
+        shape, sources = self._stacks[stack], self._sources.of(stack, index)
+        if shape.kind == "integer":
+            return self._integers(sources[0], shape.below)[rows]
+        if sources[0].transposed:
+            whole = _joined([self._read(source) for source in sources])
+            values = np.ascontiguousarray(whole.reshape(len(whole), -1).T[sources[0].order][rows])
+        else:
+            values = self._rows(sources, np.arange(*rows.indices(shape.shape[0])))
         for head in self._tied if stack == "embedding" else ():
-            if not np.array_equal(self._tensors[head].values[rows], parts[0]):
+            if not np.array_equal(self._tensors[head].values[rows], values):
                 raise _unexpected(head)
-        if stack in self._settings.GAINS_FROM_ONE:
-            return 1 + parts[0].astype(np.float32)
-        if len({part.dtype for part in parts}) > 1:
-            parts = [part.astype(np.float32) for part in parts]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+        if (name := without_variant(stack)) in self._settings.GAINS_FROM_ONE:
+            return 1 + values.astype(np.float32)
+        if factor := self._settings.factors.get(name):
+            return values.astype(np.float32) * np.float32(factor)
+        return values
+
+    def table(self, stack: str) -> Table:
+        """It reads the checkpoint's own files."""
+        sources = self._sources.of(stack, 0)
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            wanted, places = np.unique(rows, return_inverse=True)
+            return self._rows(sources, wanted).astype(np.float32)[places]
+
+        return Table(None, self._stacks[stack].columns, read)
 
     def tensors_of(self, layer: int | None, *stacks: str) -> list[str]:
         """Those that are read for a layer's entries of some stacks, or of all."""
         names = [
             source.tensor + ending
             for name in stacks or self._stacks
-            for index in self._stacks[name].indices(layer)
-            for source in self._sources(name, index)
+            for source in self._all_sources(name, self._stacks[name].indices(layer))
             for ending in ("", _SCALES)
         ]
         return [name for name in names if name in self._tensors] + [*self._tied] * (layer is None)
 
     def load(self) -> Decoder:
         """The whole model, unquantized."""
-        dtypes = {name: self._loaded_dtype(name) for name in self._stacks}
+        tables = {name for name, stack in self._stacks.items() if stack.kind == "table"}
+        dtypes = {name: self._loaded_dtype(name) for name in self._stacks if name not in tables}
         require_memory_for_original(
-            sum(s.count * math.prod(s.shape) * dtypes[n].itemsize for n, s in self._stacks.items())
+            sum(
+                self._stacks[name].count * math.prod(self._stacks[name].shape) * dtype.itemsize
+                for name, dtype in dtypes.items()
+            )
         )
-        weights = {name: self._load_stack(name, dtype) for name, dtype in dtypes.items()}
+        weights: dict[str, Any] = {name: self.table(name) for name in tables}
+        weights |= {name: self._load_stack(name, dtype) for name, dtype in dtypes.items()}
         pool = ExpertPool(
             weights.pop("gate_up"), weights.pop("down"), activation=self.architecture.activation
         )
@@ -112,9 +111,11 @@ class Checkpoint:
 
     def _loaded_dtype(self, name: str) -> np.dtype:
         stack = self._stacks[name]
-        sources = (s for index in range(stack.count) for s in self._sources(name, index))
-        narrow = stack.kind != "float" and all(
-            self._tensors[source.tensor].dtype == "BF16" for source in sources
+        if stack.is_plain:
+            return np.dtype(np.float32 if stack.kind == "float" else np.uint32)
+        narrow = all(
+            self._tensors[source.tensor].dtype == "BF16" and not source.times
+            for source in self._all_sources(name, range(stack.count))
         )
         return np.dtype(ml_dtypes.bfloat16 if narrow else np.float32)
 
@@ -126,33 +127,36 @@ class Checkpoint:
         # XLA's CPU backend would widen a whole bfloat16 stack to take one slice of it.
         return jax.device_put(values.view(np.uint16) if dtype.itemsize == 2 else values)
 
-    def _sources(self, name: str, index: int) -> Iterator[_Source]:
-        stack, templates = self._stacks[name], self._templates[name]
-        position, member = divmod(index, stack.per_layer)
-        shapes = [(rows, stack.columns) for rows in stack.parts] if templates[1:] else [stack.shape]
-        for template, shape in zip(templates, shapes, strict=True):
-            tensor = template.format(layer=stack.layers[position], expert=member)
-            if stack.kind == "expert" and "{expert}" not in template:
-                yield _Source(tensor, (stack.per_layer, *shape), member)
-            elif name in ("key_up", "value_up"):
-                yield self._head_source(tensor, member, keys=name == "key_up")
-            elif name == "delta_taps":
-                yield _Source(tensor, (stack.columns, 1, shape[0]), transposed=True)
-            elif heads := self._settings.interleaved.get(name):
-                yield _Source(tensor, shape, rows=_by_part(stack.parts, heads))
-            else:
-                yield _Source(tensor, shape)
+    def _all_sources(self, name: str, indices: range) -> Iterator[Source]:
+        for index in indices:
+            for source in self._sources.of(name, index):
+                yield from (source, source.times) if source.times else (source,)
 
-    def _head_source(self, tensor: str, head: int, *, keys: bool) -> _Source:
-        """One tensor has each head's key rows and then its value rows. Keys' act on queries."""
-        latent = self.architecture.mixers[0]
-        assert isinstance(latent, Latent)
-        size = latent.key_dim + latent.value_dim
-        middle = head * size + latent.key_dim
-        rows = slice(head * size, middle) if keys else slice(middle, (head + 1) * size)
-        return _Source(tensor, (latent.heads * size, latent.rank), rows=rows, transposed=keys)
+    def _rows(self, sources: list[Source], wanted: np.ndarray) -> np.ndarray:
+        """`wanted` ascends, and counts through the sources one after another."""
+        parts, first = [], 0
+        for source in sources:
+            count = source.shape[source.expert is not None]
+            own = range(count)[source.rows] if isinstance(source.rows, slice) else source.rows
+            low, high = np.searchsorted(wanted, [first, first + len(own)])
+            if low < high:
+                places = wanted[low:high] - first
+                chosen = places + own.start if isinstance(own, range) else own[places]
+                in_order = isinstance(own, range) and places[-1] - places[0] == len(places) - 1
+                rows = (
+                    slice(chosen[0], chosen[-1] + 1) if in_order else chosen
+                )  # A slice is a view.
+                parts.append(self._read(source._replace(rows=rows)))
+            first += len(own)
+        return _joined(parts)
 
-    def _read(self, source: _Source) -> np.ndarray:
+    def _integers(self, source: Source, below: int) -> np.ndarray:
+        values = self._tensors[source.tensor].values.astype(np.int64)
+        if values.min() < 0 or int(values.max()) >= below:
+            raise InputError(f"the tensor {source.tensor} must hold numbers from 0 to {below - 1}")
+        return values.view(np.uint32) if below > 2**32 else values.astype(np.uint32)
+
+    def _read(self, source: Source) -> np.ndarray:
         def of_expert(name: str) -> np.ndarray:
             values = self._tensors[name].values
             return values if source.expert is None else values[source.expert]
@@ -167,11 +171,9 @@ class Checkpoint:
                 values[:, block * columns : (block + 1) * columns] *= scale[:, None]
         if not _finite(values):
             raise InputError(f"the tensor {source.tensor} holds NaN or infinite weights")
-        return (
-            np.ascontiguousarray(values.reshape(len(values), -1).T) if source.transposed else values
-        )
+        return values * self._read(source.times).astype(np.float32) if source.times else values
 
-    def _block(self, source: _Source) -> tuple[int, int]:
+    def _block(self, source: Source) -> tuple[int, int]:
         if (quantization := self._settings.quantization_config) is None or not source.shape[1:]:
             raise InputError(
                 f"the tensor {source.tensor} is FP8, which only a matrix can be, and only with a"
@@ -182,9 +184,13 @@ class Checkpoint:
     def _check(self) -> None:
         expected: set[str] = set()
         for name, stack in self._stacks.items():
-            for source in (s for index in range(stack.count) for s in self._sources(name, index)):
+            for source in self._all_sources(name, range(stack.count)):
                 expected.add(source.tensor)
-                if self._find(source.tensor, source.shape).dtype == _FP8:
+                dtype = self._find(source.tensor, source.shape).dtype
+                if dtype.startswith("I") != (stack.kind == "integer"):
+                    kind = "integers" if stack.kind == "integer" else "floating-point numbers"
+                    raise InputError(f"the tensor {source.tensor} is {dtype}, but must hold {kind}")
+                if dtype == _FP8:
                     blocks = zip(source.shape[-2:], self._block(source), strict=True)
                     shape = *source.shape[:-2], *(-(-size // block) for size, block in blocks)
                     self._find(source.tensor + _SCALES, shape)
@@ -210,19 +216,16 @@ class Checkpoint:
 
     def _is_spare(self, name: str) -> bool:
         """Whether a tensor that the model does not need is one that checkpoints often have."""
-        tensor, layer = self._tensors[name], re.match(r"model\.layers\.(\d{1,9})\.", name)
-        if layer and 0 <= int(layer[1]) - self.architecture.depth < self._settings.unused_layers:
-            return True
+        tensor = self._tensors[name]
         if name in self._tied:  # `read` compares the values.
             return tensor.dtype in DTYPES and tensor.shape == self._stacks["embedding"].shape
-        drafts = name.startswith("mtp.")  # Layers that guess further tokens.
-        return drafts or name.endswith(".rotary_emb.inv_freq") or math.prod(tensor.shape) == 0
+        return is_unused(name, self._settings) or math.prod(tensor.shape) == 0
 
 
-def _by_part(parts: tuple[int, ...], heads: int) -> np.ndarray:
-    """The rows of a tensor that has each head's share of every part, in the order of the parts."""
-    rows = np.arange(sum(parts)).reshape(heads, -1)
-    return np.concatenate(np.split(rows, np.cumsum(parts[:-1]) // heads, axis=1), axis=None)
+def _joined(parts: list[np.ndarray]) -> np.ndarray:
+    if len({part.dtype for part in parts}) > 1:
+        parts = [part.astype(np.float32) for part in parts]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _unexpected(tensor: str) -> InputError:

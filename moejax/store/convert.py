@@ -6,12 +6,15 @@ import math
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 
 from host_ffi import Host
 from moejax.models.architecture import Architecture
 from moejax.models.shapes import StackShape
+from moejax.models.tables import encode_rows
 from moejax.progress import Progress
 from moejax.resplit.calibrated import (
     Expert,
@@ -24,7 +27,7 @@ from moejax.resplit.calibrated import (
 )
 from moejax.resplit.quantize import row_pieces
 from moejax.resplit.statistics import Inputs
-from moejax.store.activations import Observed, Sample, observe_head, observe_layer
+from moejax.store.activations import LayerPass, Observed, Passage, Sample, observe_head
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.manifest import Coverage, Origin
 from moejax.store.schedule import Schedule
@@ -67,13 +70,14 @@ def write_store(
 
 
 def calibration_bytes(architecture: Architecture, tokens: int) -> int:
-    """On disk: the stream before and after a layer, its experts' inputs, and its other weights."""
-    dense = [stack for stack in architecture.stacks.values() if stack.kind != "expert"]
+    """On disk: what enters and leaves a layer, the same of its experts, and its other weights."""
+    dense = [s for s in architecture.stacks.values() if s.kind not in ("expert", "table")]
     weights = max(
         sum(len(stack.indices(layer)) * math.prod(stack.shape) for stack in dense)
         for layer in range(architecture.depth)
     )
-    return 4 * (3 * tokens * architecture.width + weights)
+    each = (architecture.streams.count + 1) * architecture.width + architecture.reused_positions
+    return 4 * (tokens * (2 * each + 1) + weights)
 
 
 class _Step:
@@ -120,9 +124,12 @@ class _Step:
         self._progress(name, rows, self._rows)
 
     def _round_outside(self, sample: Sample) -> None:
-        stream = self._stream(sample, self._architecture.depth)
-        gains = self._checkpoint.read("final_norm", 0)
-        moments = observe_head(self._architecture, gains, stream)
+        architecture = self._architecture
+        final = architecture.streams.final_stacks(architecture.width)
+        weights = {name: self._mapped_weights(name) for name in final}
+        moments = observe_head(
+            architecture, weights, self._passage(sample, architecture.depth).stream
+        )
         spans = describe_spans(self._architecture.head, moments)
         for name in self._stacks:
             self._round_stack(
@@ -133,25 +140,27 @@ class _Step:
         # A run that resumes within the layer repeats its forward pass, which is the cheap part.
         if layer == 0 and not self._writer.rows_done:
             self._embed(sample)
-        before = self._stream(sample, layer)
-        after, x = (self._activations(name, sample) for name in (_stream_name(layer + 1), "inputs"))
-        observed = observe_layer(
+        before, after = self._passage(sample, layer), self._passage(sample, layer + 1)
+        width = self._architecture.width
+        x, mixed = (self._activations(name, sample, width) for name in ("inputs", "mixed"))
+        run = LayerPass(
             self._architecture.single_layer(layer),
             {name: self._mapped_weights(name) for name in self._dense},
-            before,
-            after=after,
-            x=x,
+            self._activations("ids", sample, 1, np.int32)[..., 0],
         )
-        experts_inputs = observed.moments.pop("router", None)
+        observed = run.observe(before, after, x)
+        experts_inputs = observed.moments.pop("gate_up", None)
         for name in self._dense:
-            moments = observed.moments.pop(name, ()) if self._stacks[name].kind == "dense" else ()
-            self._round_stack(name, describe_spans(name, moments))
+            self._round_stack(name, describe_spans(name, observed.moments.pop(name, ())))
         if experts_inputs:
-            flat = (each.reshape(-1, each.shape[2]) for each in (x, after))
+            mixed[:] = 0
+            flat = (each.reshape(-1, width) for each in (x, mixed))
             self._round_experts(observed, experts_inputs[0], *flat)
-        if not all(np.isfinite(window).all() for window in after):
+        run.finish(after.stream, mixed)
+        if not all(np.isfinite(window).all() for window in after.stream):
             raise not_finite(f"layer {layer}")
-        after.flush()
+        for each in jax.tree.leaves(after):
+            each.flush()
 
     def _round_stack(self, name: str, spans: list[Inputs] | None) -> None:
         stack = self._stacks[name]
@@ -182,8 +191,10 @@ class _Step:
         self, name: str, read: _Read, index: int, rows: slice, spans: list[Inputs] | None
     ) -> None:
         weights = read(index, rows)
-        if self._stacks[name].kind == "float":
+        if self._stacks[name].is_plain:
             self._write(index, {name: weights})
+        elif self._stacks[name].kind == "table":
+            self._write(index, {name: encode_rows(weights)}, rows.start)
         elif not spans:
             self._write(index, self._rounder.plain(name, weights), rows.start)
         else:
@@ -199,20 +210,22 @@ class _Step:
             self._schedule.submit(rows, functools.partial(round_expert, index))
 
     def _round_experts(
-        self, observed: Observed, moments: Moments, x: np.ndarray, stream: np.ndarray
+        self, observed: Observed, moments: Moments, x: np.ndarray, mixed: np.ndarray
     ) -> None:
         activation = self._architecture.activation
 
         def round_expert(index: int, expert: Expert) -> None:
             self._write(index, self._rounder.expert(expert, activation, x, moments))
 
-        multiplier = self._architecture.residual_multiplier
         rows = sum(self._stacks[name].shape[0] for name in _EXPERT)
         for number, index in enumerate(self._stacks["gate_up"].indices(self._layer)):
             # Here and not in the job, so that outputs are added in one order.
             gate_up, down = (self._checkpoint.read(name, index) for name in _EXPERT)
-            visits = observed.visits(number)
-            expert = run_expert(gate_up, down, activation, x, visits, stream, multiplier)
+            biased, visits = "gate_up_bias" in self._stacks, observed.visits(number)
+            bias = (
+                self._checkpoint.read("gate_up_bias", index) if biased else np.zeros(len(gate_up))
+            )
+            expert = run_expert(gate_up, down, bias, activation, x, visits, mixed)
             self._schedule.submit(rows, functools.partial(round_expert, index, expert))
         self._schedule.wait()  # No commit may count this layer before its step does.
         unreached = self._architecture.experts.count - len(np.unique(observed.experts))
@@ -226,46 +239,56 @@ class _Step:
             self._writer.write(stored, index, values, first_row)
 
     def _pieces(self, stack: StackShape) -> list[slice]:
-        if stack.kind == "float":
+        if stack.is_plain:
             return [slice(0, stack.shape[0])]
         return row_pieces(self._rounder.host, *stack.shape)
 
     def _embed(self, sample: Sample) -> None:
         ids = sample.windows().ravel()
         self._writer.check_space()  # A model that writes its own text has put a store in the cache.
-        stream = self._activations(_stream_name(0), sample)
-        flat, multiplier = stream.reshape(len(ids), -1), self._architecture.embedding_multiplier
+        saved = self._activations("ids", sample, 1, np.int32)
+        saved[:] = ids.reshape(saved.shape)
+        stream: Any = self._passage(sample, 0).stream
+        flat = stream.reshape(len(ids), -1, self._architecture.width)
         for rows in self._pieces(self._architecture.stacks["embedding"]):
             table = self._checkpoint.read("embedding", 0, rows)
             for token in np.flatnonzero((ids >= rows.start) & (ids < rows.stop)):
-                flat[token] = table[ids[token] - rows.start].astype(np.float32) * multiplier
+                row = table[ids[token] - rows.start].astype(np.float32)
+                flat[token] = row * self._architecture.embedding_multiplier
         stream.flush()
+        saved.flush()
 
-    def _stream(self, sample: Sample, layer: int) -> np.memmap:
-        path = self._writer.work_folder / _stream_name(layer)
-        return np.memmap(path, np.float32, "r", shape=(*sample.shape, self._architecture.width))
+    def _passage(self, sample: Sample, layer: int) -> Passage:
+        """What enters a layer. Two sets of files take turns."""
+        architecture, turn = self._architecture, layer % 2
+        wide, reused = (
+            architecture.streams.count * architecture.width,
+            architecture.reused_positions,
+        )
+        chosen = self._activations(f"chosen-{turn}", sample, reused, np.int32) if reused else None
+        return Passage(self._activations(f"stream-{turn}", sample, wide), chosen)
 
-    def _activations(self, name: str, sample: Sample) -> np.memmap:
-        shape = (*sample.shape, self._architecture.width)
+    def _activations(
+        self, name: str, sample: Sample, width: int, dtype: type = np.float32
+    ) -> np.memmap:
+        shape = (*sample.shape, width)
         with (self._writer.work_folder / name).open("a+b") as file:
             # A full disk must fail a write here: in a mapped file's hole it would be a signal.
             while (missing := 4 * math.prod(shape) - file.tell()) > 0:
                 file.write(bytes(min(missing, 2**20)))
             file.flush()
-            return np.memmap(file, np.float32, "r+", shape=shape)
+            return np.memmap(file, dtype, "r+", shape=shape)
 
-    def _mapped_weights(self, name: str) -> np.ndarray:
-        """The layer's entries of a stack, in float32, in a file that lasts as long as they do."""
+    def _mapped_weights(self, name: str) -> Any:
+        """The layer's entries of a stack, widened, in a file that lasts as long as they do."""
         stack = self._stacks[name]
+        if stack.kind == "table":
+            return self._checkpoint.table(name)
+        dtype = np.uint32 if stack.kind == "integer" else np.float32
         with tempfile.TemporaryFile(dir=self._writer.work_folder) as file:
             for index in stack.indices(self._layer):
                 for rows in self._pieces(stack):
                     values = self._checkpoint.read(name, index, rows)
-                    file.write(np.ascontiguousarray(values, np.float32).data)
+                    file.write(np.ascontiguousarray(values, dtype).data)
             file.flush()
-            return np.asarray(np.memmap(file, np.float32, "r", 0, (stack.per_layer, *stack.shape)))
-
-
-def _stream_name(layer: int) -> str:
-    """Of the file of the residual stream that enters a layer. Two take turns."""
-    return f"stream-{layer % 2}"
+            return np.asarray(np.memmap(file, dtype, "r", 0, (stack.per_layer, *stack.shape)))

@@ -17,7 +17,7 @@ from moejax.store.contents import contents
 KIND: Final = "moejax split store"
 VERSION: Final = 2
 MANIFEST, JOURNAL, LOCK = "manifest.json", "unfinished.json", ".moejax-lock"
-DENSE, EXPERTS = "dense", "experts"
+DENSE, EXPERTS, TABLES = "dense", "experts", "tables"
 REVISION = "-revision-"  # Between those names and a number, once the weights have been replaced.
 EDITABLE = (
     "config.json",
@@ -93,6 +93,11 @@ class Manifest(pydantic.BaseModel, frozen=True):
     def side_files(self) -> list[str]:
         """The settings and the tokenizer."""
         return [name for name in self.files if "/" not in name]
+
+    @property
+    def table_files(self) -> list[str]:
+        """No revision changes them."""
+        return [name for name in self.files if name.startswith(f"{TABLES}/")]
 
     def expert_file(self, stack: str) -> str:
         return f"{self.experts_folder}/{stack}.bin"

@@ -7,6 +7,7 @@ from typing import Any
 from moejax.errors import InputError
 from moejax.files import digest
 from moejax.models.families import family_of
+from moejax.models.families.base import text_settings, with_text_settings
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.store.manifest import Origin
@@ -32,9 +33,9 @@ def synthesize(
     """
     config, folder = find_config(model), Path(output).expanduser().resolve()
     for key in changes or ():
-        if key not in config and key not in family_of(config).config.model_fields:
+        if key not in text_settings(config) and key not in family_of(config).config.model_fields:
             raise InputError(f"{key} is not a key of this model's config.json")
-    config |= changes or {}
+    config = with_text_settings(config, changes or {})
     if layers is not None:
         config = with_moe_layers(config, layers)
     architecture = family_of(config).architecture(config)

@@ -41,10 +41,11 @@ def revise(
             for path in [*(folder / part).rglob("*"), folder / part, folder]:
                 sync(path)
         sizes = {name: (folder / name).stat().st_size for name in checksums}
+        kept = old.side_files + old.table_files
         new = new.model_copy(
             update={
-                "files": {name: old.files[name] for name in old.side_files} | sizes,
-                "checksums": {name: old.checksums[name] for name in old.side_files} | checksums,
+                "files": {name: old.files[name] for name in kept} | sizes,
+                "checksums": {name: old.checksums[name] for name in kept} | checksums,
             }
         )
         write_sealed(folder / MANIFEST, new)
@@ -64,7 +65,8 @@ def require_revisable(store: SplitStore) -> None:
     if read_manifest(folder) != manifest:
         raise RevisedError(folder)
     remove_leftovers(folder)
-    weights = sum(size for name, size in manifest.files.items() if name not in manifest.side_files)
+    kept = manifest.side_files + manifest.table_files
+    weights = sum(size for name, size in manifest.files.items() if name not in kept)
     require_disk({"a second copy of the weights": (folder, weights)})
 
 

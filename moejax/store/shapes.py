@@ -8,6 +8,7 @@ from typing import Any
 from moejax.errors import InputError
 from moejax.files import read_json
 from moejax.models.families import family_of
+from moejax.models.families.base import text_settings, with_text_settings
 from moejax.store.hub import download_config, is_hub_id
 
 _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
@@ -37,6 +38,6 @@ def with_moe_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
         raise InputError(
             f"the model has {len(whole.sparse_layers)} layers with experts; {count} cannot be kept"
         )
-    depth = whole.sparse_layers[count - 1] + 1
-    cut = {"layer_types": kinds[:depth]} if (kinds := config.get("layer_types")) else {}
-    return config | cut | {"num_hidden_layers": depth}
+    depth, kinds = whole.sparse_layers[count - 1] + 1, text_settings(config).get("layer_types")
+    cut = {"layer_types": kinds[:depth]} if kinds else {}
+    return with_text_settings(config, cut | {"num_hidden_layers": depth})

@@ -16,6 +16,8 @@ DTYPES: dict[str, Any] = {
     "BF16": ml_dtypes.bfloat16,
     "F8_E4M3": ml_dtypes.float8_e4m3fn,
     "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+    "I32": np.int32,
+    "I64": np.int64,
 }
 
 

@@ -15,12 +15,13 @@ from moejax.files import read_json
 from moejax.models.backend import Backend, ExpertPool, Experts
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
+from moejax.models.tables import Table, open_table
 from moejax.resplit.formats import Packed
 from moejax.resplit.records import by_row
 from moejax.store.arrays import load_arrays
 from moejax.store.contents import SPLIT_HEAD, Stored, derived
 from moejax.store.integrity import require_intact
-from moejax.store.manifest import RevisedError, damaged, read_manifest, was_revised
+from moejax.store.manifest import TABLES, RevisedError, damaged, read_manifest, was_revised
 from moejax.store.pool import stacks_to_preload
 
 P = ParamSpec("P")
@@ -48,9 +49,9 @@ class SplitStore:
         self.architecture = family_of(config).architecture(config)
         for name, stack in self.architecture.stacks.items():
             layout: Any = self.manifest.experts.get(name) or self.manifest.dense.get(name)
-            fits = stack.kind == "float" or (
-                layout and (layout.rows, layout.columns) == stack.shape
-            )
+            fits = stack.is_plain or (layout and (layout.rows, layout.columns) == stack.shape)
+            if stack.kind == "table":
+                fits = self.manifest.files.get(_table_file(name)) == Stored(stack, None).nbytes
             if fits and layout and stack.kind == "expert":
                 size = self.manifest.files.get(self.manifest.expert_file(name))
                 fits = size == stack.count * layout.nbytes
@@ -93,9 +94,12 @@ class SplitStore:
             except (KeyError, TypeError, ValueError) as error:
                 raise damaged(self.folder, "its dense weights cannot be read") from error
         layouts, stacks = self.manifest.dense, self.architecture.stacks
-        stored = {n: Stored(s, layouts.get(n)) for n, s in stacks.items() if s.kind != "expert"}
+        stored = {n: Stored(s, layouts.get(n)) for n, s in stacks.items()}
+        stored = {name: each for name, each in stored.items() if not each.has_own_file}
         stored |= derived(self.architecture, {**layouts, **self.manifest.experts})
-        weights: dict[str, Any] = {}
+        weights: dict[str, Any] = {
+            n: self._table(n) for n, s in stacks.items() if s.kind == "table"
+        }
         for name, each in stored.items():
             if name not in arrays or arrays[name].shape != each.shape:
                 raise self._mismatch(name)
@@ -112,7 +116,7 @@ class SplitStore:
         """With GPUs, which also have the dense weights, `held` is their share of each stack."""
         manifest, files = self.manifest, self.manifest.files
         pool = {name: files[manifest.expert_file(name)] for name in manifest.experts}
-        dense = sum(files.values()) - sum(pool.values()) if held is None else 0
+        dense = sum(files[name] for name in manifest.dense_files) if held is None else 0
         preloaded = stacks_to_preload(pool, held or {}, dense, memory_limit()) if preload else ()
         stacks = {}
         for name, layout in manifest.experts.items():
@@ -129,6 +133,10 @@ class SplitStore:
         with self._reading():
             return np.memmap(self.folder / self.manifest.expert_file(stack), np.uint8, "r")
 
+    def _table(self, name: str) -> Table:
+        """It is never read ahead, so only `verify` checks it."""
+        return open_table(self.folder / _table_file(name), self.architecture.stacks[name].columns)
+
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         """Files that a revision has removed are not damage."""
@@ -141,3 +149,7 @@ class SplitStore:
 
     def _mismatch(self, name: str) -> InputError:
         return damaged(self.folder, f"its {name} weights do not match config.json")
+
+
+def _table_file(stack: str) -> str:
+    return f"{TABLES}/{stack}.bin"

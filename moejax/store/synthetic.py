@@ -15,6 +15,7 @@ import numpy as np
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.backend import EXPERT_STACKS, ExpertPool, Experts
 from moejax.models.rotary import Rotary
+from moejax.models.tables import encode_rows
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed
 from moejax.resplit.records import RecordLayout, make_records
 from moejax.resplit.synthetic import random_matrices
@@ -22,7 +23,7 @@ from moejax.store.contents import Stored, derived
 
 _DISTINCT = 3  # Further experts repeat these; their copies are still different memory.
 _RESIDUAL = 0.3  # Its size beside the base's.
-_PIECE_ROWS = 64 * TILE_ROWS
+_PIECE_ROWS, _TABLE_ROWS = 64 * TILE_ROWS, 2**16
 
 
 def plain_architecture(width: int, experts: RoutedExperts, depth: int) -> Architecture:
@@ -37,8 +38,8 @@ def random_dense(architecture: Architecture, layouts: Mapping[str, Layout]) -> d
     for seed, (name, stack) in enumerate(architecture.stacks.items()):
         if stack.kind == "dense":
             weights[name] = Packed(random_matrices(layouts[name], stack.count, seed), layouts[name])
-        elif stack.kind == "float":
-            weights[name] = _floats(Stored(stack, None), seed)
+        elif stack.is_plain:
+            weights[name] = _plain(Stored(stack, None), seed)
     if factors := derived(architecture, layouts).get("error_factors"):
         weights["error_factors"] = _error_factors(factors, architecture.width)
     return weights
@@ -49,9 +50,13 @@ def random_entries(name: str, stored: Stored, width: int) -> Iterator[tuple[int,
     seed, layout, indices = zlib.crc32(name.encode()), stored.layout, range(stored.stack.count)
     if name == "error_factors":
         yield from zip(indices, itertools.repeat(0), _error_factors(stored, width))
+    elif stored.is_table:
+        (rows, columns), noise = stored.stack.shape, np.random.default_rng(seed).standard_normal
+        repeated = encode_rows(noise((min(rows, _TABLE_ROWS), columns)))
+        yield from ((0, row, repeated[: rows - row]) for row in range(0, rows, _TABLE_ROWS))
     elif layout is None:
         # A router's bias would send most tokens to the same few experts.
-        values = _floats(stored, seed) * (not name.endswith("bias"))
+        values = _plain(stored, seed) * (not name.endswith("bias"))
         yield from zip(indices, itertools.repeat(0), values)
     elif stored.is_expert:
         yield from zip(indices, itertools.repeat(0), _experts_of(name, layout, seed))
@@ -75,7 +80,12 @@ def map_experts(folder: Path, layouts: Mapping[str, Layout], experts: Experts) -
     return ExpertPool(**{name: experts.open(folder / name, each) for name, each in stacks})
 
 
-def _floats(stored: Stored, seed: int) -> np.ndarray:
+def _plain(stored: Stored, seed: int) -> np.ndarray:
+    if below := stored.stack.below:  # Those of a row differ, as a token's experts must.
+        generator, below = np.random.default_rng(seed), min(below, 2**32)
+        firsts = generator.integers(below, size=(*stored.shape[:-1], 1))
+        steps = generator.integers(max(below // stored.shape[-1], 1), size=stored.shape) + 1
+        return ((firsts + steps.cumsum(axis=-1)) % below).astype(np.uint32)
     noise = np.random.default_rng(seed).standard_normal(stored.shape)
     return (noise / np.sqrt(stored.stack.columns) + (not stored.stack.parts)).astype(np.float32)
 

@@ -29,6 +29,7 @@ from moejax.store.manifest import (
     LOCK,
     MANIFEST,
     REVISION,
+    TABLES,
     VERSION,
     Coverage,
     Manifest,
@@ -39,6 +40,7 @@ from moejax.store.manifest import (
 )
 
 _WORK = "work"
+_FOLDERS = {"expert": EXPERTS, "table": TABLES}
 _WEIGHTS = re.compile(rf"({DENSE}|{EXPERTS})({REVISION}\d+)?(\.orbax-checkpoint-tmp.*)?")
 
 
@@ -117,7 +119,7 @@ def restart_released(folder: Path, released: Origin, origin: Origin, progress: P
 
 
 class StoreWriter:
-    """Each stack grows in a file of its own; `finish` moves all but the experts' into Orbax."""
+    """Each stack grows in a file of its own; `finish` moves the dense ones into Orbax."""
 
     def __init__(
         self, folder: Path, architecture: Architecture, origin: Origin, scratch_bytes: int = 0
@@ -127,7 +129,7 @@ class StoreWriter:
         self.work_folder = folder / _WORK
         self.contents = contents(architecture, origin.recipe)
         self._paths = {
-            name: folder / (EXPERTS if each.is_expert else _WORK) / f"{name}.bin"
+            name: folder / _FOLDERS.get(each.stack.kind, _WORK) / f"{name}.bin"
             for name, each in self.contents.items()
         }
         journal = self._resume() or _Journal(origin=origin)
@@ -142,11 +144,11 @@ class StoreWriter:
             os.truncate(path, self.contents[name].nbytes)
 
     def write(self, stack: str, index: int, values: np.ndarray, first_row: int = 0) -> None:
-        """Writes an entry, or a packed one's tiles from some row on. Any thread may call this."""
+        """Writes an entry, or tiles or a table from some row on. Any thread may call this."""
         stored = self.contents[stack]
-        skipped = first_row // TILE_ROWS * stored.shape[-1]
+        skipped = first_row // (1 if stored.is_table else TILE_ROWS) * stored.shape[-1]
         with self._paths[stack].open("r+b") as output:
-            output.seek(index * stored.entry_bytes + skipped)
+            output.seek(index * stored.entry_bytes + skipped * stored.dtype.itemsize)
             output.write(np.ascontiguousarray(values, stored.dtype).data)
 
     def commit_rows(self, rows: int) -> None:
@@ -157,7 +159,9 @@ class StoreWriter:
         self._commit(self.steps_done + 1, 0)
 
     def check_space(self) -> None:
-        files = [*self.folder.glob(f"{EXPERTS}/*"), *self.work_folder.rglob("*")]
+        files = [
+            path for part in (EXPERTS, TABLES, _WORK) for path in (self.folder / part).rglob("*")
+        ]
         written = sum(map(_bytes_on_disk, files))
         needed = writing_bytes(self.contents) + self._scratch_bytes - written
         require_disk({"converting": (self.folder, needed)})
@@ -166,11 +170,11 @@ class StoreWriter:
         arrays = {
             name: np.asarray(np.memmap(self._paths[name], each.dtype, "r", shape=each.shape))
             for name, each in self.contents.items()
-            if not each.is_expert
+            if not each.has_own_file
         }
         save_arrays(self.folder / DENSE, arrays)
         files = [Path(shutil.copyfile(path, self.folder / path.name)) for path in side_files]
-        for part in (DENSE, EXPERTS):
+        for part in (DENSE, EXPERTS, TABLES):
             files += files_in(self.folder / part)
         for path in files:
             sync(path)

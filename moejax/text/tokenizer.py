@@ -175,9 +175,13 @@ def stop_tokens(folder: Path, tokenizer: Tokenizer | None) -> frozenset[int]:
     """Every token that the config, the generation config or the tokenizer says ends a reply."""
     stops = set(tokenizer.stop_tokens) if tokenizer else set()
     for name in ("config.json", "generation_config.json"):
-        named = _optional_json(folder / name).get("eos_token_id")
-        ids = named if isinstance(named, list) else [] if named is None else [named]
-        if not all(isinstance(token, int) for token in ids):
-            raise InputError(f"{folder / name}: eos_token_id must be a token id or a list of them")
-        stops.update(ids)
+        config = _optional_json(folder / name)
+        for settings in (config, config.get("text_config")):
+            named = settings.get("eos_token_id") if isinstance(settings, dict) else None
+            ids = named if isinstance(named, list) else [] if named is None else [named]
+            if not all(isinstance(token, int) for token in ids):
+                raise InputError(
+                    f"{folder / name}: eos_token_id must be a token id or a list of them"
+                )
+            stops.update(ids)
     return frozenset(stops)

@@ -280,7 +280,7 @@ def test_calibration_follows_the_original_through_every_layer(saved, tmp_path, m
     observe = convert.observe_head
     monkeypatch.setattr(convert, "observe_head", lambda *a: seen.append(a[2].copy()) or observe(*a))
     moejax.convert(saved(family), tmp_path / "store", calibration=tmp_path / "ids.txt")
-    theirs = tiny_families.make(family)
-    with torch.no_grad():
-        logits = theirs.lm_head(theirs.model.norm(torch.tensor(seen[0][0]))).numpy()
-    np.testing.assert_allclose(logits, tiny.logits_of(theirs, ids), atol=1e-3)
+    theirs = moejax.load(saved(family))
+    hidden = theirs.params.final(ReferenceBackend(), jnp.asarray(seen[0][0]))
+    logits = theirs.params.logits(ReferenceBackend(), hidden)
+    np.testing.assert_allclose(logits, tiny.logits_of(tiny_families.make(family), ids), atol=1e-3)

@@ -101,7 +101,7 @@ struct Exchange {
     const auto append = [&](const auto& values) {
       words.insert(words.end(), std::begin(values), std::end(values));
     };
-    append(shape), append(Ints{true, kAdding});
+    append(shape), append(Ints{true, false});
     append(std::bit_cast<std::array<int32_t, 4>>(Nonlinearity{}));
     for (const RandomStack* stack : {&job.base, &job.low, &job.residual, &job.high}) {
       append(stack->description);

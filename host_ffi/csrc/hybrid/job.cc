@@ -48,15 +48,20 @@ void run_job(Workspace& workspace, std::span<std::byte> payload) {
     return MappedFinishing::Source{header.descriptions[stack], header.handles[stack]};
   };
   const MappedStack base(header.descriptions[0], header.handles[0]);
-  const MappedFinishing pool(source(1), source(2), source(3), header.refining, header.activation);
+  const MappedFinishing pool(source(1), source(2), source(3), header.by_neuron, header.activation);
   const FinishingWeights weights = pool.weights();
   check(base.stack.rows == shape.gate_up_width && base.stack.columns == shape.width &&
             weights.down_low.rows == shape.width &&
             2 * weights.down_low.columns == shape.gate_up_width,
         "the experts' weights do not match the exchange's shape");
 
-  for (size_t i = 0; i < actions.size(); ++i) actions[i] = lacks_base[i] ? kBase : kSkip;
-  project_base(workspace, base.stack, choices, inputs, gate_up);
+  for (size_t i = 0; i < actions.size(); ++i) {
+    actions[i] = lacks_base[i] ? kBase : kSkip;
+    if ((lacks_base[i] || wanted[i] != kSkip) && !field(kGiven)[i]) {
+      std::fill_n(gate_up + i * shape.gate_up_width, shape.gate_up_width, 0.0f);
+    }
+  }
+  project_base(workspace, base.stack, choices, inputs, gate_up, Outputs::kAdd);
   if (!header.finish) return;
 
   for (size_t i = 0; i < actions.size(); ++i) actions[i] = std::clamp(wanted[i], -1, kRefine + 1);

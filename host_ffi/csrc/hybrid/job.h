@@ -8,7 +8,8 @@
 namespace moejax {
 
 // After its header, a job's control words are `locations` [experts] and then these, each
-// [tokens][per_token]. `given` marks the rows of gate and up that the device supplies. The last two
+// [tokens][per_token]. `given` marks the rows of gate and up that the device supplies, to which
+// the host adds its products. The last two
 // are there only with `mask_words`, which hold a bit for each of a choice's neurons.
 enum ChoiceField { kExperts, kActions, kLacksBase, kGiven, kMixing, kRestElsewhere, kNeurons };
 
@@ -40,8 +41,8 @@ struct JobShape {
 // host_ffi/exchange.py writes this.
 struct JobHeader {
   JobShape shape;
-  int32_t finish;    // Otherwise the job ends after base gate and up.
-  int32_t refining;  // What the third stack is: see `Refining`.
+  int32_t finish;     // Otherwise the job ends after base gate and up.
+  int32_t by_neuron;  // Whether the last two stacks are records.
   Nonlinearity activation;
   // Of base gate and up, low down, the refinement of gate and up, and high down.
   int32_t descriptions[4][5 + 64];

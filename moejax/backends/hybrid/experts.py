@@ -126,8 +126,14 @@ class ExpertLayer:
     def run(self, task: ExpertTask) -> ExpertResult:
         pool, x, actions = self._pool, self._kernels.round(task.x), task.choices.actions
         gate_up = norms = neurons = shares = None
+        bias = task.choices.bias
+
+        def biased(products: Array) -> Array:
+            return products if bias is None else products + bias
+
         if late := task.late:
             gate_up, x = self._whole_base(x, actions != SKIP)
+            gate_up = biased(gate_up)
             norms = None if late.by_neuron else jnp.linalg.norm(pool.activation(gate_up), axis=-1)
             actions, neurons, shares = late.decide(gate_up if norms is None else norms)
         replaces = pool.gate_up_high is not None
@@ -141,6 +147,9 @@ class ExpertLayer:
         needs = {"down": low, refinement: refined, "down_high": refined}
         self._fetch(needs if late else needs | {"gate_up": based})
 
+        if gate_up is not None and replaces:
+            gate_up = jnp.where(based[..., None], gate_up, 0 if bias is None else bias)
+
         own = plain & self._has("down") | refined & self._has("down_high")
         if self._uses_host:
             hosts = (plain | refined) & ~own
@@ -149,6 +158,8 @@ class ExpertLayer:
             if sent is None and self._sources["gate_up"] and pool.refinement:
                 sent = self._multiply("gate_up", given, x)
             job = self._job(actions * hosts, hosts & based & ~given, task.mixing)
+            if bias is not None:  # The host adds its products to what it is given.
+                sent, given = gate_up if late else bias if sent is None else sent + bias, hosts
             if neurons is not None:
                 job = job._replace(neurons=neurons, rest_elsewhere=self._has("down"))
             pending, (read, gate_up) = self._link.submit(
@@ -160,9 +171,7 @@ class ExpertLayer:
             x = _reading(x, read)
 
         if gate_up is None:
-            gate_up = self._multiply("gate_up", own & based, x)
-        elif replaces:
-            gate_up = jnp.where(based[..., None], gate_up, 0)
+            gate_up = biased(self._multiply("gate_up", own & based, x))
         elif neurons is not None:
             gate_up = jnp.where(jnp.tile(neurons, (1, 1, 2)), 0, gate_up)
         if pool.down_high:

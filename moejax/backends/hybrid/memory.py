@@ -95,7 +95,7 @@ def device_entry(state: StateShape) -> jax.ShapeDtypeStruct:
     if isinstance(state, Fixed):
         return jax.ShapeDtypeStruct(state.shape, jnp.float32)
     width = sum(map(kernel_width, state.widths))
-    return jax.ShapeDtypeStruct((state.planes, PAGE, width), jnp.float16)
+    return jax.ShapeDtypeStruct((state.planes, state.rows, width), jnp.float16)
 
 
 def cache_bytes(
@@ -157,7 +157,7 @@ def plan_memory(
         (division.most(stack.layers) * stack.per_layer if stack.kind == "dense" else stack.count)
         * Stored(stack, layouts.get(name)).entry_bytes
         for name, stack in stacks.items()
-        if stack.kind != "expert"
+        if stack.kind not in ("expert", "table")
     )
     tokens = capacity_for(min(settings.cache_tokens, architecture.context))
     needed = division.most(architecture.sparse_layers) * architecture.experts.count
@@ -223,7 +223,9 @@ def _activation_bytes(architecture: Architecture, tokens: int) -> int:
         for s in architecture.stacks.values()
         if s.kind == "dense" and s.layers != (None,)
     )
+    chosen = 2 * max(mixer.indexer.most if mixer.indexer else 0 for mixer in architecture.mixers)
     floats = experts.per_token * (8 * experts.width + 4 * width + 4 * architecture.depth)
     return 4 * (
-        tokens * (floats + 4 * widest + 8 * width) + 3 * CHUNKS[1] * architecture.vocabulary
+        tokens * (floats + 4 * widest + 8 * width * architecture.streams.count + chosen)
+        + 3 * CHUNKS[1] * architecture.vocabulary
     )

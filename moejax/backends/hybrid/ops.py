@@ -15,7 +15,7 @@ from moejax.backends.hybrid.memory import Division, device_entry
 from moejax.backends.hybrid.weights import Words
 from moejax.backends.reference import ReferenceOps
 from moejax.models.activation import Activation
-from moejax.models.backend import Ops
+from moejax.models.backend import Attended, Ops
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.router import Routed, Router
@@ -61,7 +61,7 @@ class DeviceOps(Ops):
             return super().route(router, chosen, stack, bias, index, x)
         return Routed(*self.kernels.route(router, chosen, stack, bias, jnp.int32(index), x))
 
-    def attend(self, *operands: Any) -> tuple[Inputs, Array]:
+    def attend(self, *operands: Any) -> Attended:
         return self.attend_normed(None, *operands)
 
     def attend_normed(
@@ -72,12 +72,14 @@ class DeviceOps(Ops):
         qkv: Array,
         rotary: Array,
         scale: float,
-    ) -> tuple[Inputs, Array]:
+        chosen: Array | None = None,
+    ) -> Attended:
         layer = jnp.int32(self._own(state).layer)[None]
         where = layer, state.table, batch.sequence, batch.position
         heads = Heads(qkv, rotary, norms, *where, scale, state.shape.window)
         job = self.kernels.store_heads(heads, state.array)
-        return self.kernels.attend(job).reshape(len(qkv), -1, job.width), job.pages
+        mixed = self.kernels.attend(job).reshape(len(qkv), -1, job.width)
+        return Attended(mixed, jnp.full(mixed.shape[:2], jnp.nan), job.pages)
 
     def convolve(self, state: LayerState, *operands: Any) -> tuple[Array, Array]:
         return recurrence.convolve(self._own(state), *operands)

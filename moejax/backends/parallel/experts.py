@@ -88,7 +88,7 @@ class MeshExperts:
         return walk([kind for kind, _ in items], visit_item, flow)
 
     def run(self, pool: Any, task: ExpertTask, staging: Copies) -> tuple[ExpertResult, Copies]:
-        (location, layer, experts, actions, _), slots = task.choices, staging
+        (location, layer, experts, actions), slots = task.choices[:4], staging
         me, live = jax.lax.axis_index(AXIS), actions != SKIP
         counts = jax.lax.all_gather(count_choices(experts, live, location.shape[1]), AXIS)
         plan = jax.tree.map(lambda table: table[layer], pool.plan)

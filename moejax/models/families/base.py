@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import pydantic
 
@@ -16,8 +16,25 @@ Count = Annotated[int, pydantic.Field(gt=0, le=4096)]
 CountOrZero = Annotated[int, pydantic.Field(ge=0, le=4096)]
 Width = Annotated[int, pydantic.Field(gt=0, le=2**22)]
 WidthOrZero = Annotated[int, pydantic.Field(ge=0, le=2**22)]
-Tensors = Mapping[str, list[str]]
+Indexed = Literal[
+    "full_attention", "indexed_attention", "deepseek_sparse_attention", "qwen_sparse_attention"
+]
 
+
+class Laid(NamedTuple):
+    """A tensor that is not simply one part of a stack's entry, or the whole."""
+
+    name: str
+    parts: int = 1
+    transposed: bool = False
+    times: str | None = None  # A tensor with a factor for each expert.
+
+
+Tensors = Mapping[str, Sequence[str | Laid]]
+Prefixes = Sequence[Mapping[str, str]]
+NESTED: Prefixes = {"model.": "model.language_model."}, {}  # Beside a tower, and saved alone.
+
+_OUTER_KEYS = "tie_word_embeddings", "quantization_config"
 LAYER = "model.layers.{layer}."
 ATTENTION, MLP = LAYER + "self_attn.", LAYER + "mlp."
 
@@ -34,7 +51,7 @@ def swiglu_tensors(stack: str, module: str) -> dict[str, list[str]]:
     }
 
 
-COMMON_TENSORS = {
+COMMON_TENSORS: dict[str, Sequence[str | Laid]] = {
     "embedding": ["model.embed_tokens.weight"],
     "attention_norm": [LAYER + "input_layernorm.weight"],
     "qkv": [ATTENTION + f"{name}_proj.weight" for name in "qkv"],
@@ -99,6 +116,20 @@ class HubConfig(RopeConfig):
         """Stacks whose one tensor has so many blocks of rows, each with its share of every part."""
         return {}
 
+    @property
+    def factors(self) -> dict[str, float]:
+        """By which some stacks are multiplied as they are read."""
+        return {}
+
+    def for_each_layer(self, key: str, usual: Sequence[Any] = ()) -> list[Any]:
+        """A list of config.json, which may be too long, or else `usual` repeated."""
+        depth, given = self.num_hidden_layers, getattr(self, key)
+        if given is None:
+            return [usual[layer % len(usual)] for layer in range(depth)]
+        if len(given) < depth:
+            raise InputError(f"config.json: {key} needs {depth} entries, not {len(given)}")
+        return given[:depth]
+
     def decoder(
         self, attention: Mixer | Sequence[Mixer], experts: RoutedExperts, **others: Any
     ) -> Architecture:
@@ -106,6 +137,7 @@ class HubConfig(RopeConfig):
         mixers = (
             attention if isinstance(attention, Sequence) else [attention] * self.num_hidden_layers
         )
+        others.setdefault("activation", TANH_GELU if "gelu" in self.hidden_act else SWIGLU)
         return Architecture(
             vocabulary=self.vocab_size,
             width=self.hidden_size,
@@ -115,7 +147,6 @@ class HubConfig(RopeConfig):
             norm_epsilon=self.rms_norm_eps,
             tied_head=self.tie_word_embeddings,
             dense_width=self.intermediate_size,
-            activation=TANH_GELU if self.hidden_act == "gelu_pytorch_tanh" else SWIGLU,
             **others,
         )
 
@@ -139,18 +170,35 @@ class Family:
 
     A name of an expert's weight without `{expert}` has all the layer's experts on its first axis.
     `fused` has the other names that some take when transformers 5 saves them as it holds them.
+    Each of `prefixes` is a way in which a checkpoint may begin the names, the published one first.
     """
 
     model_type: str
     config: type[HubConfig]
     tensors: Tensors = dataclasses.field(default_factory=COMMON_TENSORS.copy)
     fused: Tensors = dataclasses.field(default_factory=FUSED_TENSORS.copy)
+    prefixes: Prefixes = ({},)
+    saved: Tensors = dataclasses.field(default_factory=dict)  # Third names, for a few.
 
     def settings(self, config: Mapping[str, Any]) -> HubConfig:
-        return validated(self.config, config, "config.json")
+        return validated(self.config, text_settings(config), "config.json")
 
     def architecture(self, config: Mapping[str, Any]) -> Architecture:
         architecture = self.settings(config).architecture()
         if problem := architecture.problem():
             raise InputError(f"config.json: {problem}")
         return architecture
+
+
+def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model with a vision tower keeps most of them in `text_config`."""
+    if not isinstance(inner := config.get("text_config"), dict):
+        return dict(config)
+    return inner | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
+
+
+def with_text_settings(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(inner := config.get("text_config"), dict):
+        return {**config, **changes}
+    outer = {key: changes[key] for key in _OUTER_KEYS if key in changes}
+    return {**config, **outer, "text_config": {**inner, **changes}}

@@ -1,10 +1,11 @@
 """DeepSeek-V2: latent attention, leading dense layers, shared experts and groups of experts."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import pydantic
 
-from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts, Router
+from moejax.models.architecture import Architecture, Latent, RoutedExperts, Router
 from moejax.models.families.base import (
     ATTENTION,
     COMMON_TENSORS,
@@ -18,6 +19,7 @@ from moejax.models.families.base import (
     either,
     swiglu_tensors,
 )
+from moejax.models.mixers import Mixer
 
 
 class DeepSeekMoeConfig(HubConfig):
@@ -38,13 +40,18 @@ class DeepSeekMoeConfig(HubConfig):
         kept = self.topk_group or groups
         return Router(sigmoid, renormalise, self.routed_scaling_factor, groups, kept)
 
-    def deepseek(self, attention: GroupedQuery | Latent, router: Router) -> Architecture:
+    @property
+    def dense_layers(self) -> tuple[int, ...]:
+        return tuple(range(min(self.first_k_dense_replace, self.num_hidden_layers)))
+
+    def deepseek(
+        self, attention: Mixer | Sequence[Mixer], router: Router, **others: Any
+    ) -> Architecture:
         width, shared = self.moe_intermediate_size, self.n_shared_experts or 0
         experts = RoutedExperts(
             self.n_routed_experts, self.num_experts_per_tok, width, shared * width, router=router
         )
-        dense = range(min(self.first_k_dense_replace, self.num_hidden_layers))
-        return self.decoder(attention, experts, dense_layers=tuple(dense))
+        return self.decoder(attention, experts, dense_layers=self.dense_layers, **others)
 
 
 class LatentConfig(HubConfig):

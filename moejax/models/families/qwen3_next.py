@@ -4,8 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 import pydantic
 
-from moejax.errors import InputError
-from moejax.models.architecture import Architecture
+from moejax.models.architecture import Architecture, GroupedQuery
 from moejax.models.families.base import LAYER, Count, Family, Width
 from moejax.models.families.qwen2_moe import QWEN2_MOE
 from moejax.models.families.qwen3_moe import Qwen3MoeConfig
@@ -14,6 +13,7 @@ from moejax.models.mixers import Mixer
 from moejax.models.mixers.delta_rule import DeltaRule
 
 HeadWidth = Annotated[int, pydantic.Field(gt=0, le=512)]
+Taps = Annotated[int, pydantic.Field(ge=2, le=16)]
 
 
 class Qwen3NextConfig(Qwen3MoeConfig):
@@ -29,9 +29,9 @@ class Qwen3NextConfig(Qwen3MoeConfig):
     linear_num_value_heads: Count = 32
     linear_key_head_dim: HeadWidth = 128
     linear_value_head_dim: HeadWidth = 128
-    linear_conv_kernel_dim: Annotated[int, pydantic.Field(ge=2, le=16)] = 4
+    linear_conv_kernel_dim: Taps = 4
 
-    GAINS_FROM_ONE: ClassVar = (
+    GAINS_FROM_ONE: ClassVar[tuple[str, ...]] = (
         "attention_norm",
         "feed_forward_norm",
         "query_norm",
@@ -43,26 +43,28 @@ class Qwen3NextConfig(Qwen3MoeConfig):
     def interleaved(self) -> dict[str, int]:
         return dict.fromkeys(["delta_in", "delta_rate_and_decay"], self.linear_num_key_heads)
 
-    def architecture(self) -> Architecture:
-        depth = self.num_hidden_layers
-        full = [(n + 1) % self.full_attention_interval == 0 for n in range(depth)]
-        if self.layer_types is not None:
-            full = [kind == "full_attention" for kind in self.layer_types[:depth]]
-        if len(full) < depth:
-            raise InputError(f"config.json: layer_types needs {depth} entries, not {len(full)}")
-        attention = self.grouped_query(partial_rotary=True, norms="head", gated=True)
-        delta_rule = DeltaRule(
+    def attention(self) -> GroupedQuery:
+        return self.grouped_query(partial_rotary=True, norms="head", gated=True)
+
+    def delta_rule(self) -> DeltaRule:
+        return DeltaRule(
             self.linear_num_key_heads,
             self.linear_num_value_heads,
             self.linear_key_head_dim,
             self.linear_value_head_dim,
             self.linear_conv_kernel_dim,
         )
-        mixers: list[Mixer] = [attention if each else delta_rule for each in full]
+
+    def architecture(self) -> Architecture:
+        period = ["linear_attention"] * (self.full_attention_interval - 1) + ["full_attention"]
+        linear, full = self.delta_rule(), self.attention()
+        kinds = self.for_each_layer("layer_types", period)
+        mixers: list[Mixer] = [linear if kind == "linear_attention" else full for kind in kinds]
         shared_width = self.shared_expert_intermediate_size
         return self.qwen(mixers, shared_width=shared_width, shared_gate=True)
 
 
+DELTA = LAYER + "linear_attn."
 _NAMES = {
     "delta_in": "in_proj_qkvz.weight",
     "delta_rate_and_decay": "in_proj_ba.weight",
@@ -75,5 +77,5 @@ _NAMES = {
 QWEN3_NEXT = Family(
     "qwen3_next",
     Qwen3NextConfig,
-    {**QWEN2_MOE.tensors} | {stack: [f"{LAYER}linear_attn.{n}"] for stack, n in _NAMES.items()},
+    {**QWEN2_MOE.tensors} | {stack: [DELTA + n] for stack, n in _NAMES.items()},
 )

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 
@@ -14,7 +14,7 @@ NonNegative = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 Theta = Annotated[float, pydantic.Field(gt=1, allow_inf_nan=False)]
 Share = Annotated[float, pydantic.Field(gt=0, le=1)]
 Positions = Annotated[int, pydantic.Field(gt=0, lt=2**31)]
-_Kind = Literal["default", "linear", "yarn"]
+_Kind = Literal["default", "linear", "yarn", "proportional"]
 
 
 class Rope(pydantic.BaseModel, extra="forbid"):
@@ -32,6 +32,9 @@ class Rope(pydantic.BaseModel, extra="forbid"):
     beta_fast: NonNegative | None = None
     beta_slow: NonNegative | None = None
     truncate: bool = True
+    # These divide the pairs among an image's axes, which in text all have the token's position.
+    mrope_section: list[int] | None = None
+    mrope_interleaved: bool | None = None
 
     @property
     def kind(self) -> str:
@@ -80,9 +83,13 @@ class RopeConfig(pydantic.BaseModel):
     def rotary(self, head_dim: int, *, partial: bool = False) -> Rotary:
         rope = self._rope
         share = rope.partial_rotary_factor or self.partial_rotary_factor or 1
+        theta = rope.rope_theta or self.rope_theta
+        if rope.kind == "proportional":
+            still = head_dim // 2 - int(share * head_dim // 2)
+            return Rotary(head_dim, theta, rope.factor or 1.0, still_pairs=still)
         if share != 1 and not partial:
             raise InputError(f"config.json: this family has no partial_rotary_factor, here {share}")
-        plain = Rotary(int(head_dim * share), rope.rope_theta or self.rope_theta, self._stretch)
+        plain = Rotary(int(head_dim * share), theta, self._stretch)
         if rope.kind != "yarn":
             return plain
         low = plain.pair_with(rope.beta_fast or 32, self._trained_context)
@@ -97,3 +104,26 @@ class RopeConfig(pydantic.BaseModel):
 
     def _yarn_gain(self, weight: float) -> float:
         return 1 + 0.1 * weight * math.log(max(self._stretch, 1))
+
+
+class RopeByKind(RopeConfig):
+    """For a family whose `rope_parameters` may have an entry for each kind of layer."""
+
+    rope_by_kind: dict[str, Rope] = {}
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _apart(cls, config: dict[str, Any]) -> dict[str, Any]:
+        rope = config.get("rope_parameters")
+        if isinstance(rope, dict) and any(isinstance(each, dict) for each in rope.values()):
+            kinds = {kind: each for kind, each in rope.items() if isinstance(each, dict)}
+            return config | {"rope_parameters": None, "rope_by_kind": kinds}
+        return config
+
+    def rope_of(self, kind: str, usual: Rope) -> Rope:
+        if self.rope_by_kind and kind not in self.rope_by_kind:
+            raise InputError(f"config.json: rope_parameters lacks {kind}")
+        return self.rope_by_kind.get(kind, usual)
+
+    def with_rope(self, rope: Rope) -> Self:
+        return self.model_copy(update={"rope_scaling": None, "rope_parameters": rope})

@@ -8,11 +8,20 @@ from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
+from moejax.models.mixers.indexers import Indexer
 from moejax.models.shapes import StackShape, StateShape
 
 
 class Mixer(Protocol):
     """A frozen dataclass of sizes and constants. Layers with equal ones share their program."""
+
+    @property
+    def variant(self) -> str:
+        """Unless empty, it keeps its stacks and states apart from others of the same names."""
+
+    @property
+    def indexer(self) -> Indexer | None:
+        """What chooses the positions that it attends to."""
 
     def stacks(self, width: int) -> dict[str, StackShape]:
         """Its weights, by the names that families and stores use."""

@@ -10,10 +10,12 @@ from jaxtyping import Array, Float
 from kernels_pallas.activations import Inputs, values_of
 from kernels_pallas.heads import HeadNorms
 from moejax.models.batch import Batch
-from moejax.models.cache import Cache, entries_needed
+from moejax.models.cache import Cache
 from moejax.models.layer import Layer
+from moejax.models.mixers.indexers import Indexer
+from moejax.models.mixers.paged import attend, with_sinks
 from moejax.models.rotary import Rotary
-from moejax.models.shapes import PAGE, UNLIMITED, Pages, StackShape, StateShape, vectors
+from moejax.models.shapes import UNLIMITED, Pages, StackShape, StateShape, vectors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,33 +31,45 @@ class GroupedQuery:
     clip: float | None = None  # After the norms of projections, and before those of heads.
     window: int = UNLIMITED  # The positions that a token sees, its own included.
     gated: bool = False  # Each head's query is followed by a gate for that head's output.
+    sinks: bool = False  # Each head's softmax has a further logit, which has no value.
+    normed_values: bool = False  # By an RMSNorm of each head, without gains.
+    keys_as_values: bool = False  # Before their norm and their turn.
+    indexer: Indexer | None = None
+    variant: str = ""
 
     @property
-    def _rows(self) -> tuple[int, int, int]:
+    def _rows(self) -> tuple[int, ...]:
         keys = self.kv_heads * self.head_dim
-        return self.heads * self.head_dim * (1 + self.gated), keys, keys
+        return self.heads * self.head_dim * (1 + self.gated), *[keys] * (2 - self.keys_as_values)
+
+    @property
+    def _pages(self) -> str:
+        return "keys_and_values" + f"_within_{self.window}" * (self.window < UNLIMITED)
 
     def stacks(self, width: int) -> dict[str, StackShape]:
-        (queries, keys, _), by_head = self._rows, self.norms == "head"
+        (queries, keys), by_head = self._rows[:2], self.norms == "head"
         norms = (self.head_dim,) * 2 if by_head else (queries, keys)
         return {
             "qkv": StackShape("dense", self._rows, width),
-            **vectors(self.bias, query_bias=queries, key_bias=keys, value_bias=keys),
+            **vectors(self.bias, query_bias=queries, key_bias=keys),
+            **vectors(self.bias and not self.keys_as_values, value_bias=keys),
             **vectors(self.norms, query_norm=norms[0], key_norm=norms[1]),
+            **vectors(self.sinks, sinks=self.heads),
             "attention_out": StackShape("dense", (width,), self.heads * self.head_dim),
             **vectors(self.out_bias, attention_out_bias=width),
+            **(self.indexer.stacks(width) if self.indexer else {}),
         }
 
     def states(self) -> dict[str, StateShape]:
-        name = "keys_and_values" + f"_within_{self.window}" * (self.window < UNLIMITED)
-        return {name: Pages(self.kv_heads, 2, (self.head_dim,), self.window)}
+        pages = Pages(self.kv_heads, 2, (self.head_dim,), self.window)
+        return {self._pages: pages, **(self.indexer.states() if self.indexer else {})}
 
     def problem(self) -> str | None:
         if self.heads % self.kv_heads:
             return f"{self.heads} heads cannot share {self.kv_heads} key-value heads"
         if self.head_dim % 2 or self.head_dim > 512:
             return f"a head's width must be even and at most 512, not {self.head_dim}"
-        return self.rotary.problem()
+        return self.rotary.problem() or (self.indexer.problem() if self.indexer else None)
 
     def prepare(self, batch: Batch) -> Float[Array, "T 2 half"]:
         return self.rotary(batch.position)
@@ -63,12 +77,34 @@ class GroupedQuery:
     def __call__(
         self, layer: Layer, x: Inputs, cache: Cache, batch: Batch, prepared: Array
     ) -> tuple[Float[Array, "T D"], Cache]:
-        qkv, tokens = layer.linear("qkv", x), len(x)
-        if self.bias or self.norms == "projection" or self.gated:
+        (qkv, gates), norms, chosen = self._project(layer, x), None, None
+        if self.norms == "head":
+            gains = layer.stack("query_norm"), layer.stack("key_norm")
+            norms = HeadNorms(gains, layer.stack_index("key_norm"), layer.architecture.norm_epsilon)
+        if self.indexer:
+            chosen, cache = self.indexer(layer, x, x, cache, batch)
+        heads, logs, cache = attend(
+            layer, cache, self._pages, batch, qkv, prepared, self.scale, norms=norms, chosen=chosen
+        )
+        if self.sinks:
+            heads = with_sinks(layer.small_weight("sinks"), (heads, logs))
+        if gates is not None:
+            heads = values_of(heads) * jax.nn.sigmoid(gates)
+        output = layer.linear("attention_out", heads.reshape(len(x), -1))
+        return layer.biased("attention_out_bias", output), cache
+
+    def _project(self, layer: Layer, x: Inputs) -> tuple[Array, Float[Array, "T H d"] | None]:
+        """The heads of queries, keys and values, and the gates."""
+        qkv, tokens, gates = layer.linear("qkv", x), len(x), None
+        options = self.bias, self.gated, self.normed_values, self.keys_as_values
+        if any(options) or self.norms == "projection":
             parts = jnp.split(qkv, [self._rows[0], sum(self._rows[:2])], axis=1)
             queries, keys, values = map(
                 layer.biased, ("query_bias", "key_bias", "value_bias"), parts
             )
+            values = keys if self.keys_as_values else values
+            if self.normed_values:
+                values = layer.bare_norm(values.reshape(-1, self.head_dim))[0].reshape(keys.shape)
             if self.gated:
                 queries, gates = jnp.split(queries.reshape(tokens, self.heads, -1), 2, axis=2)
             if self.norms == "projection":
@@ -76,34 +112,4 @@ class GroupedQuery:
             qkv = jnp.concatenate([queries.reshape(tokens, -1), keys, values], axis=1)
         if self.clip is not None:
             qkv = jnp.clip(qkv, -self.clip, self.clip)
-        qkv = qkv.reshape(tokens, -1, self.head_dim)
-        heads, cache = self._attend(layer, cache, batch, qkv, prepared)
-        if self.gated:
-            heads = values_of(heads) * jax.nn.sigmoid(gates)
-        output = layer.linear("attention_out", heads.reshape(tokens, -1))
-        return layer.biased("attention_out_bias", output), cache
-
-    def _attend(
-        self, layer: Layer, cache: Cache, batch: Batch, qkv: Array, rotary: Array
-    ) -> tuple[Inputs, Cache]:
-        [name], tokens, norms = self.states(), len(qkv), None
-        state = layer.state(cache, name)
-        if self.norms == "head":
-            gains = layer.weights["query_norm"], layer.weights["key_norm"]
-            norms = HeadNorms(gains, layer.stack_index("key_norm"), layer.architecture.norm_epsilon)
-
-        def attend(pages: Array, inputs: tuple[Batch, Array, Array]) -> tuple[Array, Inputs]:
-            own = state._replace(array=pages)
-            return layer.ops.attend_normed(norms, own, *inputs, self.scale)[::-1]
-
-        if tokens <= PAGE or entries_needed(self.window, cache.capacity) * PAGE >= cache.capacity:
-            pages, heads = attend(state.array, (batch, qkv, rotary))
-            return heads, cache.with_array(name, pages)
-        # More tokens at once would overwrite pages of the ring that the first of them still read.
-        order = jnp.lexsort((batch.position, batch.sequence))
-        rows = jnp.pad(order, (0, -tokens % PAGE), constant_values=tokens).reshape(-1, PAGE)
-        pages, heads = jax.lax.scan(
-            attend, state.array, (batch.take(rows), qkv[rows], rotary[rows])
-        )
-        heads = jax.lax.collapse(values_of(heads), 0, 2)
-        return heads[jnp.argsort(order)], cache.with_array(name, pages)
+        return qkv.reshape(tokens, -1, self.head_dim), gates

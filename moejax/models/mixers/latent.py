@@ -9,10 +9,10 @@ from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
-from moejax.models.rotary import Rotary
+from moejax.models.mixers.indexers import Indexer
+from moejax.models.mixers.paged import attend
+from moejax.models.rotary import Rotary, pairs_apart
 from moejax.models.shapes import Pages, StackShape, StateShape, vectors
-
-_EPSILON = 1e-6  # DeepSeek's latent norms do not take the model's.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +32,10 @@ class Latent:
     rotary: Rotary
     interleaved: bool = True  # Whether the rotary pairs are neighbours.
     bias: bool = False
+    epsilon: float = 1e-6  # Of the latents' norms.
+    indexer: Indexer | None = None
+
+    variant = ""
 
     def stacks(self, width: int) -> dict[str, StackShape]:
         queries = self.heads * (self.key_dim + self.rotary.width)
@@ -51,13 +55,16 @@ class Latent:
             "value_up": StackShape("dense", (self.value_dim,), self.rank, self.heads),
             "attention_out": StackShape("dense", (width,), self.heads * self.value_dim),
             **vectors(self.bias, attention_out_bias=width),
+            **(self.indexer.stacks(width) if self.indexer else {}),
         }
 
     def states(self) -> dict[str, StateShape]:
-        return {"latents": Pages(1, 1, (self.rank, self.rotary.width))}
+        pages = Pages(1, 1, tuple(filter(None, (self.rank, self.rotary.width))))
+        return {"latents": pages, **(self.indexer.states() if self.indexer else {})}
 
     def problem(self) -> str | None:
-        return self.rotary.problem()
+        rotary = self.rotary.problem() if self.rotary.width else None
+        return rotary or (self.indexer.problem() if self.indexer else None)
 
     def prepare(self, batch: Batch) -> Float[Array, "T 2 half"]:
         return self.rotary(batch.position)
@@ -67,20 +74,23 @@ class Latent:
     ) -> tuple[Float[Array, "T D"], Cache]:
         down = layer.linear("latents" if self.query_rank else "query_and_latent", x)
         queries, entry = jnp.split(down, [down.shape[1] - self.rank - self.rotary.width], axis=1)
+        source, chosen = x, None
         if self.query_rank:
             queries = layer.biased("query_latent_bias", queries)
-            queries = layer.linear(
-                "query_up", layer.normed_inputs("query_latent_norm", queries, _EPSILON)[0]
-            )
+            source, _ = layer.normed_inputs("query_latent_norm", queries, self.epsilon)
+            queries = layer.linear("query_up", source)
+        if self.indexer:
+            chosen, cache = self.indexer(layer, x, source, cache, batch)
         plain, turning = jnp.split(queries.reshape(len(x), self.heads, -1), [self.key_dim], 2)
         latent, key = jnp.split(layer.biased("latent_bias", entry), [self.rank], axis=1)
 
         turning = jnp.concatenate([turning, key[:, None]], axis=1)
-        if self.interleaved:
-            turning = jnp.concatenate([turning[..., 0::2], turning[..., 1::2]], axis=2)
-        latent = layer.norm("latent_norm", latent, _EPSILON)
+        turning = pairs_apart(turning, self.rotary.width) if self.interleaved else turning
+        latent = layer.norm("latent_norm", latent, self.epsilon)
         absorbed = jnp.concatenate([layer.linear("key_up", plain), latent[:, None]], axis=1)
-        qkv, state = jnp.concatenate([turning, absorbed], axis=2), layer.state(cache, "latents")
-        mixed, pages = layer.ops.attend(state, batch, qkv, prepared, self.scale)
+        qkv = jnp.concatenate([turning, absorbed], axis=2)
+        mixed, _, cache = attend(
+            layer, cache, "latents", batch, qkv, prepared, self.scale, chosen=chosen
+        )
         output = layer.linear("attention_out", layer.linear("value_up", mixed).reshape(len(x), -1))
-        return layer.biased("attention_out_bias", output), cache.with_array("latents", pages)
+        return layer.biased("attention_out_bias", output), cache
