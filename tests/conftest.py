@@ -1,3 +1,4 @@
+import functools
 import io
 import json
 import os
@@ -9,6 +10,7 @@ import jax
 import jaxlib
 import pytest
 import tiny
+import tiny_families
 from jax._src import compiler
 
 import moejax
@@ -40,6 +42,13 @@ def checkpoint(tmp_path_factory):
     tiny.granite().save_pretrained(folder)
     tiny.add_tokenizer(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory):
+    """The folder of a family's tiny checkpoint."""
+    root = tmp_path_factory.mktemp("families")
+    return functools.cache(lambda name: tiny_families.save(root / name, name))
 
 
 @pytest.fixture(scope="session")

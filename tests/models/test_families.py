@@ -1,6 +1,5 @@
 """Every family against transformers, and on every backend."""
 
-import dataclasses
 import json
 from importlib import resources
 
@@ -15,6 +14,7 @@ import torch
 from by_layer import assert_layers_agree, layer_errors
 from hypothesis import given
 from hypothesis import strategies as st
+from running import prefilled, token_by_token
 from tiny_families import CONFIGS, YARN
 
 import moejax
@@ -25,6 +25,7 @@ from moejax.models.backend import ExpertPool
 from moejax.models.cache import empty_cache
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
+from moejax.models.families.base import with_text_settings
 from moejax.models.router import route
 from moejax.store import convert
 from moejax.store.checkpoint import Checkpoint
@@ -33,34 +34,7 @@ IDS = tiny.tokens(32)
 exhaustive = pytest.mark.exhaustive
 
 
-@pytest.fixture(scope="module")
-def saved(tmp_path_factory):
-    root = tmp_path_factory.mktemp("families")
-    return lambda name: (
-        root / name if (root / name).exists() else tiny_families.save(root / name, name)
-    )
-
-
-def token_by_token(model, ids, gate=None):
-    def step(cache, token):
-        logits, cache, _ = model.step(model.params, cache, token[None], model.gate(gate))
-        return cache, logits[0]
-
-    return np.asarray(jax.lax.scan(step, model.new_cache(1, len(ids)), jnp.array(ids))[1])
-
-
-def prefilled(model, ids):
-    step = jax.jit(model.step)
-    return step(model.params, model.new_cache(1, len(ids)), Batch.prompt(jnp.array(ids)))[0]
-
-
-@pytest.mark.parametrize("family", CONFIGS)
-def test_decoding_matches_transformers(saved, family):
-    ids = tiny.tokens(140)
-    expected = tiny.logits_of(tiny_families.make(family), ids)
-    np.testing.assert_allclose(token_by_token(moejax.load(saved(family)), ids), expected, atol=1e-3)
-
-
+_UNBOUNDED = {"num_heads": 2, "head_dim": 10, "gate_lower_bound": None, "safe_gate": False}
 _OPTIONS = [
     ("qwen3_next", {"num_hidden_layers": 8, "mlp_only_layers": [2], "attention_bias": True}),
     ("deepseek_v3", {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False}),
@@ -70,6 +44,10 @@ _OPTIONS = [
     ("qwen2_moe", {"qkv_bias": False, "norm_topk_prob": True, "max_window_layers": 1}),
     ("mixtral", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "head_dim": 14}),
     ("olmoe", {"clip_qkv": None, "attention_bias": True, "tie_word_embeddings": True}),
+    ("gemma4", {"attention_k_eq_v": False, "attention_bias": True}),
+    ("glm5_next", {"linear_attn_config": _UNBOUNDED, "attention_bias": True, "index_kpool": 2}),
+    ("qwen4_exp", {"ple_layer_ids": [1, 2], "ngram_size": 4, "ple_embed_dim": 45}),
+    ("deepseek_v4", {"mlp_layer_types": ["moe", "hash_moe", "moe"], "index_topk": 2}),
 ]
 _MORE_OPTIONS = [
     (
@@ -93,6 +71,20 @@ _MORE_OPTIONS = [
     ("qwen2_moe", {"use_sliding_window": False, "decoder_sparse_step": 2, "num_hidden_layers": 5}),
     ("mixtral", {"sliding_window": None, "num_key_value_heads": 3, "num_experts_per_tok": 1}),
     ("olmoe", {"norm_topk_prob": True, "num_key_value_heads": 3}),
+    ("glm4_moe_lite", {"mlp_layer_types": None, "q_lora_rank": None, "rope_interleave": False}),
+    ("minimax_m2", {"rotary_dim": None, "tie_word_embeddings": True}),
+    ("kimi_k25", {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}),
+    ("gpt_oss", {"attention_bias": False, "swiglu_alpha": 0.8, "intermediate_size": 57}),
+    ("gpt_oss", {"layer_types": ["full_attention"] * 2 + ["sliding_attention"]}),
+    ("qwen3_5_moe", {"full_attention_interval": 2, "rope_parameters": YARN}),
+    ("gemma4", {"layer_types": None, "num_hidden_layers": 7, "attention_bias": True}),
+    ("deepseek_v32", {"attention_bias": True, "rope_parameters": None, "index_topk": 1}),
+    ("glm_moe_dsa", {"index_topk_pattern": None, "index_topk_freq": 3, "num_hidden_layers": 8}),
+    ("glm5_next", {"index_kpool": 2, "hc_mult": 1, "indexer_types": None}),
+    ("qwen4_exp", {"ple_layer_ids": None, "output_gate_type": None, "norm_topk_prob": False}),
+    ("qwen4_exp", {"indexer_compress_ratio": 1, "rope_parameters": YARN}),
+    ("deepseek_v4", {"compress_ratios": None, "num_hidden_layers": 5, "num_hash_layers": 0}),
+    ("deepseek_v4", {"scoring_func": "sigmoid", "rope_parameters": None, "compress_rate_csa": 2}),
 ]
 
 
@@ -172,7 +164,7 @@ def test_fp8_blocks_and_prediction_layers(tmp_path, fused, scales):
 
 
 def architecture_of(folder, *dropped, **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
+    config = with_text_settings(json.loads((folder / "config.json").read_text()), changes)
     config = {key: value for key, value in config.items() if key not in dropped}
     return family_of(config).architecture(config)
 
@@ -202,6 +194,18 @@ def test_the_keys_of_transformers_4_and_of_kimi(saved):
         ("qwen3_moe", {"rope_parameters": {"full_attention": {}}}, "full_attention"),
         ("qwen3_moe", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen2_moe", {"use_sliding_window": False}, "use_sliding_window"),
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input"),
+        ("gemma4", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full", "full"]}, "indexer_types"),
+        ("glm_moe_dsa", {"indexer_types": ["full"]}, "indexer_types needs 3 entries"),
+        ("glm5_next", {"index_kpool": 3}, "block of 3"),
+        ("glm5_next", {"index_kpool_always_select_tail": False}, "always_select_tail"),
+        ("qwen4_exp", {"eos_token_id": None}, "eos_token_id"),
+        ("qwen4_exp", {"ple_conv_kernel_size": 9}, "ple_conv_kernel_size"),
+        ("deepseek_v4", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v4", {"o_groups": 5}, "o_groups"),
     ],
 )
 def test_what_is_not_supported_is_named(saved, family, changes, message):
@@ -251,28 +255,36 @@ def test_the_program_does_not_grow_with_depth(name, step):
 
 
 _route = jax.jit(route, static_argnums=(0, 3))
+_SCORES = {
+    "sigmoid": lambda logits, _: logits.sigmoid(),
+    "root_softplus": lambda logits, _: torch.nn.functional.softplus(logits.double()).sqrt(),
+    "logit_bias": lambda logits, bias: (logits + torch.tensor(bias)).softmax(-1),
+    None: lambda logits, _: logits.softmax(-1),
+}
 
 
-@given(seed=st.integers(0, 2**16), size=st.sampled_from([1e-3, 1, 300]), sigmoid=st.booleans())
-def test_routers_keep_their_promises_to_gates(seed, size, sigmoid):
+@given(
+    seed=st.integers(0, 2**16),
+    size=st.sampled_from([1e-3, 1, 300]),
+    score=st.sampled_from(list(_SCORES)),
+)
+def test_routers_keep_their_promises_to_gates(seed, size, score):
     generator = np.random.default_rng(seed)
     logits = np.float32(size * (generator.standard_normal((9, 20)) - 3))
-    bias = np.float32(generator.standard_normal(20)) if sigmoid else None
-    router = dataclasses.replace(
-        Router(groups=4, kept_groups=2), sigmoid=sigmoid, renormalise=False
-    )
+    bias = np.float32(generator.standard_normal(20)) if score else None
+    router = Router(groups=4, kept_groups=2, renormalise=False, **{score: True} if score else {})
     experts, weights, scale = jax.device_get(_route(router, logits, bias, 6))
     assert all(len(set(row)) == 6 and len(set(row // 5)) == 2 for row in experts)
     assert (np.diff(weights) <= 0).all()
     np.testing.assert_allclose(weights.sum(axis=1), 1, rtol=1e-5)
-    scores = torch.tensor(logits).sigmoid() if sigmoid else torch.tensor(logits).softmax(-1)
+    scores = _SCORES[score](torch.tensor(logits), bias)
     expected = np.take_along_axis(scores.numpy(), experts, 1)
     np.testing.assert_allclose(weights * scale, expected, rtol=1e-4, atol=1e-30)
 
 
 @pytest.mark.parametrize(
     "family",
-    ["deepseek_v3", *(pytest.param(n, marks=exhaustive) for n in ("qwen2_moe", "qwen3_next"))],
+    [name if name == "deepseek_v4" else pytest.param(name, marks=exhaustive) for name in CONFIGS],
 )
 def test_calibration_follows_the_original_through_every_layer(saved, tmp_path, monkeypatch, family):
     ids, seen = tiny.tokens(400), []

@@ -30,7 +30,7 @@ class Glm5NextConfig(IndexedConfig, StreamsConfig):
     qk_rope_head_dim: Literal[0] = 0
     hidden_act: Literal["silu", "swish"] = "silu"
     swiglu_limit: Positive = 10.0
-    index_kpool: Count = 16
+    index_kpool: Annotated[int, pydantic.Field(ge=2)] = 16
     index_kpool_compress: Literal[True] = True
     index_kpool_always_select_tail: Literal[True] = True
     linear_num_heads: Count = _linear("num_heads", "linear_num_heads", 64)
