@@ -76,9 +76,7 @@ def own_levels(model: Model, on_cpu: Callable[[], Model], progress: Progress) ->
     except (OSError, pydantic.ValidationError):
         with jax.core.eval_context():  # The caller may be tracing a program.
             saved = measure()
-        with contextlib.suppress(
-            OSError
-        ):  # Without a writable cache the next start is only slower.
+        with contextlib.suppress(OSError):  # Without a cache the next start is only slower.
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, saved)
     if model.describe().get("processes", 1) > 1:  # Their CPUs may round differently.

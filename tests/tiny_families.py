@@ -64,6 +64,7 @@ CONFIGS = {
     "minimax_m2": {"num_local_experts": 7, "head_dim": 20, "rotary_dim": 10},
     "kimi_k25": _DEEPSEEK | _LATENT | {"model_type": "deepseek_v3"},
     "gpt_oss": {"num_local_experts": 7, "head_dim": 22, "sliding_window": 9, "swiglu_limit": 1.5}
+    | {"rope_parameters": YARN | {"truncate": False}}
     | {"intermediate_size": 90},  # As in the real one, a missed transpose keeps the shape.
     "qwen3_5_moe": _QWEN_NEXT,
     "gemma4": _QWEN
@@ -116,7 +117,8 @@ def make(family, **changes):
     kind = transformers.AutoModelForCausalLM
     if family in _TOWERS:
         tower = _TOWERS[family] and _TOWERS[family] | {"intermediate_size": 16}
-        outer = {"vision_config": tower, "tie_word_embeddings": family == "gemma4"}
+        tied = settings.get("tie_word_embeddings", family == "gemma4")
+        outer = {"vision_config": tower, "tie_word_embeddings": tied}
         settings = outer | {"text_config": settings, "experts_implementation": "eager"}
         kind = transformers.AutoModelForImageTextToText
     model = kind.from_config(transformers.AutoConfig.for_model(family, **settings))

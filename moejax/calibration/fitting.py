@@ -143,10 +143,15 @@ def _solve(
             tried[value] = float(count(gate.replace(**{field: value}))) - budget
         return tried[value] * (abs(tried[value]) > close)
 
+    def is_past(value: float) -> bool:
+        return miss(value) * miss(0.0) <= 0
+
     sizes = (16.0 ** np.arange(-8, 9)).tolist()
     for values in ([0.0, *sizes], [0.0, *(-size for size in sizes)]):
-        if miss(0.0) * miss(values[-1]) <= 0:
-            first = bisect.bisect(values, False, key=lambda value: miss(value) * miss(0.0) <= 0)
+        # If tries are cheap, all are made: at extreme values a gate may overflow and turn back.
+        ends = values[-1:] if close else values
+        if (end := next(filter(is_past, ends), None)) is not None:
+            first = bisect.bisect(values, False, hi=values.index(end), key=is_past)
             if first and miss(values[first]):
                 scipy.optimize.brentq(miss, *values[first - 1 : first + 1], rtol=1e-6, disp=False)
             break

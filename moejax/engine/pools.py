@@ -47,9 +47,7 @@ class EntryAllocator:
         self.idle = collections.OrderedDict[int, None]()  # The first is the next to go.
         self._holders = collections.Counter[int]()
         self._labels: dict[int, Prefix] = {}
-        self._after: dict[
-            Prefix, dict[int, TokenKeys]
-        ] = {}  # The keys that each entry adds to a prefix.
+        self._after: dict[Prefix, dict[int, TokenKeys]] = {}  # What each entry adds to a prefix.
 
     def enlarge(self, size: int) -> None:
         self.idle = collections.OrderedDict.fromkeys([*range(self.size, size), *self.idle])

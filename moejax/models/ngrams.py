@@ -78,10 +78,8 @@ class Ngrams:
         self, layer: Layer, stream: Stream, cache: Cache, batch: Batch
     ) -> tuple[Stream, Cache]:
         ids, cache = self._latest_ids(layer, cache, batch)
-        hashes = _hashes(ids, layer.small_weight("ngram_multipliers"))
-        moduli, offsets = map(layer.small_weight, ("ngram_moduli", "ngram_offsets"))
-        rows = _remainder(jnp.repeat(hashes, self.heads, axis=1), jnp.maximum(moduli, 1)[None])
-        rows = ((rows + offsets[None]) % self.rows).astype(jnp.int32)
+        rows = hashed(ids, *map(layer.small_weight, ("ngram_multipliers", "ngram_moduli")))
+        rows = ((rows + layer.small_weight("ngram_offsets")[None]) % self.rows).astype(jnp.int32)
         found, status = layer.ops.look_up(layer.stack("ngram_table"), rows)
 
         tokens, wide = stream.shape
@@ -111,6 +109,15 @@ class Ngrams:
         ended = jnp.cumsum((earlier < 0) | (earlier == self.separator), axis=1) > 0
         ids = jnp.concatenate([batch.ids[:, None], jnp.where(ended, self.separator, earlier)], 1)
         return ids, layer.with_state(cache, "ngram_ids", kept)
+
+
+def hashed(
+    ids: Int[Array, "T order"], multipliers: UInt32[Array, " 2*order"], moduli: UInt32[Array, " N"]
+) -> UInt32[Array, "T N"]:
+    """Each n-gram's hash, from the shortest on, modulo each of its equal share of the moduli."""
+    hashes = _hashes(ids, multipliers)
+    hashes = jnp.repeat(hashes, len(moduli) // hashes.shape[1], axis=1)
+    return _remainder(hashes, jnp.maximum(moduli, 1)[None])
 
 
 def _hashes(

@@ -44,8 +44,9 @@ class Observed(NamedTuple):
     mixing: Float[np.ndarray, "T K"]
 
     def visits(self, expert: int) -> Visits:
-        rows, ranks = np.nonzero(self.experts == expert)
-        return Visits(rows, self.mixing[rows, ranks])
+        """A table of each token's experts may name one twice."""
+        [rows] = np.nonzero((is_own := self.experts == expert).any(axis=1))
+        return Visits(rows, np.sum(self.mixing[rows] * is_own[rows], axis=1))
 
 
 class Passage(NamedTuple):

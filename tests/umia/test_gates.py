@@ -127,6 +127,11 @@ def near_the_best(candidates, level):
     return jnp.log(candidates.weights / candidates.weights[:, :1]) >= level
 
 
+def overflowing(candidates, level):
+    """At a large level it compares NaN, and refines none again."""
+    return candidates.weights * jnp.exp(level) / (1 + jnp.exp(level / 2)) > 1
+
+
 @pytest.mark.parametrize(
     "gate",
     [
@@ -137,6 +142,7 @@ def near_the_best(candidates, level):
         Top([1, 2, 3]),
         Loudest(),
         near_the_best,
+        overflowing,
     ],
 )
 def test_any_gate_fits_a_budget_and_runs_in_the_loop(model, gate):
