@@ -4,18 +4,19 @@ import json
 from pathlib import Path
 from typing import Any
 
-from moejax.errors import InputError
 from moejax.files import digest
 from moejax.models.families import family_of
-from moejax.models.families.base import text_settings, with_text_settings
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.store.manifest import Origin
 from moejax.store.released import origin_for
-from moejax.store.shapes import find_config, with_moe_layers
+from moejax.store.shapes import find_config, with_changes, with_moe_layers
 from moejax.store.split import SplitStore
 from moejax.store.synthetic import random_entries
 from moejax.store.writer import StoreWriter, claim, is_finished
+
+# Rows for each lookup. Qwen3.8's table then takes 0.2 GB, which is still more than a cache holds.
+_TABLE_KEY, _TABLE_ROWS = "ngram_vocab_size_base", 2**16
 
 
 def synthesize(
@@ -30,12 +31,13 @@ def synthesize(
     """Writes a store of a model's shape, as `plan` finds it, with random weights and no tokenizer.
 
     `layers` is how many layers with experts to keep, and `changes` replace keys of config.json.
+    A table of n-grams is made small, unless `changes` gives its size.
     """
     config, folder = find_config(model), Path(output).expanduser().resolve()
-    for key in changes or ():
-        if key not in text_settings(config) and key not in family_of(config).config.model_fields:
-            raise InputError(f"{key} is not a key of this model's config.json")
-    config = with_text_settings(config, changes or {})
+    config = with_changes(config, changes or {})
+    asked = any(key.endswith(_TABLE_KEY) for key in changes or ())
+    if not asked and getattr(family_of(config).settings(config), _TABLE_KEY, 0) > _TABLE_ROWS:
+        config = with_changes(config, {_TABLE_KEY: _TABLE_ROWS})
     if layers is not None:
         config = with_moe_layers(config, layers)
     architecture = family_of(config).architecture(config)

@@ -1,14 +1,18 @@
 """A model's config.json without its weights: the user's, the hub's, or one that moejax ships."""
 
+import copy
 import json
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
+from pydantic import AliasChoices, AliasPath
+
 from moejax.errors import InputError
 from moejax.files import read_json
 from moejax.models.families import family_of
-from moejax.models.families.base import text_settings, with_text_settings
+from moejax.models.families.base import OUTER_KEYS, text_settings
 from moejax.store.hub import download_config, is_hub_id
 
 _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
@@ -40,4 +44,39 @@ def with_moe_layers(config: dict[str, Any], count: int) -> dict[str, Any]:
         )
     depth, kinds = whole.sparse_layers[count - 1] + 1, text_settings(config).get("layer_types")
     cut = {"layer_types": kinds[:depth]} if kinds else {}
-    return with_text_settings(config, cut | {"num_hidden_layers": depth})
+    return with_changes(config, cut | {"num_hidden_layers": depth})
+
+
+def with_changes(config: dict[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Keys are the text model's, with dots to reach inner ones. A key's other names change too."""
+    config, settings = copy.deepcopy(config), _places_of_settings(config)
+    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    for key, value in changes.items():
+        path = tuple(key.removeprefix("text_config.").split("."))
+        known = [places for name, places in settings.items() if path in (*places, (name,))]
+        places = known[0] if known else [path]
+        present = [place for place in places if place[-1] in _holder(text, place)]
+        if not present and not known:
+            raise InputError(f"{key} is not a key of this model's config.json")
+        for place in present or [min(places, key=len)]:
+            _holder(text, place)[place[-1]] = value
+        if path[0] in OUTER_KEYS:
+            config[path[0]] = text[path[0]]
+    return config
+
+
+def _places_of_settings(config: Mapping[str, Any]) -> dict[str, list[tuple[Any, ...]]]:
+    """Where config.json may have each setting of its family."""
+    places = {}
+    for name, field in family_of(config).config.model_fields.items():
+        alias = field.validation_alias or name
+        aliases = alias.choices if isinstance(alias, AliasChoices) else [alias]
+        places[name] = [tuple(a.path) if isinstance(a, AliasPath) else (a,) for a in aliases]
+    return places
+
+
+def _holder(config: dict[str, Any], place: tuple[str, ...]) -> dict[str, Any]:
+    """The table that would have the last key of a path."""
+    for key in place[:-1]:
+        config = config[key] if isinstance(config.get(key), dict) else {}
+    return config

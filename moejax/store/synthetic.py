@@ -23,6 +23,7 @@ from moejax.store.contents import Stored, derived
 
 _DISTINCT = 3  # Further experts repeat these; their copies are still different memory.
 _RESIDUAL = 0.3  # Its size beside the base's.
+_GAIN_SPREAD = 0.1  # At most. A lone gain near 0 would erase a stream.
 _PIECE_ROWS, _TABLE_ROWS = 64 * TILE_ROWS, 2**16
 
 
@@ -87,7 +88,9 @@ def _plain(stored: Stored, seed: int) -> np.ndarray:
         steps = generator.integers(max(below // stored.shape[-1], 1), size=stored.shape) + 1
         return ((firsts + steps.cumsum(axis=-1)) % below).astype(np.uint32)
     noise = np.random.default_rng(seed).standard_normal(stored.shape)
-    return (noise / np.sqrt(stored.stack.columns) + (not stored.stack.parts)).astype(np.float32)
+    spread = stored.stack.columns**-0.5
+    values = noise * spread if stored.stack.parts else 1 + noise * min(spread, _GAIN_SPREAD)
+    return values.astype(np.float32)
 
 
 def _error_factors(stored: Stored, width: int) -> np.ndarray:

@@ -34,7 +34,7 @@ Tensors = Mapping[str, Sequence[str | Laid]]
 Prefixes = Sequence[Mapping[str, str]]
 NESTED: Prefixes = {"model.": "model.language_model."}, {}  # Beside a tower, and saved alone.
 
-_OUTER_KEYS = "tie_word_embeddings", "quantization_config"
+OUTER_KEYS = "tie_word_embeddings", "quantization_config"
 LAYER = "model.layers.{layer}."
 ATTENTION, MLP = LAYER + "self_attn.", LAYER + "mlp."
 
@@ -99,6 +99,8 @@ class HubConfig(RopeConfig):
     tie_word_embeddings: bool = False
     hidden_act: Literal["silu", "swish", "gelu_pytorch_tanh"] = "silu"
     attention_bias: bool = False
+    is_causal: Literal[True] = True
+    per_layer_config: Annotated[dict[int, Any], pydantic.Field(max_length=0)] | None = None
     quantization_config: BlockScales | None = None
 
     GAINS_FROM_ONE: ClassVar[tuple[str, ...]] = ()  # Norms that multiply by 1 + their weight.
@@ -194,11 +196,4 @@ def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """A model with a vision tower keeps most of them in `text_config`."""
     if not isinstance(inner := config.get("text_config"), dict):
         return dict(config)
-    return inner | {key: config[key] for key in _OUTER_KEYS if config.get(key) is not None}
-
-
-def with_text_settings(config: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(inner := config.get("text_config"), dict):
-        return {**config, **changes}
-    outer = {key: changes[key] for key in _OUTER_KEYS if key in changes}
-    return {**config, **outer, "text_config": {**inner, **changes}}
+    return inner | {key: config[key] for key in OUTER_KEYS if config.get(key) is not None}

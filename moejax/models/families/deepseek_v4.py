@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 import pydantic
 
+from moejax.errors import InputError
 from moejax.models.activation import Activation
 from moejax.models.architecture import Architecture, RoutedExperts, Router
 from moejax.models.families.base import (
@@ -43,6 +44,7 @@ class DeepSeekV4Config(HubConfig, RopeByKind, StreamsConfig):
     scoring_func: Literal["sqrtsoftplus", "sigmoid"] = "sqrtsoftplus"
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     n_group: Literal[1] | None = None
+    first_k_dense_replace: Literal[0] | None = None
     norm_topk_prob: Literal[True] = True
     routed_scaling_factor: Positive = 1.5
     num_hash_layers: CountOrZero = 3
@@ -64,6 +66,8 @@ class DeepSeekV4Config(HubConfig, RopeByKind, StreamsConfig):
     compress_rate_csa: Count | None = None
     compress_rate_hca: Count | None = None
     compress_rope_theta: Theta = 160000.0
+    compress_rope_parameters: Rope | None = None  # Some saves repeat the other keys here.
+    rope_interleave: Literal[True] = True
     index_n_heads: Count = 64
     index_head_dim: Count = 128
     index_topk: Budget = 512
@@ -118,7 +122,15 @@ class DeepSeekV4Config(HubConfig, RopeByKind, StreamsConfig):
             rope = self.rope_of(
                 "main", Rope(rope_theta=self.rope_theta, partial_rotary_factor=share)
             )
-        return self.with_rope(rope).rotary(self.head_dim, partial=True)
+        rotary = self.with_rope(rope).rotary(self.head_dim, partial=True)
+        if kind != _KINDS[0] and (repeated := self.compress_rope_parameters):
+            rope = repeated.model_copy(update=gain)
+            if rotary != self.with_rope(rope).rotary(self.head_dim, partial=True):
+                raise InputError(
+                    "config.json: compress_rope_parameters contradicts rope_parameters or"
+                    " compress_rope_theta"
+                )
+        return rotary
 
 
 # Each stack's tensors as they are published, and as transformers holds them.

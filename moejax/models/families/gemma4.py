@@ -38,7 +38,7 @@ class Gemma4Config(HubConfig, RopeByKind):
     enable_moe_block: Literal[True]
     num_experts: Count
     num_experts_per_tok: Count = either("top_k_experts")
-    moe_intermediate_size: Width
+    moe_intermediate_size: Width = either("moe_intermediate_size", "expert_intermediate_size")
     hidden_act: Literal["silu", "gelu_pytorch_tanh"] = either(
         "hidden_activation", default="gelu_pytorch_tanh"
     )
@@ -58,6 +58,16 @@ class Gemma4Config(HubConfig, RopeByKind):
     use_bidirectional_attention: Literal["vision"] | None = None
     rope_parameters: None = None  # Unless it has an entry for each kind.
     rope_scaling: None = None
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _has_experts(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if not config.get("enable_moe_block"):
+            raise ValueError(
+                "enable_moe_block is not true, so this Gemma 4 has no experts; moejax runs only"
+                " those that have, such as 26B-A4B"
+            )
+        return config
 
     def architecture(self) -> Architecture:
         kinds = self.for_each_layer("layer_types", [_SLIDING] * 5 + [_FULL])

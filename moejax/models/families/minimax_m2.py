@@ -1,6 +1,6 @@
 """MiniMax-M2: norms over the whole query and key projections, and a biased sigmoid router."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import pydantic
 
@@ -8,6 +8,8 @@ from moejax.models.architecture import Architecture, RoutedExperts, Router
 from moejax.models.families.base import FUSED_TENSORS, LAYER, MLP, Count, Family, HubConfig, either
 from moejax.models.families.mixtral import MIXTRAL
 from moejax.models.families.rope import Theta
+
+_One = Annotated[float, pydantic.Field(ge=1, le=1)]  # MiniMax-M1 scales its updates by these.
 
 
 class MiniMaxM2Config(HubConfig):
@@ -17,6 +19,8 @@ class MiniMaxM2Config(HubConfig):
     rope_theta: Theta = 5e6
     attention_bias: Literal[False] = False
     attn_type_list: list[Literal[1]] | None = None
+    layernorm_full_attention_beta: _One = 1.0
+    layernorm_mlp_beta: _One = 1.0
     qk_norm_type: Literal["per_layer"] = "per_layer"
     scoring_func: Literal["sigmoid"] = "sigmoid"
     shared_intermediate_size: Literal[0] = 0
