@@ -49,6 +49,9 @@ class Attending:
 
     For latent attention it has one plane, whose entries are a value followed by a rotary part, and
     the two together are the key.
+
+    If entries are `listed`, each token is a sequence of its own, whose table names single entries,
+    as page · rows + row. Its position is that of the last of them, or -1 if it has none.
     """
 
     pages: Float16[Array, "L kv_heads pages planes page entry"]
@@ -59,6 +62,7 @@ class Attending:
     position: Int[Array, " T"]
     width: int = dataclasses.field(metadata={"static": True})  # Of a value, without padding.
     window: int = dataclasses.field(default=_NONE, metadata={"static": True})
+    listed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -69,9 +73,15 @@ class Attending:
         return (tokens, heads, self.width) if latent else (tokens, heads * self.width)
 
 
-def attend_plainly(job: Attending) -> Float[Array, "*rows"]:
+Logs = Float[Array, "T heads"]  # Of each softmax's sum, and `_LOWEST` if it is empty.
+
+
+def attend_plainly(job: Attending) -> tuple[Float[Array, "*rows"], Logs]:
     """The twin. Every token scores every position of every sequence, and masks the rest."""
-    entries = job.pages[job.layer[0]][:, job.page_table].astype(jnp.float32)
+    pages = job.pages[job.layer[0]]
+    if job.listed:
+        pages = jax.lax.collapse(pages.swapaxes(2, 3), 1, 3)[:, :, :, None]
+    entries = pages[:, job.page_table].astype(jnp.float32)
     keys, values = (
         entries[:, :, :, i].reshape(len(entries), -1, entries.shape[-1]) for i in (0, -1)
     )
@@ -83,7 +93,9 @@ def attend_plainly(job: Attending) -> Float[Array, "*rows"]:
     scores = jnp.einsum("thgd,hcd->thgc", queries, keys, precision="highest")
     weights = jax.nn.softmax(scores, where=visible[:, None, None])
     heads = jnp.einsum("thgc,hcd->thgd", weights, values, precision="highest")
-    return jnp.where(job.sequence[:, None, None, None] == MISFIT, jnp.nan, heads).reshape(job.rows)
+    heads = jnp.where(job.sequence[:, None, None, None] == MISFIT, jnp.nan, heads)
+    logs = jax.nn.logsumexp(scores, axis=3, where=visible[:, None, None])
+    return heads.reshape(job.rows), jnp.maximum(logs, _LOWEST).reshape(len(logs), -1)
 
 
 class _Division(NamedTuple):
@@ -95,15 +107,16 @@ class _Division(NamedTuple):
     ahead: int  # Steps by which the L2 cache is filled.
 
 
-def attend(run: Runner, block: AttentionBlock, job: Attending) -> Rounded:
+def attend(run: Runner, block: AttentionBlock, job: Attending) -> tuple[Rounded, Logs]:
     (tokens, kv_heads, sharing, _), width = job.queries.shape, kernel_width(job.width)
-    slices, narrow, few = ceil_div(width, _SLICE), width < _SLICE, tokens <= _FEW_TOKENS
+    slices, narrow = ceil_div(width, _SLICE), width < _SLICE
+    few = tokens <= _FEW_TOKENS or job.listed
     warps = max(block.warps, 4, slices)
     # Registers limit the rows and the positions.
     tiles = 2 if narrow and not few and block.queries >= 32 * warps else 1
     taken, positions = min(16, sharing) if few else 16 * tiles, min(block.positions, 32)
     blocks, teams = ceil_div(tokens * sharing, taken), warps // slices
-    steps = job.page_table.shape[1] * job.pages.shape[4] // positions
+    steps = ceil_div(job.page_table.shape[1] * (1 if job.listed else job.pages.shape[4]), positions)
     parts = max(1, min(block.programs * teams // (blocks * kv_heads), steps, _MOST_PARTS))
     division = _Division(tiles, taken, blocks, positions, slices, block.stages - 1)
     launch = Launch(
@@ -115,9 +128,12 @@ def attend(run: Runner, block: AttentionBlock, job: Attending) -> Rounded:
         [floats(positions // 8, warps * WARP, 4)],
     )
     source = functools.partial(_joined, job.width, positions, len(job.rows) == 3)
-    return round_made(run, "join", job.rows, source, *run(launch, job), job.sequence, job.position)[
-        0
-    ]
+    values, logs = run(launch, job)
+    heads, _ = round_made(run, "join", job.rows, source, values, logs, job.sequence, job.position)
+    # These are left to XLA, which drops them for a model that does not read them.
+    counted = (job.sequence >= 0)[None, :, None] & (logs[..., 0] > _LOWEST)
+    logs = jax.nn.logsumexp(logs[..., 0] / _LOG2_E, axis=0, where=counted)
+    return heads, jnp.maximum(logs, _LOWEST)
 
 
 class _Row(NamedTuple):
@@ -221,27 +237,33 @@ class _Warp:
     ) -> list[_Sums]:
         """Over this part of a sequence's positions, from the span's first to its last."""
         thread, job, xp, size = self._thread, self._job, self._thread.xp, self._division.positions
+        count, planes, rows = job.pages.shape[2:5]
 
-        def locate(start: Value) -> tuple[Value, ...]:
-            page = job.page_table[sequence, thread.divide(start, job.pages.shape[4])[0]]
-            return self._layer, self._head, xp.maximum(xp.minimum(page, job.pages.shape[2] - 1), 0)
+        def page_of(position: Value) -> Value:
+            page = job.page_table[sequence, thread.divide(position, rows)[0]]
+            return xp.maximum(xp.minimum(page, count - 1), 0)
 
-        def within(position: Value) -> Value:
+        def locate(page: Value, plane: int, position: Value) -> tuple[Value, ...]:
             """What lies outside the span may be anything, so its nearest entry is read instead."""
-            return xp.maximum(xp.minimum(position, span[1]), span[0]) & job.pages.shape[4] - 1
+            position = xp.maximum(xp.minimum(position, span[1]), span[0])
+            if job.listed:
+                page, position = thread.divide(job.page_table[sequence, position], rows)
+            return self._layer, self._head, page, plane, position & rows - 1
 
         def add_step(start: Value, sums: list[_Sums]) -> list[_Sums]:
-            page, planes = locate(start), job.pages.shape[3]
             if self._division.ahead:
                 later = start + self._division.ahead * parts * size + (thread.lane & size - 1)
-                self._prefetch(locate(xp.minimum(later, span[1])), within(later))
-            keys = [(*page, 0, within(start + n + self._quad)) for n in range(0, size, 8)]
+                page = None if job.listed else page_of(xp.minimum(later, span[1]))
+                for plane in range(planes):
+                    self._prefetch(locate(page, plane, later))
+            page = None if job.listed else page_of(start)
+            keys = [locate(page, 0, start + n + self._quad) for n in range(0, size, 8)]
             own = [start + n + 2 * self._slot + e for n in range(0, size, 8) for e in (0, 1)]
             steps = [
                 self._soften(row, sequence, own, scores, old)
                 for row, scores, old in zip(self._rows, self._scores(keys), sums, strict=True)
             ]
-            return self._add_values(steps, [(*page, planes - 1, within(each)) for each in own])
+            return self._add_values(steps, [locate(page, planes - 1, each) for each in own])
 
         first = thread.divide(span[0], size)[0]
         first += thread.divide(part + parts - thread.divide(first, parts)[1], parts)[1]
@@ -260,11 +282,10 @@ class _Warp:
             for word in memory.load((*row, first + count * self._slot), count, offset)
         ]
 
-    def _prefetch(self, page: tuple[Value, ...], row: Value) -> None:
-        for plane in range(self._job.pages.shape[3]):
-            for first, words in self._spans:
-                for offset in range(0, words, 32):
-                    self._job.pages.prefetch((*page, plane, row, first + offset))
+    def _prefetch(self, entry: tuple[Value, ...]) -> None:
+        for first, words in self._spans:
+            for offset in range(0, words, 32):
+                self._job.pages.prefetch((*entry, first + offset))
 
     def _scores(self, keys: list[tuple[Value, ...]]) -> list[list[Value]]:
         """For each row, those of two positions in every eight."""

@@ -43,6 +43,8 @@ class Heads:
     position: Int[Array, " T"]
     scale: float = dataclasses.field(metadata={"static": True})
     window: int = dataclasses.field(metadata={"static": True})
+    # Positions that share an entry. The last of them writes it.
+    stride: int = dataclasses.field(default=1, metadata={"static": True})
 
 
 Pages = Float16[Array, "L kv_heads pages planes page entry"]
@@ -92,13 +94,15 @@ def store_plainly(job: Heads, pages: Pages) -> Attending:
         order = np.r_[kernel_width(shape.width) + np.arange(shape.apart), : shape.width]
         return entries.at[..., order].set(x)
 
-    column, (sequences, columns) = job.position // size, job.page_table.shape
+    column, row = divmod(job.position // job.stride, size)
+    sequences, columns = job.page_table.shape
     fits = (job.position >= 0) & (column < columns) & (job.sequence < sequences)
     sequence = jnp.where(job.sequence < 0, PADDING, jnp.where(fits, job.sequence, MISFIT))
     page = job.page_table[sequence, column]
-    page = jnp.where((sequence >= 0) & (page >= 0), page, count)
+    writes = (sequence >= 0) & (page >= 0) & (job.position % job.stride == job.stride - 1)
+    page = jnp.where(writes, page, count)
     entries = jnp.stack([narrowed(x) for x in (turning[1], values)[:planes]], axis=2)
-    pages = pages.at[job.layer[0], :, page, :, job.position % size].set(entries, mode="drop")
+    pages = pages.at[job.layer[0], :, page, :, row].set(entries, mode="drop")
     return _attending(job, pages, narrowed(turning[0] * job.scale), sequence)
 
 
@@ -108,7 +112,9 @@ def store(run: Runner, job: Heads, pages: Pages) -> Attending:
     grid, kernel = (ceil_div(heads, _WARPS), tokens), functools.partial(_kernel, shape)
     launch = Launch("store_heads", kernel, grid, _WARPS, [queries, words(tokens)])
     norms = job.norms and dataclasses.replace(job.norms, index=jnp.int32(job.norms.index)[None])
-    return _attending(job, *run(launch, dataclasses.replace(job, norms=norms), updated=[pages]))
+    rotary: Any = job.rotary if job.rotary.size else None  # An empty array has no address.
+    operands = dataclasses.replace(job, norms=norms, rotary=rotary)
+    return _attending(job, *run(launch, operands, updated=[pages]))
 
 
 def _kernel(shape: _Shape, thread: Thread, job: Any, *memories: Memory) -> None:
@@ -118,25 +124,31 @@ def _kernel(shape: _Shape, thread: Thread, job: Any, *memories: Memory) -> None:
     is_query, is_value = head < shape.queries, head >= shape.queries + shape.kv_heads
     plane, kv_head = thread.divide(xp.maximum(head - shape.queries, 0), shape.kv_heads)
     sequence, position = job.sequence[token], job.position[token]
-    column, row = thread.divide(xp.maximum(position, 0), pages.shape[4])
+    entry, within = thread.divide(xp.maximum(position, 0), job.stride)
+    column, row = thread.divide(entry, pages.shape[4])
     (sequences, columns), live = job.page_table.shape, sequence >= 0
     fits = live & (position >= 0) & (column < columns) & (sequence < sequences)
     verdict = xp.where(fits, sequence, xp.where(live, MISFIT, PADDING))
     checked.store((token,), [verdict], (program == 0) & (thread.index == 0))
     page = job.page_table[xp.where(fits, sequence, 0), xp.where(fits, column, 0)]
     is_stored = fits & (head >= shape.queries) & (page >= 0) & (page < pages.shape[2])
-    normed, half = _normed(thread, job, token, head, is_query), job.rotary.shape[2]
+    is_stored &= within == job.stride - 1
+    normed = _normed(thread, job, token, head, is_query)
+
+    def turn(source: Value) -> Value:
+        half = job.rotary.shape[2]
+        turns, is_high = source < 2 * half, source >= half
+        pair = xp.where(turns, xp.where(is_high, source - half, source), 0)
+        own, other = normed(source), normed(xp.where(is_high, pair, pair + half))
+        cosine, sine = job.rotary[token, 0, pair], job.rotary[token, 1, pair]
+        return xp.where(turns, own * cosine + xp.where(is_high, other, -other) * sine, own)
 
     def value(place: Value) -> Value:
         """At a place in the entry."""
         beyond = place - kernel_width(shape.width)
         exists = (place < shape.width) | (beyond >= 0) & (beyond < shape.apart)
         source = xp.where(exists, xp.where(beyond < 0, place + shape.apart, beyond), 0)
-        turns, is_high = source < 2 * half, source >= half
-        pair = xp.where(turns, xp.where(is_high, source - half, source), 0)
-        own, other = normed(source), normed(xp.where(is_high, pair, pair + half))
-        cosine, sine = job.rotary[token, 0, pair], job.rotary[token, 1, pair]
-        turned = xp.where(turns, own * cosine + xp.where(is_high, other, -other) * sine, own)
+        turned = normed(source) if job.rotary is None else turn(source)
         made = xp.where(is_query, turned * job.scale, turned)
         made = xp.where(is_value, job.qkv[token, head, source], made)
         return xp.where(

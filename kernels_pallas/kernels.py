@@ -10,7 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas import activations, attention, decoder, grouped, heads, odds, routing, vectors
+from kernels_pallas import (
+    activations,
+    attention,
+    choosing,
+    decoder,
+    grouped,
+    heads,
+    odds,
+    recurrences,
+    routing,
+    sinkhorn,
+    vectors,
+)
 from kernels_pallas.activations import Activation, Inputs, Rounded, values_of
 from kernels_pallas.blocks import Blocks, Mode
 from kernels_pallas.layout import GROUP, Tiling, rotation
@@ -22,7 +34,11 @@ _RUNNERS = {"pallas": "kernels_pallas.mosaic", "interpret": "kernels_pallas.inte
 
 @dataclasses.dataclass(frozen=True)
 class Kernels:
-    """No kernel checks the index of a matrix: one out of range reads other memory."""
+    """No kernel checks the index of a matrix: one out of range reads other memory.
+
+    The twins of `route`, of the recurrences and of `stream_weights` are the model's own, so in the
+    mode "twin" a caller runs those instead.
+    """
 
     mode: Mode
     blocks: Blocks
@@ -109,7 +125,7 @@ class Kernels:
         return routing.multiply_floats(self._run, stack, index[None], x)
 
     def can_route(self, router: routing.Router, chosen: int) -> bool:
-        """If not, `route` is left to its twin, which the model has."""
+        """If not, `route` is left to its twin."""
         return self.mode != "twin" and max(chosen, router.groups) <= routing.MOST_CHOSEN
 
     @jax.jit(static_argnums=(0, 1, 2))
@@ -133,10 +149,49 @@ class Kernels:
         return heads.store(self._run, job, pages)
 
     @jax.jit(static_argnums=0)
-    def attend(self, job: attention.Attending) -> Rounded:
+    def attend(self, job: attention.Attending) -> tuple[Rounded, attention.Logs]:
         if self.mode == "twin":
-            return activations.round_plainly(attention.attend_plainly(job))
+            values, logs = attention.attend_plainly(job)
+            return activations.round_plainly(values), logs
         return attention.attend(self._run, self.blocks.attention, job)
+
+    @jax.jit(static_argnums=0)
+    def list_entries(
+        self, job: attention.Attending, chosen: choosing.Chosen
+    ) -> attention.Attending:
+        """The job in which each token sees only the entries of its sequence that it chose."""
+        if self.mode == "twin":
+            return choosing.list_plainly(job, chosen)
+        return choosing.list_entries(self._run, job, chosen)
+
+    @jax.jit(static_argnums=(0, 3, 4))
+    def choose(
+        self, job: attention.Attending, weights: Float[Array, "T H"], stride: int, count: int
+    ) -> choosing.Chosen:
+        """The entries with the highest Σₕ weight · ReLU(query · key), ascending, and then -1."""
+        if self.mode == "twin":
+            return choosing.choose_plainly(job, weights, stride, count)
+        return choosing.choose(self._run, job, weights, stride, count)
+
+    @jax.jit(static_argnums=0)
+    def convolve(self, job: recurrences.Recurring, x: Array, taps: Array) -> list[Array]:
+        return recurrences.convolve(self._run, job, x, taps)
+
+    @jax.jit(static_argnums=0)
+    def delta_rule(
+        self, job: recurrences.Recurring, qkv: Array, decay: Array, rate: Array
+    ) -> list[Array]:
+        return recurrences.delta_rule(self._run, job, qkv, decay, rate)
+
+    @jax.jit(static_argnums=(0, 4, 5))
+    def pool(
+        self, job: recurrences.Recurring, values: Array, logits: Array, block: int, overlap: bool
+    ) -> list[Array]:
+        return recurrences.pool(self._run, job, values, logits, block, overlap)
+
+    @jax.jit(static_argnums=(0, 2, 3))
+    def stream_weights(self, logits: Array, rounds: int, epsilon: float) -> Array:
+        return sinkhorn.stream_weights(self._run, logits, rounds, epsilon)
 
     @jax.jit(static_argnums=0)
     def least_kept(

@@ -17,6 +17,7 @@ from kernels_pallas.threads import (
     Value,
     ceil_div,
     floats,
+    in_order,
     words,
 )
 
@@ -24,6 +25,7 @@ MOST_CHOSEN = WARP  # Of experts, and of their groups.
 _WARPS = 4  # Also the most tokens of a program.
 _PROGRAMS = 256  # A program takes more rows while there are more than this many.
 _TAKEN = -(2**31)  # Below every score's key.
+_TINY_SOFTPLUS = -20.0  # Below this, softplus(x) is eˣ in float32.
 
 
 class Router(Protocol):
@@ -31,6 +33,8 @@ class Router(Protocol):
 
     @property
     def sigmoid(self) -> bool: ...
+    @property
+    def steered(self) -> bool: ...
     @property
     def renormalise(self) -> bool: ...
     @property
@@ -99,7 +103,7 @@ def route(
     """Experts, weights and scales. Of the programs that share tokens, the last one chooses."""
     (stack, bias, index), tokens = weights, len(x)
 
-    def kernel(tile: tuple[int, int], thread: Thread, bias: Memory, *memories: Memory) -> None:
+    def kernel(tile: tuple[int, int], thread: Thread, bias: Any, *memories: Memory) -> None:
         stack, index, x, tally, logits, *results, room, arrived = memories
         _multiply(tile, thread, stack, index, x, logits, room)
         first = thread.index == 0
@@ -108,9 +112,11 @@ def route(
         token = thread.program[0] * tile[0] + thread.warp
         is_last = arrived[0] == ceil_div(logits.shape[1], tile[1]) - 1
 
+        def biased(expert: Value, value: Value) -> Value:
+            return value if bias is None else value + bias[index[0], expert]
+
         def choose() -> None:
-            steering = (lambda expert: bias[index[0], expert]) if router.sigmoid else None
-            values = _choose(thread, router, chosen, logits, token, steering)
+            values = _choose(thread, router, chosen, logits, token, biased)
             for result, value in zip(results, values, strict=True):
                 result.store((token, thread.lane), [value], thread.lane < result.shape[1])
 
@@ -127,38 +133,57 @@ def _choose(
     chosen: int,
     logits: Memory,
     token: Value,
-    bias: Callable[[Value], Value] | None,
+    biased: Callable[[Value, Value], Value],
 ) -> tuple[Value, Value, Value]:
     """By one warp. Lane r returns the expert of rank r, its weight, and the token's scale."""
     xp, count, is_chosen = thread.xp, logits.shape[1], thread.lane < chosen
     numbers = [first + thread.lane for first in range(0, count, WARP)]
     exist, safe = [n < count for n in numbers], [xp.minimum(n, count - 1) for n in numbers]
-    scores = own = [logits[token, expert] for expert in safe]
-    if bias:
-        scores = [1 / (1 + xp.exp(-x)) + bias(e) for x, e in zip(own, safe, strict=True)]
+    scores = [biased(expert, _score(xp, router, logits[token, expert])) for expert in safe]
     keys = [_key(thread, score, there) for score, there in zip(scores, exist, strict=True)]
     if router.kept_groups < router.groups:
         groups = [thread.divide(expert, count // router.groups)[0] for expert in safe]
         keys = _within_best_groups(thread, router, keys, groups)
     expert, _ = _take_best(thread, keys, chosen)
     best = logits[token, expert]
-    if bias:
+    if router.steered:
         order, _ = _take_best(thread, [_key(thread, best, is_chosen)], chosen)
         expert, best = thread.shuffle(expert, order), thread.shuffle(best, order)
-        best = xp.minimum(best, 0) - xp.log(1 + xp.exp(xp.minimum(best, -best)))
+        best = _log_of_score(xp, router, best)
+    else:
+        best = biased(expert, best)
     largest = thread.shuffle(best, 0)
     weight = xp.where(is_chosen, xp.exp(best - largest), 0)
     total = thread.combined(xp.add, weight)
     if router.renormalise:
         share = 1.0
-    elif bias:
+    elif router.steered:
         share = total * xp.exp(largest)
     else:
         terms = [
-            xp.where(there, xp.exp(x - largest), 0) for x, there in zip(own, exist, strict=True)
+            xp.where(there, xp.exp(x - largest), 0) for x, there in zip(scores, exist, strict=True)
         ]
         share = total / thread.combined(xp.add, sum(terms))
     return expert, weight / total, share * router.scale
+
+
+def _score(xp: Any, router: Router, logit: Value) -> Value:
+    if not router.steered:
+        return logit
+    return 1 / (1 + xp.exp(-logit)) if router.sigmoid else xp.sqrt(_softplus(xp, logit))
+
+
+def _log_of_score(xp: Any, router: Router, logit: Value) -> Value:
+    if router.sigmoid:
+        return -_softplus(xp, -logit)
+    return xp.where(logit < _TINY_SOFTPLUS, logit, xp.log(_softplus(xp, logit))) / 2
+
+
+def _softplus(xp: Any, x: Value) -> Value:
+    """The quotient makes up for what rounding 1 + small lost."""
+    small = xp.exp(xp.minimum(x, -x))
+    rounded = 1 + small
+    return xp.maximum(x, 0) + small * xp.where(rounded == 1, 1, xp.log(rounded) / (rounded - 1))
 
 
 def _within_best_groups(
@@ -168,9 +193,9 @@ def _within_best_groups(
 
     def add_merit(group: Value, merit: Value) -> Value:
         members = [xp.where(g == group, key, _TAKEN) for g, key in zip(groups, keys, strict=True)]
-        _, best = _take_best(thread, members, 1 + router.sigmoid)
-        best = thread.reinterpret(_flipped(best), np.float32)
-        total = sum(thread.shuffle(best, rank) for rank in range(1 + router.sigmoid))
+        _, best = _take_best(thread, members, 1 + router.steered)
+        best = thread.reinterpret(in_order(best), np.float32)
+        total = sum(thread.shuffle(best, rank) for rank in range(1 + router.steered))
         return xp.where(thread.lane == group, total, merit)
 
     merit = thread.loop(0, router.groups, add_merit, 0.0)
@@ -197,9 +222,5 @@ def _take_best(thread: Thread, keys: list[Value], count: int) -> tuple[Value, Va
 
 def _key(thread: Thread, score: Value, exists: Value) -> Value:
     """An integer that orders as the score does."""
-    key = thread.xp.maximum(_flipped(thread.reinterpret(score, np.int32)), _TAKEN + 1)
+    key = thread.xp.maximum(in_order(thread.reinterpret(score, np.int32)), _TAKEN + 1)
     return thread.xp.where(exists, key, _TAKEN)
-
-
-def _flipped(bits: Value) -> Value:
-    return bits ^ (bits >> 31 & 2**31 - 1)

@@ -158,6 +158,20 @@ class Thread(abc.ABC):
 
         return self.repeat(lambda state: state[0] < stop, advance, (start, carry))[1]
 
+    def each_lane(
+        self, wanted: Value, body: Callable[[Value, Carry], Carry], carry: Carry
+    ) -> Carry:
+        """The whole warp runs `body` for the number of each lane that wants it, in order."""
+
+        def after(done: Value) -> Value:
+            later = wanted & (self.lane > done)
+            return self.across_warp("min", self.xp.where(later, self.lane, WARP))
+
+        def advance(state: tuple[Value, Carry]) -> tuple[Value, Carry]:
+            return after(state[0]), body(*state)
+
+        return self.repeat(lambda state: state[0] < WARP, advance, (after(-1), carry))[1]
+
     def combined(
         self, operation: Callable[[Value, Value], Value], value: Value, lanes: int = WARP
     ) -> Value:
@@ -174,6 +188,19 @@ class Thread(abc.ABC):
         warps = [room.load((warp, 0), len(values)) for warp in range(self.threads // WARP)]
         return [sum(others, first) for first, *others in zip(*warps, strict=True)]
 
+    def running_sum(self, number: Value, room: Memory) -> tuple[Value, Value]:
+        """Of the integers of the program's earlier threads, and of all. `room` is as above."""
+        xp, lane, warps, total = self.xp, self.lane, self.threads // WARP, number
+        for distance in (1, 2, 4, 8, 16):
+            total = total + xp.where(lane >= distance, self.shuffle(total, lane - distance), 0)
+        room.store((self.warp, 0), [total], lane == WARP - 1)
+        self.barrier(self.threads)
+        each = room[xp.minimum(lane, warps - 1), 0]
+        earlier, whole = (
+            self.across_warp("add", xp.where(lane < end, each, 0)) for end in (self.warp, warps)
+        )
+        return earlier + total - number, whole
+
 
 def floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, np.float32)
@@ -186,6 +213,11 @@ def words(*shape: int) -> jax.ShapeDtypeStruct:
 def as_word(bits: int) -> int:
     """The int32 that has these bits."""
     return bits - (bits >> 31 << 32)
+
+
+def in_order(bits: Value) -> Value:
+    """From a float's bits to an integer that orders as the float does, and back."""
+    return bits ^ (bits >> 31 & 2**31 - 1)
 
 
 def ceil_div(number: int, divisor: int) -> int:

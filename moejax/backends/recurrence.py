@@ -1,4 +1,4 @@
-"""The operations on fixed-size state in plain JAX, which `reference` and a GPU both run."""
+"""The operations on fixed-size state in plain JAX."""
 
 from collections.abc import Callable
 from typing import Any

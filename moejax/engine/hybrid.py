@@ -53,7 +53,7 @@ class Setup(NamedTuple):
         division, layers = self.plan.division, self.architecture.sparse_layers
         options = self.plan.long_prompt, self.fetch_misses
         experts = HybridExperts(self.kernels, self.link, division, layers, *options)
-        return Backend("hybrid", DeviceOps(self.kernels, division), experts)
+        return Backend("hybrid", DeviceOps(self.kernels, self.link, division), experts)
 
 
 def prepare(

@@ -66,7 +66,7 @@ def mesh_parts(
     ops: Ops = CpuOps(link.host)
     if kernels:
         whole = Division(architecture.depth, 1)
-        ops, dense = DeviceOps(kernels, whole), arrange(architecture, dense, whole)
+        ops, dense = DeviceOps(kernels, link, whole), arrange(architecture, dense, whole)
     multiplier = kernels or CpuExperts(link.host)
     experts = MeshExperts(multiplier, link, planner.topology.group, planner.late_slots, overlap)
     pool = DevicePool(**vars(pool), plan=planner.placement, pooled=planner.topology.pooled)  # type: ignore[arg-type]

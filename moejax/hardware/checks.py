@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array
 
 from host_ffi import Host, instruction_sets
-from host_ffi.exchange import STALLED, host_held
+from host_ffi.exchange import STALLED, Link, host_held
 from kernels_pallas.activations import values_of
 from kernels_pallas.heads import HeadNorms
 from kernels_pallas.kernels import Kernels
@@ -150,7 +150,8 @@ def _against_twin(kernels: Kernels, run: Callable[[Ops], Any]) -> float | None:
     with _on_host():
         expected = np.asarray(jax.jit(run, static_argnums=0)(TWIN.ops))
     return relative_error(
-        jax.jit(run, static_argnums=0)(DeviceOps(kernels, Division(1, 1))), expected
+        jax.jit(run, static_argnums=0)(DeviceOps(kernels, Link(Host.choose(), 60), Division(1, 1))),
+        expected,
     )
 
 

@@ -108,7 +108,7 @@ def _workloads(width: int, expert_width: int) -> dict[str, list[Workload]]:
 
         def run(kernels: Kernels, job: Attending) -> jax.Array:
             jobs = (dataclasses.replace(job, layer=job.layer + n) for n in range(_CALLS))
-            return jnp.stack([kernels.attend(each).values for each in jobs])
+            return jnp.stack([kernels.attend(each)[0].values for each in jobs])
 
         return run, (job,)
 

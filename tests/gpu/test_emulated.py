@@ -10,6 +10,7 @@ from emulator import Program
 from targets import compile_for, described, gpu_mesh
 from test_device_kernels import *  # noqa: F403
 from test_device_kernels import BLOCKS
+from test_device_mixers import *  # noqa: F403
 
 from kernels_pallas import mosaic
 from kernels_pallas.kernels import Kernels

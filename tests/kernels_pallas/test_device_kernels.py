@@ -141,6 +141,8 @@ def test_float_products(kernels, tokens, rows, width):
         (Router(renormalise=False, scale=3.0, groups=3, kept_groups=2), 45, 32 - 2),
         (Router(sigmoid=True, scale=2.5, groups=8, kept_groups=4), 256, 8),
         (Router(sigmoid=True, renormalise=False), 5, 2),
+        (Router(root_softplus=True, renormalise=False, scale=1.5), 40, 32),
+        (Router(logit_bias=True, renormalise=False), 40, 4),
     ],
     ids=str,
 )
@@ -150,7 +152,9 @@ def test_routing(kernels, router, count, chosen):
     stack = np.float32(random.integers(-999, 999, (2, count, 40)) / 2048)
     x, bias = np.float32(random.integers(-2, 3, (6, 40))), gaussian(2, count) / 10
     stack[:, 3], bias[:, 3] = stack[:, 1], bias[:, 1]
-    operands = router, chosen, stack, bias if router.sigmoid else None, np.int32(1), x
+    x[5] *= 16  # Some scores are then far below float32's precision beside 1.
+    bias = bias if router.steered or router.logit_bias else None
+    operands = router, chosen, stack, bias, np.int32(1), x
     experts, *rest = kernels.route(*operands)
     expected = ReferenceOps().route(*operands)
     np.testing.assert_array_equal(experts, expected.experts)
@@ -203,6 +207,7 @@ DECODE = [1, PADDING, 0, MISFIT], [200, 7, 0, 3]
         (Pages(2, 2, (12,), window=7), 3, PROMPTS),
         (Pages(1, 2, (64,), window=70), 18, DECODE),
         (Pages(1, 2, (256,)), 2, PROMPTS),
+        (Pages(1, 2, (512,)), 8, DECODE),
         (Pages(1, 1, (512, 64)), 3, DECODE),
         (Pages(1, 1, (200, 16)), 3, DECODE),
         (Pages(1, 1, (32, 32)), 3, PROMPTS),
@@ -219,7 +224,9 @@ def test_attention_reads_only_what_is_visible(kernels, shape, sharing, tokens):
     queries = np.float16(gaussian(len(sequence), shape.heads, sharing, entry[2]) / entry[2] ** 0.5)
     job = Attending(pages, np.int32([1]), TABLE, 2 * queries, sequence, position, shape.widths[0])
     job = dataclasses.replace(job, window=shape.window)
-    found, expected = kernels.attend(job), np.asarray(TWIN.attend(job).values)
+    (found, logs), (expected, expected_logs) = kernels.attend(job), TWIN.attend(job)
+    expected = np.asarray(expected.values)
+    np.testing.assert_allclose(logs, expected_logs, atol=4 * entry[2] * EPSILON)
     assert (
         np.isfinite(expected[sequence != MISFIT]).all() and not expected[sequence == PADDING].any()
     )

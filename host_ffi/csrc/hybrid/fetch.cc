@@ -29,6 +29,22 @@ Pending& pending() {
   return instance;
 }
 
+// Fills `target` with the bytes from `start` on of the matrices laid end to end. A task is at most
+// one matrix, so that threads wait together for small ones that are still on disk.
+void gather(Lane& lane, std::span<const uint8_t> pool, std::span<const int32_t> matrices,
+            uint64_t size, uint64_t start, std::span<std::byte> target) {
+  const uint64_t step = std::min(kBytesPerTask, size);
+  lane.workspace().pool().run(ceil_div(target.size(), step), [&](uint64_t task, int) {
+    const uint64_t end = std::min<uint64_t>((task + 1) * step, target.size());
+    for (uint64_t done = task * step; done < end;) {
+      const uint64_t place = (start + done) / size, offset = (start + done) % size;
+      const uint64_t bytes = std::min(size - offset, end - done);
+      std::memcpy(&target[done], &pool[matrices[place] * size + offset], bytes);
+      done += bytes;
+    }
+  });
+}
+
 void copy_matrices(Lane& lane, Fetch& fetch, std::span<const int32_t> request,
                    std::span<std::byte> buffer, uint64_t size) {
   const auto mapping = find_mapping(request[0]);
@@ -39,23 +55,21 @@ void copy_matrices(Lane& lane, Fetch& fetch, std::span<const int32_t> request,
         "a fetch does not fit its buffer");
   while (lanes_are_held()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
 
+  // Neighbouring places are uploaded together, since a table's rows are far too small alone.
   const std::lock_guard turn(lane.staging_turn);
   lane.transport().finish_uploads();  // A fetch that failed may have left one running.
-  for (size_t place = 0, pieces = 0; place < matrices.size(); ++place) {
-    if (matrices[place] < 0) continue;
-    check(uint64_t(matrices[place]) < pool.size() / size, "an expert's location is out of range");
-    for (uint64_t done = 0; done < size; done += kHalf) {
-      const uint64_t bytes = std::min(kHalf, size - done);
-      const uint8_t* source = pool.data() + matrices[place] * size + done;
-      std::byte* half = lane.staging() + pieces++ % 2 * kHalf;
-      lane.workspace().pool().run(ceil_div(bytes, kBytesPerTask), [&](uint64_t task, int) {
-        const uint64_t start = task * kBytesPerTask;
-        std::memcpy(half + start, source + start, std::min(kBytesPerTask, bytes - start));
-      });
+  for (size_t place = 0, end = 0, pieces = 0; place < matrices.size(); place = end + 1) {
+    for (end = place; end < matrices.size() && matrices[end] >= 0; ++end) {
+      check(uint64_t(matrices[end]) < pool.size() / size, "a fetched location is out of range");
+    }
+    for (uint64_t start = place * size; start < end * size; start += kHalf) {
+      const std::span half(lane.staging() + pieces++ % 2 * kHalf,
+                           std::min(kHalf, end * size - start));
+      gather(lane, pool, matrices, size, start, half);
       lane.transport().finish_uploads();
       const std::lock_guard lock(fetch.uploading);
       if (fetch.abandoned) return;
-      lane.transport().upload(&buffer[(first + place) * size + done], half, bytes);
+      lane.transport().upload(&buffer[first * size + start], half.data(), half.size());
     }
   }
 }

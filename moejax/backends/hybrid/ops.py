@@ -7,9 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from host_ffi.exchange import Link
 from kernels_pallas.activations import Inputs, values_of
+from kernels_pallas.attention import Attending
 from kernels_pallas.heads import HeadNorms, Heads
 from kernels_pallas.kernels import Kernels
+from kernels_pallas.recurrences import Recurring
 from moejax.backends import recurrence
 from moejax.backends.hybrid.memory import Division, device_entry
 from moejax.backends.hybrid.weights import Words
@@ -19,6 +22,8 @@ from moejax.models.backend import Attended, Ops
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.router import Routed, Router
+from moejax.models.shapes import PAGE, Pages
+from moejax.models.tables import Table, decode_rows, row_words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,7 @@ class DeviceOps(Ops):
     """
 
     kernels: Kernels
+    link: Link
     division: Division
 
     entry = staticmethod(device_entry)
@@ -47,9 +53,7 @@ class DeviceOps(Ops):
     def normed_inputs(
         self, gains: Array, index: Index, x: Array, epsilon: float
     ) -> tuple[Inputs, Array]:
-        # XLA would join a slice with the kernel, and leave the two out of the CUDA graph.
-        x = jax.lax.optimization_barrier(x)
-        return self.kernels.normalise(gains, jnp.int32(index), x, epsilon)
+        return self.kernels.normalise(gains, jnp.int32(index), _apart(x), epsilon)
 
     def activate(self, activation: Activation, gate_up: Array) -> Inputs:
         return self.kernels.activate(activation, gate_up)
@@ -60,6 +64,10 @@ class DeviceOps(Ops):
         if not self.kernels.can_route(router, chosen):
             return super().route(router, chosen, stack, bias, index, x)
         return Routed(*self.kernels.route(router, chosen, stack, bias, jnp.int32(index), x))
+
+    def stream_weights(self, logits: Array, rounds: int, epsilon: float) -> Array:
+        plain = self.kernels.mode == "twin"
+        return (super() if plain else self.kernels).stream_weights(logits, rounds, epsilon)
 
     def attend(self, *operands: Any) -> Attended:
         return self.attend_normed(None, *operands)
@@ -74,18 +82,77 @@ class DeviceOps(Ops):
         scale: float,
         chosen: Array | None = None,
     ) -> Attended:
-        layer = jnp.int32(self._own(state).layer)[None]
-        where = layer, state.table, batch.sequence, batch.position
-        heads = Heads(qkv, rotary, norms, *where, scale, state.shape.window)
-        job = self.kernels.store_heads(heads, state.array)
-        mixed = self.kernels.attend(job).reshape(len(qkv), -1, job.width)
-        return Attended(mixed, jnp.full(mixed.shape[:2], jnp.nan), job.pages)
+        job = self._store(norms, state, batch, qkv, rotary, scale)
+        seen = job if chosen is None else self.kernels.list_entries(job, _apart(chosen))
+        heads, logs = self.kernels.attend(seen)
+        return Attended(heads.reshape(len(qkv), -1, job.width), logs, job.pages)
 
-    def convolve(self, state: LayerState, *operands: Any) -> tuple[Array, Array]:
-        return recurrence.convolve(self._own(state), *operands)
+    def choose(
+        self,
+        state: LayerState,
+        batch: Batch,
+        keys: Array,
+        queries: Array,
+        weights: Array,
+        count: int,
+    ) -> tuple[Array, Array]:
+        heads = jnp.concatenate([queries, keys[:, None]], axis=1)
+        job = self._store(None, state, batch, heads, jnp.zeros((len(keys), 2, 0)), 1.0)
+        return self.kernels.choose(job, weights, PAGE // job.pages.shape[4], count), job.pages
 
-    def delta_rule(self, state: LayerState, *operands: Any) -> tuple[Array, Array]:
-        return recurrence.delta_rule(self._own(state), *operands)
+    def look_up(self, table: Table, rows: Array) -> tuple[Array, Array]:
+        buffer, wanted = (
+            jnp.zeros((rows.size, 1, row_words(table.columns)), jnp.uint32),
+            rows.ravel(),
+        )
+        started = self.link.start_fetch(buffer, table.handle, 0, wanted, wanted)
+        words, status = self.link.finish_fetch(*started)
+        return decode_rows(words.reshape(*rows.shape, -1), table.columns), status
+
+    def convolve(
+        self, state: LayerState, batch: Batch, x: Array, taps: Array
+    ) -> tuple[Array, Array]:
+        return self._recur(recurrence.convolve, self.kernels.convolve, state, batch, (x, taps))
+
+    def delta_rule(self, state: LayerState, batch: Batch, *arrays: Array) -> tuple[Array, Array]:
+        return self._recur(recurrence.delta_rule, self.kernels.delta_rule, state, batch, arrays)
+
+    def pool(
+        self, state: LayerState, batch: Batch, values: Array, logits: Array, *options: Any
+    ) -> tuple[Array, Array]:
+        arrays = values, logits
+        return self._recur(recurrence.pool, self.kernels.pool, state, batch, arrays, *options)
+
+    def _recur(
+        self, twin: Any, kernel: Any, state: LayerState, batch: Batch, arrays: Any, *options: Any
+    ) -> tuple[Array, Array]:
+        if self.kernels.mode == "twin":
+            return twin(self._own(state), batch, *arrays, *options)
+        job = Recurring(state.array, *self._where(state, batch))
+        array, outputs = kernel(job, *map(_apart, arrays), *options)
+        return outputs, array
+
+    def _store(
+        self,
+        norms: HeadNorms | None,
+        state: LayerState,
+        batch: Batch,
+        qkv: Array,
+        rotary: Array,
+        scale: float,
+    ) -> Attending:
+        assert isinstance(state.shape, Pages)
+        options = scale, state.shape.window, state.shape.stride
+        heads = Heads(qkv, rotary, norms, *self._where(state, batch), *options)
+        return self.kernels.store_heads(heads, state.array)
+
+    def _where(self, state: LayerState, batch: Batch) -> tuple[Array, Array, Array, Array]:
+        return jnp.int32(self._own(state).layer)[None], state.table, batch.sequence, batch.position
 
     def _own(self, state: LayerState) -> LayerState:
         return state._replace(layer=state.layer - self.division.own(state.shape.layers)[0])
+
+
+def _apart(operand: Array) -> Array:
+    """XLA would join a slice with the kernel, and leave the two out of the CUDA graph."""
+    return jax.lax.optimization_barrier(operand)
