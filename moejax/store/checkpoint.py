@@ -10,21 +10,21 @@ import ml_dtypes
 import numpy as np
 
 from moejax.errors import InputError
-from moejax.files import digest, read_json
+from moejax.files import digest
 from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.models.shapes import without_variant
 from moejax.models.tables import Table
 from moejax.store.arrays import aligned
-from moejax.store.hub import SIDE_FILES, shard_paths
+from moejax.store.hub import SIDE_FILES
+from moejax.store.packings import is_of_activations
 from moejax.store.pool import require_memory_for_original
-from moejax.store.remote import RemoteShards, RemoteTensor
-from moejax.store.shards import DTYPES, Tensor, map_shard
+from moejax.store.remote import RemoteShards
+from moejax.store.shard_index import read_config, shards_of
+from moejax.store.shards import Stored, open_shard
 from moejax.store.sources import Source, Sources, is_unused
-
-_FP8, _SCALES = "F8_E4M3", "_scale_inv"
-_FP8_VALUES = np.arange(256, dtype=np.uint8).view(DTYPES[_FP8]).astype(np.float32)
+from moejax.store.tensors import Tensors
 
 
 class Checkpoint:
@@ -33,28 +33,30 @@ class Checkpoint:
         self.folder = folder
         if not (folder / "config.json").exists():
             raise InputError(f"{folder} is not a model: it has no config.json")
-        config = read_json(folder / "config.json")
+        config = read_config(folder)
         family = family_of(config)
         self._settings, self.architecture = family.settings(config), family.architecture(config)
         self._stacks = self.architecture.stacks
         self.remote = remote() if remote else None
-        shards = [] if self.remote else shard_paths(folder)
-        mapped = {name: each for shard in shards for name, each in map_shard(shard).items()}
-        self._tensors: Mapping[str, Tensor | RemoteTensor] = (
-            self.remote.tensors if self.remote else mapped
-        )
-        shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-        self._sources = Sources(family, self._settings, self.architecture, shapes)
-        self._tied = self._tensors.keys() & ([self._sources.head] * self.architecture.tied_head)
-        self._check()
+        shards = {} if self.remote else shards_of(folder)
+        stored: Mapping[str, Stored] = self.remote.tensors if self.remote else {}
+        if not self.remote:
+            opened = (open_shard(folder / shard) for shard, needed in shards.items() if needed)
+            stored = {name: tensor for shard in opened for name, tensor in shard.items()}
+        stored = {name: stored[name] for name in stored if not self._is_spare(name, stored[name])}
+        self._tensors = Tensors(folder, stored, self._settings.quantization_config)
+        self._sources = Sources(family, self._settings, self.architecture, self._tensors.shapes)
+        self._tied = stored.keys() & ([self._sources.head] * self.architecture.tied_head)
+        self._check(stored)
         self.side_files = [folder / name for name in SIDE_FILES if (folder / name).exists()]
-        stats = {file: file.stat() for file in shards + self.side_files}
+        present = [folder / shard for shard in shards if (folder / shard).exists()]
+        stats = {file: file.stat() for file in present + self.side_files}
         # Changes whenever a file does, without reading the weights.
         local = [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
         self.fingerprint = self.remote.fingerprint if self.remote else digest(local)
 
     def read(self, stack: str, index: int, rows: slice = slice(None)) -> np.ndarray:
-        """Rows of an entry of one of the model's stacks, in its own precision or from FP8."""
+        """Rows of an entry of one of the model's stacks, in its own precision or unpacked."""
         shape, sources = self._stacks[stack], self._sources.of(stack, index)
         if shape.kind == "integer":
             return self._integers(sources[0], shape.below)[rows]
@@ -64,7 +66,7 @@ class Checkpoint:
         else:
             values = self._rows(sources, np.arange(*rows.indices(shape.shape[0])))
         for head in self._tied if stack == "embedding" else ():
-            if not np.array_equal(self._tensors[head].values[rows], values):
+            if not np.array_equal(self._tensors.read(head, None, rows), values):
                 raise _unexpected(head)
         if (name := without_variant(stack)) in self._settings.GAINS_FROM_ONE:
             return 1 + values.astype(np.float32)
@@ -85,12 +87,12 @@ class Checkpoint:
     def tensors_of(self, layer: int | None, *stacks: str) -> list[str]:
         """Those that are read for a layer's entries of some stacks, or of all."""
         names = [
-            source.tensor + ending
+            source.tensor
             for name in stacks or self._stacks
             for source in self._all_sources(name, self._stacks[name].indices(layer))
-            for ending in ("", _SCALES)
         ]
-        return [name for name in names if name in self._tensors] + [*self._tied] * (layer is None)
+        names += [*self._tied] * (layer is None)
+        return [each for name in dict.fromkeys(names) for each in self._tensors.stored_as(name)]
 
     def load(self) -> Decoder:
         """The whole model, unquantized."""
@@ -114,7 +116,7 @@ class Checkpoint:
         if stack.is_plain:
             return np.dtype(np.float32 if stack.kind == "float" else np.uint32)
         narrow = all(
-            self._tensors[source.tensor].dtype == "BF16" and not source.times
+            self._tensors.fits_bfloat16(source.tensor) and not source.times
             for source in self._all_sources(name, range(stack.count))
         )
         return np.dtype(ml_dtypes.bfloat16 if narrow else np.float32)
@@ -142,84 +144,42 @@ class Checkpoint:
             if low < high:
                 places = wanted[low:high] - first
                 chosen = places + own.start if isinstance(own, range) else own[places]
-                in_order = isinstance(own, range) and places[-1] - places[0] == len(places) - 1
-                rows = (
-                    slice(chosen[0], chosen[-1] + 1) if in_order else chosen
-                )  # A slice is a view.
-                parts.append(self._read(source._replace(rows=rows)))
+                parts.append(self._read(source._replace(rows=chosen)))
             first += len(own)
         return _joined(parts)
 
     def _integers(self, source: Source, below: int) -> np.ndarray:
-        values = self._tensors[source.tensor].values.astype(np.int64)
+        values = self._tensors.read(source.tensor, None, slice(None)).astype(np.int64)
         if values.min() < 0 or int(values.max()) >= below:
             raise InputError(f"the tensor {source.tensor} must hold numbers from 0 to {below - 1}")
         return values.view(np.uint32) if below > 2**32 else values.astype(np.uint32)
 
     def _read(self, source: Source) -> np.ndarray:
-        def of_expert(name: str) -> np.ndarray:
-            values = self._tensors[name].values
-            return values if source.expert is None else values[source.expert]
-
-        values = of_expert(source.tensor)[source.rows]
-        if self._tensors[source.tensor].dtype == _FP8:
-            rows, columns = self._block(source)
-            scales = of_expert(source.tensor + _SCALES).astype(np.float32)
-            scales = scales[np.arange(source.shape[-2])[source.rows] // rows]
-            values = _FP8_VALUES[values.view(np.uint8)]
-            for block, scale in enumerate(scales.T):
-                values[:, block * columns : (block + 1) * columns] *= scale[:, None]
-        if not _finite(values):
-            raise InputError(f"the tensor {source.tensor} holds NaN or infinite weights")
+        values = self._tensors.read(source.tensor, source.expert, source.rows)
         return values * self._read(source.times).astype(np.float32) if source.times else values
 
-    def _block(self, source: Source) -> tuple[int, int]:
-        if (quantization := self._settings.quantization_config) is None or not source.shape[1:]:
-            raise InputError(
-                f"the tensor {source.tensor} is FP8, which only a matrix can be, and only with a"
-                " quantization_config in config.json"
-            )
-        return quantization.weight_block_size
-
-    def _check(self) -> None:
-        expected: set[str] = set()
+    def _check(self, stored: Mapping[str, Stored]) -> None:
+        checked: set[str] = set()
         for name, stack in self._stacks.items():
             for source in self._all_sources(name, range(stack.count)):
-                expected.add(source.tensor)
-                dtype = self._find(source.tensor, source.shape).dtype
-                if dtype.startswith("I") != (stack.kind == "integer"):
-                    kind = "integers" if stack.kind == "integer" else "floating-point numbers"
-                    raise InputError(f"the tensor {source.tensor} is {dtype}, but must hold {kind}")
-                if dtype == _FP8:
-                    blocks = zip(source.shape[-2:], self._block(source), strict=True)
-                    shape = *source.shape[:-2], *(-(-size // block) for size, block in blocks)
-                    self._find(source.tensor + _SCALES, shape)
-                    expected.add(source.tensor + _SCALES)
-        for name in sorted(self._tensors.keys() - expected):
-            if not self._is_spare(name):
-                raise _unexpected(name)
+                if source.tensor not in checked:
+                    checked.add(source.tensor)
+                    integers = stack.kind == "integer"
+                    self._tensors.check(source.tensor, source.shape, integers=integers)
+        for head in self._tied:  # `read` compares the values.
+            if self._tensors.shapes[head] == (shape := self._stacks["embedding"].shape):
+                self._tensors.check(head, shape)
+                checked.add(head)
+        expected = {each for name in checked for each in self._tensors.stored_as(name)}
+        if spare := stored.keys() - expected:
+            raise _unexpected(min(spare))
         if self._tied and not self.remote:
             self.read("embedding", 0, slice(1))  # A head of its own is found before any work.
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Tensor | RemoteTensor:
-        if (tensor := self._tensors.get(name)) is None:
-            raise InputError(f"{self.folder} lacks the tensor {name}")
-        if tensor.shape != shape:
-            raise InputError(
-                f"the tensor {name} has shape {tensor.shape}, but config.json implies {shape}"
-            )
-        if tensor.dtype not in DTYPES:
-            raise InputError(
-                f"the tensor {name} is {tensor.dtype}; moejax reads {', '.join(DTYPES)}"
-            )
-        return tensor
-
-    def _is_spare(self, name: str) -> bool:
-        """Whether a tensor that the model does not need is one that checkpoints often have."""
-        tensor = self._tensors[name]
-        if name in self._tied:  # `read` compares the values.
-            return tensor.dtype in DTYPES and tensor.shape == self._stacks["embedding"].shape
-        return is_unused(name, self._settings) or math.prod(tensor.shape) == 0
+    def _is_spare(self, name: str, tensor: Stored) -> bool:
+        """Whether it is one that checkpoints often have, and that no model needs."""
+        unused = is_unused(name, self._settings) or is_of_activations(name)
+        return unused or math.prod(tensor.shape) == 0
 
 
 def _joined(parts: list[np.ndarray]) -> np.ndarray:
@@ -230,9 +190,3 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
 
 def _unexpected(tensor: str) -> InputError:
     return InputError(f"the tensor {tensor} is not part of the model in config.json")
-
-
-def _finite(values: np.ndarray) -> bool:
-    if values.dtype == ml_dtypes.bfloat16:  # Ten times as fast as its own isfinite.
-        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7F80)
-    return bool(np.isfinite(values).all())

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import fnmatch
 import functools
+import glob
 import re
 import warnings
 from collections.abc import Iterator, Set
@@ -12,7 +13,6 @@ from pathlib import Path
 
 from host_ffi.cores import available_cores
 from moejax.errors import InputError
-from moejax.files import read_json
 from moejax.models.families import family_of
 from moejax.resplit.recipe import Recipe
 from moejax.sizes import require_disk
@@ -21,10 +21,11 @@ from moejax.store.hub_hashes import has_hash, is_checked, mark_checked
 from moejax.store.integrity import parsing_problem
 from moejax.store.manifest import EDITABLE
 from moejax.store.pool import require_memory_for_original
+from moejax.store.shard_index import CONFIG_FILES, INDEX, SINGLE, needed_shards, read_config
 
 # Everything besides weights that a model needs. A split store keeps a copy of each.
 SIDE_FILES = (
-    "config.json",
+    *CONFIG_FILES,
     "generation_config.json",
     "tokenizer.json",
     "tiktoken.model",
@@ -33,8 +34,6 @@ SIDE_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_FILES = [*SIDE_FILES, "model*.safetensors", _INDEX]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +61,13 @@ def locate(model: str | Path, conversion: tuple[Recipe, Path] | None = None) -> 
         raise InputError(f"no model {str(model)!r}: it is neither a folder nor a hub id")
     # These come first, so that an unsupported model is refused before its weights arrive.
     folder = download_side_files(model := str(model))
-    config = read_json(folder / "config.json")
+    config = read_config(folder)
     architecture = family_of(config).architecture(config)
-    complete = _has_weights(folder)
-    if not complete:
-        files = list_files(model, folder).items()
-        missing = sum(file.size for name, file in files if not (folder / name).exists())
+    shards = _present_shards(folder)
+    if not (complete := bool(shards)):
+        files = list_files(model, folder)
+        shards = listed_shards(model, folder, files)
+        missing = sum(files[name].size for name in shards if not (folder / name).exists())
         needs = {"the download": (folder.parents[2], missing)}
         if conversion:
             needs["its store"] = conversion[1], writing_bytes(contents(architecture, conversion[0]))
@@ -75,19 +75,19 @@ def locate(model: str | Path, conversion: tuple[Recipe, Path] | None = None) -> 
             require_memory_for_original(2 * architecture.parameters)
         advice = f"; `moejax convert {model} --stream -o DIR` needs room only for the store"
         require_disk(needs, advice + " and a few shards")
-    return _download(model, _FILES, quiet=complete)
+    return _download(model, [*SIDE_FILES, INDEX, *map(glob.escape, shards)], quiet=complete)
 
 
 def download_config(model: str) -> Path:
-    return _download(model, ["config.json"], quiet=True)
+    return _download(model, [*CONFIG_FILES], quiet=True)
 
 
 def download_side_files(model: str) -> Path:
-    return _download(model, [*SIDE_FILES, _INDEX], quiet=True)
+    return _download(model, [*SIDE_FILES, INDEX], quiet=True)
 
 
 def list_files(model: str, snapshot: Path) -> dict[str, HubFile]:
-    """Those that a model needs, in the revision that a snapshot is of."""
+    """Those outside any folder, in the revision that a snapshot is of."""
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
@@ -97,8 +97,16 @@ def list_files(model: str, snapshot: Path) -> dict[str, HubFile]:
                 file.size, file.blob_id, file.lfs.sha256 if file.lfs else file.blob_id
             )
             for file in HfApi().list_repo_tree(model, revision=snapshot.name)
-            if isinstance(file, RepoFile) and _matches(file.path, _FILES)
+            if isinstance(file, RepoFile)
         }
+
+
+def listed_shards(model: str, snapshot: Path, files: dict[str, HubFile]) -> list[str]:
+    """Those of the hub's files that hold weights which the model reads."""
+    shards = needed_shards(snapshot, has_single=SINGLE in files)
+    if strays := [name for name in shards if name not in files]:
+        raise InputError(f"the index of {model} names {strays[0]}, which is not beside it")
+    return shards
 
 
 def fetch_again(model: str, snapshot: Path, path: Path, expected: str) -> None:
@@ -152,17 +160,6 @@ def check_snapshot(model: str, snapshot: Path, patterns: list[str], earlier: Set
         mark_checked(path)
 
 
-def shard_paths(folder: Path) -> list[Path]:
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
-    if not (index := folder / _INDEX).exists():
-        raise InputError(f"{folder} has no {_SINGLE}; other formats are not read")
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or any(Path(str(n)).name != n for n in names.values()):
-        raise InputError(f"{index} must have a weight_map that names files beside it")
-    return [folder / name for name in sorted(set(names.values()))]
-
-
 def find_locally(model: str) -> Path | None:
     """A folder, or a hub model's snapshot if it has been downloaded."""
     from huggingface_hub import try_to_load_from_cache
@@ -181,9 +178,11 @@ def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatch.fnmatch(name, pattern) for pattern in patterns)
 
 
-def _has_weights(folder: Path) -> bool:
-    listed = any((folder / name).exists() for name in (_SINGLE, _INDEX))
-    return listed and all(path.exists() for path in shard_paths(folder))
+def _present_shards(folder: Path) -> list[str]:
+    """All that the model needs, or else none."""
+    listed = any((folder / name).exists() for name in (SINGLE, INDEX))
+    shards = needed_shards(folder) if listed else []
+    return shards if all((folder / name).exists() for name in shards) else []
 
 
 def _download(model: str, patterns: list[str], *, quiet: bool) -> Path:

@@ -1,9 +1,13 @@
 """A hub model's shards, fetched just before a conversion needs them and deleted after."""
 
 import contextlib
+import fnmatch
+import functools
+import glob
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,9 +15,19 @@ import numpy as np
 
 from moejax.errors import InputError
 from moejax.files import digest
-from moejax.store.hub import check_snapshot, fetch_again, hub_errors, list_files
+from moejax.store.hub import (
+    SIDE_FILES,
+    check_snapshot,
+    fetch_again,
+    hub_errors,
+    list_files,
+    listed_shards,
+)
 from moejax.store.hub_hashes import has_hash
-from moejax.store.shards import Tensor, map_shard
+from moejax.store.shard_index import INDEX
+from moejax.store.shards import Tensor, open_shard
+
+_HEADER_THREADS = 8
 
 
 class RemoteTensor(NamedTuple):
@@ -25,9 +39,8 @@ class RemoteTensor(NamedTuple):
     shard: str
     shards: "RemoteShards"
 
-    @property
-    def values(self) -> np.ndarray:
-        return self.shards.open(self.shard)[self.name].values
+    def take(self, rows: np.ndarray, length: int) -> np.ndarray:
+        return self.shards.open(self.shard)[self.name].take(rows, length)
 
 
 class RemoteShards:
@@ -35,20 +48,22 @@ class RemoteShards:
 
     def __init__(self, model: str, snapshot: Path) -> None:
         from huggingface_hub import HfApi
-        from huggingface_hub.utils import disable_progress_bars
 
         self._model, self._snapshot, self._files = model, snapshot, list_files(model, snapshot)
-        with hub_errors(model), disable_progress_bars():
-            headers = HfApi().get_safetensors_metadata(model, revision=snapshot.name).files_metadata
-        if strays := [n for n in headers if n not in self._files or Path(n).name != n]:
-            raise InputError(f"the index of {model} names {strays[0]}, which is not beside it")
+        shards = listed_shards(model, snapshot, self._files)
+        fetch = functools.partial(
+            HfApi().parse_safetensors_file_metadata, model, revision=snapshot.name
+        )
+        with hub_errors(model), ThreadPoolExecutor(_HEADER_THREADS) as threads:
+            headers = dict(zip(shards, threads.map(fetch, shards), strict=True))
         self.tensors = {
             name: RemoteTensor(each.dtype, tuple(each.shape), name, shard, self)
             for shard, header in headers.items()
             for name, each in header.tensors.items()
         }
         # Of the files, and not the commit: a new model card must not restart days of work.
-        self.fingerprint = digest(sorted(self._files.items()))
+        named = {*SIDE_FILES, INDEX, *shards, *fnmatch.filter(self._files, "model*.safetensors")}
+        self.fingerprint = digest(sorted(each for each in self._files.items() if each[0] in named))
         self._locks = {shard: threading.Lock() for shard in headers}
         self._open: dict[str, dict[str, Tensor]] = {}
         self._folder: Path | None = None
@@ -96,7 +111,7 @@ class RemoteShards:
         with self._locks[shard]:
             if shard not in self._open:
                 if (path := self._snapshot / shard).exists():
-                    check_snapshot(self._model, self._snapshot, [shard], set())
+                    check_snapshot(self._model, self._snapshot, [glob.escape(shard)], set())
                 else:
                     assert self._folder is not None, "shards are fetched only during a conversion"
                     with hub_errors(self._model):
@@ -110,7 +125,7 @@ class RemoteShards:
                         )
                     if not has_hash(path, expected := self._files[shard].hash):
                         fetch_again(self._model, self._snapshot, path, expected)
-                self._open[shard] = map_shard(path)
+                self._open[shard] = open_shard(path)
             return self._open[shard]
 
     def _shards_of(self, tensors: Iterable[str]) -> list[str]:

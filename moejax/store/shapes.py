@@ -14,6 +14,7 @@ from moejax.files import read_json
 from moejax.models.families import family_of
 from moejax.models.families.base import OUTER_KEYS, text_settings
 from moejax.store.hub import download_config, is_hub_id
+from moejax.store.shard_index import read_config
 
 _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
 
@@ -21,14 +22,14 @@ _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
 def find_config(model: str | Path) -> dict[str, Any]:
     """Of a folder or store, a JSON file, a shipped shape's name, or a hub id."""
     if (path := Path(model).expanduser()).exists():
-        return read_json(path / "config.json" if path.is_dir() else path)
+        return read_config(path) if path.is_dir() else read_json(path)
     files = (resources.files("moejax.configs") / "models").iterdir()
     shipped = {file.name.removesuffix(".json"): file for file in files}
     shipped |= {name: shipped[other] for name, other in _SAME_SHAPE.items()}
     if file := shipped.get(str(model).lower()):
         return json.loads(file.read_bytes())
     if is_hub_id(model):
-        return read_json(download_config(str(model)) / "config.json")
+        return read_config(download_config(str(model)))
     raise InputError(
         f"no model {str(model)!r}: it is not a folder, a config file, a hub id or one of"
         f" {', '.join(sorted(shipped))}"

@@ -3,22 +3,26 @@
 import collections
 import hashlib
 import json
+import re
 import shutil
 import threading
 import warnings
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import unquote, urlparse
 
 import damage
 import huggingface_hub
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
 import tiny
+import tiny_families
 
 import moejax
 from moejax import InputError
 from moejax.files import digest
+from moejax.store.arrays import load_arrays
 from moejax.store.hub import download_side_files, locate
 from moejax.store.hub_hashes import has_hash
 from moejax.store.remote import RemoteShards
@@ -34,7 +38,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, urlparse(self.path).path
-        name, status = path.rpartition("/")[2], 200
+        name, status = unquote(path.split("/", 5)[-1]), 200
         if "/tree/" in path:
             body = json.dumps([describe(*file) for file in hub.files.items()]).encode()
         elif path.startswith("/api/"):
@@ -88,14 +92,19 @@ def shard(name):
     return f"model-{name.split('.')[2] if '.layers.' in name else 'rest'}.safetensors"
 
 
-@pytest.fixture
-def hub(checkpoint, tmp_path, monkeypatch):
-    files = {path.name: path.read_bytes() for path in checkpoint.glob("*.json")}
-    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
+def repository(folder, tensors, shard):
+    files = {path.name: path.read_bytes() for path in folder.glob("*.json")}
     index = {"weight_map": {name: shard(name) for name in tensors}}
     files["model.safetensors.index.json"] = json.dumps(index).encode()
     for file in set(map(shard, tensors)):
         files[file] = safetensors.numpy.save({n: t for n, t in tensors.items() if shard(n) == file})
+    return files
+
+
+@pytest.fixture
+def hub(checkpoint, tmp_path, monkeypatch):
+    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
+    files = repository(checkpoint, tensors, shard)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.fetched, server.commit, server.broken = files, [], "a" * 40, None
         server.flips = collections.Counter()  # How many downloads of each file are damaged.
@@ -166,6 +175,67 @@ def test_a_download_that_fits_goes_ahead_and_a_folder_is_not_streamed(hub, check
     assert len(list(moejax.load(NAME).folder.glob("*.safetensors"))) == 4
     with pytest.raises(InputError, match="only a hub model"):
         moejax.convert(checkpoint, tmp_path / "store", stream=True)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_only_the_text_models_shards_are_fetched(hub, checkpoint, store, tmp_path, stream):
+    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
+    needed = {"model.safetensors", "layer [1].safetensors"}
+    spare = {
+        "mtp.fc.weight": "mtp.safetensors",
+        "model.visual.merger.weight": "model-vision.safetensors",
+        "model.audio_tower.out.weight": "absent.safetensors",
+        "model.layers.0.self_attn.q_proj.input_scale": "model-inputscales.safetensors",
+    }
+    tensors |= dict.fromkeys(spare, np.ones(2, np.float32))
+    hub.files = repository(
+        checkpoint, tensors, lambda name: spare.get(name) or sorted(needed)[".1." not in name]
+    )
+    del hub.files["absent.safetensors"]
+    copies = "original/model.safetensors", "metal/model.safetensors", "consolidated.safetensors"
+    hub.files |= dict.fromkeys(copies, hub.files["model.safetensors"])
+    assert experts(moejax.convert(NAME, tmp_path / "s", stream=stream).folder) == experts(store)
+    assert sorted(hub.fetched) == sorted(needed)
+
+
+def test_a_shard_that_the_hub_lacks_is_named(hub):
+    del hub.files["model-1.safetensors"]
+    with pytest.raises(InputError, match=r"names model-1\.safetensors, which is not beside it"):
+        locate(NAME)
+    assert not hub.fetched
+
+
+def test_streaming_integers_and_a_table_whose_scale_is_in_another_shard(hub, tmp_path):
+    folder = tiny_families.save(tmp_path / "source", "qwen4_exp")
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if "ngram_embedding.shard_" in name]:
+        tensors[name] = (tensors[name] * 256).astype(ml_dtypes.float8_e4m3fn)
+        tensors[re.sub(r"shard_\d+\.weight", "weight_scale", name)] = np.float32([0.004])
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+
+    def scattered(name):
+        parts = re.findall(r"visual|layers.\d|weight_scale|layer_multipliers|shard_\d", name)
+        return f"model-{parts[-1] if parts else 'rest'}.safetensors"
+
+    hub.files = repository(folder, tensors, scattered)
+    streamed = moejax.convert(NAME, tmp_path / "streamed", stream=True)
+    local = moejax.convert(folder, tmp_path / "local")
+    assert (
+        len(hub.fetched) == len(set(hub.fetched)) > 15
+        and "model-visual.safetensors" not in hub.fetched
+    )
+    [ours, theirs] = (
+        {
+            path.name: data
+            for path, data in tiny.snapshot(each.folder).items()
+            if path.suffix == ".bin"
+        }
+        for each in (streamed, local)
+    )
+    assert ours == theirs and "ngram_table.bin" in ours
+    ours, theirs = (load_arrays(each.folder / "dense") for each in (streamed, local))
+    np.testing.assert_equal(ours, theirs)
+    assert "ngram_multipliers" in ours
 
 
 SHARD = "model-1.safetensors"

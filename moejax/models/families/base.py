@@ -9,6 +9,7 @@ import pydantic
 from moejax.errors import InputError, validated
 from moejax.models.activation import SWIGLU, TANH_GELU
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
+from moejax.models.families.quantization import Quantization
 from moejax.models.families.rope import Positive, RopeConfig
 from moejax.models.mixers import Mixer
 
@@ -76,14 +77,6 @@ FUSED_TENSORS = {
 }
 
 
-class BlockScales(pydantic.BaseModel):
-    """FP8 weights, with one scale for each block."""
-
-    quant_method: Literal["fp8"]
-    fmt: Literal["e4m3"] = "e4m3"
-    weight_block_size: tuple[Width, Width] = (128, 128)
-
-
 class HubConfig(RopeConfig):
     """Keys of config.json. An option that changes the arithmetic admits only what is supported."""
 
@@ -101,12 +94,18 @@ class HubConfig(RopeConfig):
     attention_bias: bool = False
     is_causal: Literal[True] = True
     per_layer_config: Annotated[dict[int, Any], pydantic.Field(max_length=0)] | None = None
-    quantization_config: BlockScales | None = None
+    quantization_config: Quantization | None = None
+    expert_dtype: str | None = None
 
     GAINS_FROM_ONE: ClassVar[tuple[str, ...]] = ()  # Norms that multiply by 1 + their weight.
 
     def architecture(self) -> Architecture:
         raise NotImplementedError
+
+    @property
+    def has_four_bit_experts(self) -> bool:
+        stated = self.quantization_config
+        return stated is not None and (stated.has_four_bits or self.expert_dtype == "fp4")
 
     @property
     def unused_layers(self) -> int:
