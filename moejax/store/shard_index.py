@@ -7,7 +7,7 @@ from typing import Any
 from moejax.errors import InputError, validated
 from moejax.files import read_json
 from moejax.models.families import family_of
-from moejax.models.families.base import text_settings, with_text_settings
+from moejax.models.families.base import text_settings
 from moejax.models.families.quantization import Quantization
 from moejax.store.packings import is_of_activations
 from moejax.store.sources import is_unused
@@ -24,7 +24,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     validated(Quantization, own := read_json(path), path.name)
     stated = text_settings(config).get("quantization_config") or {}
     merged = own | stated if isinstance(stated, dict) else stated
-    return with_text_settings(config, {"quantization_config": merged})
+    return config | {"quantization_config": merged}
 
 
 def shards_of(folder: Path, *, has_single: bool | None = None) -> dict[str, bool]:
