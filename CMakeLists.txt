@@ -24,6 +24,7 @@ add_library(operations STATIC
   ${SOURCE}/attention.cc ${SOURCE}/dense.cc ${SOURCE}/experts.cc ${SOURCE}/isa.cc
   ${SOURCE}/mapping.cc ${SOURCE}/neurons.cc ${SOURCE}/numa.cc ${SOURCE}/products.cc
   ${SOURCE}/recurrence.cc ${SOURCE}/stack.cc ${SOURCE}/stages.cc ${SOURCE}/thread_pool.cc
+  ${SOURCE}/indexer.cc ${SOURCE}/pages.cc ${SOURCE}/streams.cc ${SOURCE}/table.cc
   ${SOURCE}/workspace.cc)
 target_link_libraries(operations PUBLIC Threads::Threads)
 
@@ -86,7 +87,8 @@ if(MOEJAX_NATIVE_TESTS)
   return()
 endif()
 
-add_library(moejax_host MODULE ${SOURCE}/exports.cc ${SOURCE}/handlers.cc)
+add_library(moejax_host MODULE
+  ${SOURCE}/exports.cc ${SOURCE}/handlers.cc ${SOURCE}/mixer_handlers.cc)
 set_target_properties(moejax_host PROPERTIES SUFFIX .so)
 target_link_libraries(moejax_host PRIVATE hybrid)
 install(TARGETS moejax_host LIBRARY DESTINATION host_ffi)

@@ -1,9 +1,12 @@
 // A query's pages are scored one by one and merged in order, whether one thread does all of them
 // or many share them. So the result depends on neither the batch nor the thread count.
+// A token's chosen entries are gathered into pages of their own, in the order of its list.
 #include "attention.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
+#include <cstring>
 
 #include "check.h"
 
@@ -27,22 +30,52 @@ class Attender {
         width_(round_up(job.head_dim, 16)),
         skipped_(job.latent ? job.rotary_dim / 16 * 16 : 0),
         value_width_(width_ - skipped_),
-        sharing_(job.heads / job.kv_heads) {}
+        sharing_(job.heads / job.kv_heads),
+        page_size_(job.planes() * kPage * width_),
+        counts_(workspace.allocate<int32_t>(job.tokens).data()),
+        lists_(
+            workspace.allocate<int32_t>(job.sparse() * int64_t{job.tokens} * job.list_size).data()),
+        gathered_(
+            workspace.allocate<uint16_t>(job.sparse() * workspace.pool().threads() * page_size_)
+                .data()) {}
+
+  // Counts what each token sees, closes the gaps in its list, and answers for those that see
+  // nothing.
+  void count_entries() const {
+    std::atomic<bool> unwritten = false;
+    workspace_.for_each(job_.tokens, job_.list_size, [&](int64_t token) {
+      const int written = job_.written(token),
+                size = job_.sequences[token] < 0 ? 0 : job_.list_size;
+      int count = job_.sparse() ? 0 : written, highest = -1;
+      for (int i = 0; i < size; ++i) {
+        const int entry = job_.chosen[token * size + i];
+        lists_[token * size + count] = entry;
+        count += entry >= 0;
+        highest = std::max(highest, entry);
+      }
+      if (highest >= written) unwritten = true;
+      if ((counts_[token] = count) > 0) return;
+      const int64_t row = int64_t{job_.heads} * job_.value_dim();
+      std::fill_n(job_.outputs + token * row, row, 0.0f);
+      std::fill_n(job_.logs + token * job_.heads, job_.heads, kNothing);
+    });
+    check(!unwritten, "a chosen entry has not been written");
+  }
 
   void write_cache() const {
     workspace_.for_each(job_.kv_heads * job_.tokens, 32 * width_, [&](int index) {
       const int kv_head = index / job_.tokens, token = index % job_.tokens;
-      if (job_.sequences[token] < 0) return;
-      const int slot = job_.positions[token] % kPage;
+      if (!job_.writes(token)) return;
+      const int slot = job_.positions[token] % kPage / job_.stride();
       uint16_t* target = page(token, kv_head, job_.positions[token] / kPage);
       float row[kMaxHeadDim];
       uint16_t key[kMaxHeadDim];
       rotate(token, job_.heads + kv_head, 1.0f, row);
       if (job_.latent) return workspace_.kernels.to_halves(row, width_, target + slot * width_);
       workspace_.kernels.to_halves(row, width_, key);
-      for (int d = 0; d < width_; ++d) target[(slot / 16 * width_ + d) * 16 + slot % 16] = key[d];
+      write_across(key, width_, key_block(), slot, target);
       std::copy_n(head(token, job_.heads + job_.kv_heads + kv_head), job_.head_dim, row);
-      workspace_.kernels.to_halves(row, width_, target + (kPage + slot) * width_);
+      workspace_.kernels.to_halves(row, width_, target + (job_.rows + slot) * width_);
     });
   }
 
@@ -52,14 +85,15 @@ class Attender {
     for (int kv_head = 0; kv_head < job_.kv_heads; ++kv_head) {
       for (int query = 0; query < job_.tokens * sharing_; ++query) {
         const int token = query / sharing_, previous = (query - 1) / sharing_;
-        if (job_.sequences[token] < 0) continue;
-        if (query == 0 || job_.sequences[token] != job_.sequences[previous] ||
+        if (counts_[token] == 0) continue;
+        if (query == 0 || (job_.sparse() && token != previous) ||
+            job_.sequences[token] != job_.sequences[previous] ||
             job_.positions[token] < job_.positions[previous] ||
             bundles[count - 1].count == kMaxQueries) {
           bundles[count++] = {kv_head, query, 0, earliest(token) / kPage, 0};
         }
         ++bundles[count - 1].count;
-        bundles[count - 1].end_page = job_.positions[token] / kPage + 1;
+        bundles[count - 1].end_page = ceil_div(counts_[token], kPage);
       }
     }
     return bundles.first(count);
@@ -80,7 +114,8 @@ class Attender {
       for (int index = bundle.first_page; index < bundle.end_page; ++index) {
         const uint16_t* upcoming =
             index + 1 < bundle.end_page ? page(bundle, index + 1) : page(next, next.first_page);
-        attend_page(bundle, index, upcoming, queries, index == bundle.first_page ? whole : part);
+        attend_page(bundle, index, thread, upcoming, queries,
+                    index == bundle.first_page ? whole : part);
         if (index > bundle.first_page) merge(bundle, index, part, whole);
       }
       finish(bundle, whole);
@@ -96,11 +131,11 @@ class Attender {
     float* queries = workspace_.allocate<float>(bundles.size() * room).data();
     workspace_.for_each(bundles.size(), count * width_,
                         [&](int i) { load_queries(bundles[i], queries + i * room); });
-    workspace_.pool().run(bundles.size() * pages, [&](int task, int) {
+    workspace_.pool().run(bundles.size() * pages, [&](int task, int thread) {
       const Bundle& bundle = bundles[task / pages];
       const int index = bundle.first_page + task % pages;
       if (index >= bundle.end_page) return;
-      attend_page(bundle, index, page(bundle, std::min(index + 1, bundle.end_page - 1)),
+      attend_page(bundle, index, thread, page(bundle, std::min(index + 1, bundle.end_page - 1)),
                   queries + task / pages * room, &parts[task * count]);
     });
     workspace_.for_each(bundles.size(), pages * count * width_, [&](int i) {
@@ -117,7 +152,7 @@ class Attender {
     int64_t positions = 0;
     for (const Bundle& bundle : bundles) {
       const int last = (bundle.first_query + bundle.count - 1) / sharing_;
-      positions += job_.positions[last] + 1 - earliest(bundle.first_query / sharing_);
+      positions += counts_[last] - earliest(bundle.first_query / sharing_);
     }
     return positions * job_.planes() * width_ * sizeof(uint16_t);
   }
@@ -129,21 +164,61 @@ class Attender {
   }
 
   uint16_t* page(int token, int64_t kv_head, int index) const {
-    const int64_t row = int64_t(job_.sequences[token]) * job_.pages_per_sequence;
-    const int64_t number = kv_head * job_.pages + job_.page_table[row + index];
-    return job_.cache + number * job_.planes() * kPage * width_;
+    const int64_t number = kv_head * job_.pages + job_.page(token, index);
+    return job_.cache + number * job_.planes() * job_.rows * width_;
   }
 
+  const int32_t* list(const Bundle& bundle, int index) const {
+    return lists_ + int64_t{bundle.first_query / sharing_} * job_.list_size + index * kPage;
+  }
+
+  // Of chosen entries, the page that has the first.
   const uint16_t* page(const Bundle& bundle, int index) const {
-    return page(bundle.first_query / sharing_, bundle.kv_head, index);
+    return page(bundle.first_query / sharing_, bundle.kv_head,
+                job_.sparse() ? *list(bundle, index) / job_.rows : index);
   }
 
-  int earliest(int token) const { return std::max(0, job_.positions[token] + 1 - job_.window); }
+  int key_block() const { return std::min(kKeyBlock, job_.rows); }
+
+  const uint16_t* gather(const Bundle& bundle, int index, uint16_t* target) const {
+    const int token = bundle.first_query / sharing_, size = visible(bundle, 0, index).end;
+    const int32_t* entries = list(bundle, index);
+    const auto run_from = [&](int i, int most) {
+      int run = 1;
+      while (run < most && i + run < size && entries[i + run] == entries[i] + run) ++run;
+      return run;
+    };
+    if (job_.rows == kPage && entries[0] % kPage == 0 && run_from(0, kPage) == size) {
+      return page(bundle, index);
+    }
+    for (int i = 0, run; i < size; i += run) {
+      const uint16_t* source = page(token, bundle.kv_head, entries[i] / job_.rows);
+      const int row = entries[i] % job_.rows, block = key_block();
+      run = run_from(i, std::min(block - row % block, kKeyBlock - i % kKeyBlock));
+      std::copy_n(source + (!job_.latent * job_.rows + row) * width_, run * width_,
+                  target + (!job_.latent * kPage + i) * width_);
+      if (job_.latent) continue;
+      const uint16_t* from = source + row / block * block * width_ + row % block;
+      uint16_t* to = target + i / kKeyBlock * kKeyBlock * width_ + i % kKeyBlock;
+      int lane = 0;
+      for (; lane + 4 <= run; lane += 4) {
+        for (int d = 0; d < width_; ++d)
+          std::memcpy(to + d * kKeyBlock + lane, from + d * block + lane, 8);
+      }
+      for (; lane < run; ++lane) {
+        for (int d = 0; d < width_; ++d) to[d * kKeyBlock + lane] = from[d * block + lane];
+      }
+    }
+    return target;
+  }
+
+  int earliest(int token) const {
+    return job_.sparse() ? 0 : std::max(0, counts_[token] - job_.window);
+  }
 
   Visible visible(const Bundle& bundle, int query, int index) const {
     const int token = (bundle.first_query + query) / sharing_, start = index * kPage;
-    return {std::max(0, earliest(token) - start),
-            std::min(kPage, job_.positions[token] + 1 - start)};
+    return {std::max(0, earliest(token) - start), std::min(kPage, counts_[token] - start)};
   }
 
   void rotate(int64_t token, int index, float gain, float* output) const {
@@ -177,8 +252,8 @@ class Attender {
     }
   }
 
-  void attend_page(const Bundle& bundle, int index, const uint16_t* upcoming, const float* queries,
-                   PartialAttention* results) const {
+  void attend_page(const Bundle& bundle, int index, int thread, const uint16_t* upcoming,
+                   const float* queries, PartialAttention* results) const {
     Visible seen[kMaxQueries];
     for (int i = 0; i < bundle.count; ++i) {
       seen[i] = visible(bundle, i, index);
@@ -189,7 +264,8 @@ class Attender {
       }
     }
     const Kernels& kernels = workspace_.kernels;
-    const uint16_t* keys = page(bundle, index);
+    const uint16_t* keys = job_.sparse() ? gather(bundle, index, gathered_ + thread * page_size_)
+                                         : page(bundle, index);
     (job_.latent ? kernels.attend_latent_page : kernels.attend_page)(
         {keys, keys + (job_.latent ? skipped_ : kPage * width_), upcoming, width_, value_width_,
          queries, seen, results, bundle.count});
@@ -210,6 +286,7 @@ class Attender {
       const int64_t query = bundle.first_query + i;
       const int64_t row =
           query / sharing_ * job_.heads + bundle.kv_head * sharing_ + query % sharing_;
+      job_.logs[row] = whole[i].maximum + std::log(whole[i].total);
       const float inverse = 1.0f / whole[i].total;
       for (int d = 0; d < dim; ++d)
         job_.outputs[row * dim + d] = whole[i].values[first + d] * inverse;
@@ -221,24 +298,11 @@ class Attender {
   const int width_;
   const int skipped_, value_width_;  // Of an entry's columns, those before the values and the rest.
   const int sharing_;
+  const int64_t page_size_;
+  int32_t* const counts_;  // For each token: where its positions end, or how many it chose.
+  int32_t* const lists_;
+  uint16_t* const gathered_;  // A page for each thread.
 };
-
-void check_addresses(const Attention& job) {
-  int checked_sequence = -1, checked_pages = 0;
-  for (int token = 0; token < job.tokens; ++token) {
-    const int sequence = job.sequences[token], position = job.positions[token];
-    if (sequence < 0) continue;
-    check(sequence < job.sequence_count, "a token's sequence is not in the cache");
-    check(position >= 0 && position / kPage < job.pages_per_sequence,
-          "a token's position is beyond the cache's capacity");
-    if (sequence != checked_sequence) checked_pages = 0;
-    checked_sequence = sequence;
-    for (; checked_pages <= position / kPage; ++checked_pages) {
-      const int page = job.page_table[int64_t(sequence) * job.pages_per_sequence + checked_pages];
-      check(page >= 0 && page < job.pages, "the page table points outside the cache");
-    }
-  }
-}
 
 }  // namespace
 
@@ -248,13 +312,11 @@ void attend(Workspace& workspace, const Attention& job) {
   check(job.value_dim() > 0 && job.head_dim <= kMaxHeadDim, "a head is too wide, or empty");
   check(job.rotary_dim <= job.head_dim, "the rotary part is wider than the head");
   check(job.window > 0, "a window must have at least one position");
-  check_addresses(job);
-  workspace.stopwatch.begin("attention");
-  const int64_t row = int64_t(job.heads) * job.value_dim();
-  for (int token = 0; token < job.tokens; ++token) {
-    if (job.sequences[token] < 0) std::fill_n(job.outputs + token * row, row, 0.0f);
-  }
+  check(job.sparse() || job.rows == kPage, "pages with a stride need chosen entries");
+  job.check_addresses();
+  workspace.stopwatch.begin(job.sparse() ? "attention to chosen entries" : "attention");
   const Attender attender(workspace, job);
+  attender.count_entries();
   attender.write_cache();
   const auto bundles = attender.bundle();
   if (bundles.empty()) return;

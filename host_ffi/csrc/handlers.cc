@@ -1,31 +1,23 @@
-// The XLA FFI handlers of the cpu backend: each checks its buffers' shapes, then calls one
-// operation.
+// The XLA FFI handlers of the cpu backend that keep no state.
+#include "handlers.h"
+
+#include <cmath>
 #include <numeric>
 
-#include "attention.h"
-#include "binding.h"
 #include "dense.h"
 #include "experts.h"
 #include "mapping.h"
 #include "neurons.h"
-#include "recurrence.h"
+#include "streams.h"
+#include "table.h"
 
 namespace moejax {
 namespace {
 
 using Bytes = ffi::Buffer<ffi::U8, 3>;
 using Actions = ffi::Buffer<ffi::S8, 2>;
-using Pages = ffi::Buffer<ffi::U16, 6>;
-using State = Floats<5>;
 using Constants = ffi::Span<const float>;
 using Description = ffi::Span<const int32_t>;
-
-template <typename Buffer>
-auto* at_layer(const Buffer& stack, const Ints<0>& layer) {
-  const int index = *layer.typed_data();
-  check(index >= 0 && index < size(stack, 0), "a layer is out of range");
-  return stack.typed_data() + stack.element_count() / size(stack, 0) * index;
-}
 
 Stack stack_of(Description format, std::span<const uint8_t> bytes) {
   return Stack({format.begin(), format.size()}, bytes);
@@ -91,79 +83,18 @@ void FloatLinear(Workspace& workspace, Floats<3> weights, Ints<0> layer, Floats<
                shaped(inputs, {tokens, columns}), tokens, shaped(*outputs, {tokens, rows}));
 }
 
-void Attend(Workspace& workspace, Pages cache, Ints<2> page_table, Ints<0> layer, Ints<1> sequences,
-            Ints<1> positions, Floats<3> qkv, Floats<3> rotary, Out<Pages> updated,
-            Out<Floats<3>> outputs, float scale, int32_t window) {
-  const int tokens = size(qkv, 0), head_dim = size(qkv, 2), half = size(rotary, 2);
-  const int kv_heads = size(cache, 1), pages = size(cache, 2), planes = size(cache, 3) == 1 ? 1 : 2;
-  check(shaped(*updated, {size(cache, 0), kv_heads, pages, planes, kPage,
-                          round_up(head_dim, 16)}) == cache.typed_data(),
-        "the cache must be updated in place");
-  Attention job{
-      .tokens = tokens,
-      .heads = size(qkv, 1) - planes * kv_heads,
-      .kv_heads = kv_heads,
-      .head_dim = head_dim,
-      .rotary_dim = 2 * half,
-      .latent = planes == 1,
-      .window = window,
-      .scale = scale,
-      .qkv = qkv.typed_data(),
-      .rotary = shaped(rotary, {tokens, 2, half}),
-      .sequences = shaped(sequences, {tokens}),
-      .positions = shaped(positions, {tokens}),
-      .page_table = page_table.typed_data(),
-      .sequence_count = size(page_table, 0),
-      .pages_per_sequence = size(page_table, 1),
-      .cache = at_layer(*updated, layer),
-      .pages = pages,
-      .outputs = nullptr,
-  };
-  job.outputs = shaped(*outputs, {tokens, job.heads, job.value_dim()});
-  attend(workspace, job);
+void LookUp(Workspace& workspace, Ints<1> handle, Ints<2> rows, Out<Floats<3>> outputs) {
+  const int columns = size(*outputs, 2);
+  look_up(workspace, *find_mapping(*shaped(handle, {1})), columns, span(rows),
+          shaped(*outputs, {size(rows, 0), size(rows, 1), columns}));
 }
 
-Recurrence recurrence(const State& state, const State& updated, const Ints<2>& table,
-                      const Ints<0>& layer, const Ints<1>& sequences, const Ints<1>& positions,
-                      int columns) {
-  const int tokens = size(sequences, 0);
-  const int heads = size(state, 1), entries = size(state, 2), rows = size(state, 3);
-  check(shaped(updated, {size(state, 0), heads, entries, rows, round_up(columns, kStrip)}) ==
-            state.typed_data(),
-        "the state must be updated in place");
-  check(size(table, 1) == 1 && rows > 0, "a sequence has one state, which is not empty");
-  check(int64_t{tokens} * heads * ceil_div(columns, kStrip) < 1 << 30, "too many tokens in a call");
-  return {tokens,
-          sequences.typed_data(),
-          shaped(positions, {tokens}),
-          span(table),
-          at_layer(updated, layer),
-          heads,
-          entries,
-          rows,
-          columns};
-}
-
-void Convolve(Workspace& workspace, State state, Ints<2> table, Ints<0> layer, Ints<1> sequences,
-              Ints<1> positions, Floats<2> inputs, Floats<2> taps, Out<State> updated,
-              Out<Floats<2>> outputs) {
-  const int channels = size(inputs, 1);
-  const Recurrence job = recurrence(state, *updated, table, layer, sequences, positions, channels);
-  convolve(workspace, job, shaped(taps, {job.rows + 1, channels}),
-           shaped(inputs, {job.tokens, channels}), shaped(*outputs, {job.tokens, channels}));
-}
-
-void DeltaRule(Workspace& workspace, State state, Ints<2> table, Ints<0> layer, Ints<1> sequences,
-               Ints<1> positions, Floats<2> qkv, Floats<2> decays, Floats<2> rates,
-               Out<State> updated, Out<Floats<3>> outputs) {
-  const Recurrence job =
-      recurrence(state, *updated, table, layer, sequences, positions, size(*outputs, 2));
-  const int64_t values = int64_t{job.heads} * job.columns;
-  const int key_heads = (size(qkv, 1) - values) / (2 * job.rows);
-  delta_rule(workspace, job, key_heads,
-             shaped(qkv, {job.tokens, 2 * key_heads * job.rows + values}),
-             shaped(decays, {job.tokens, job.heads}), shaped(rates, {job.tokens, job.heads}),
-             shaped(*outputs, {job.tokens, job.heads, job.columns}));
+void StreamWeights(Workspace& workspace, Floats<2> logits, Out<Floats<2>> weights, int32_t rounds,
+                   float epsilon) {
+  const int tokens = size(logits, 0), streams = std::sqrt(size(logits, 1) + 1) - 1;
+  const auto shape = {int64_t{tokens}, int64_t{streams} * (streams + 2)};
+  stream_weights(workspace, {tokens, streams, rounds, epsilon, shaped(logits, shape),
+                             shaped(*weights, shape)});
 }
 
 // `norms` has no columns unless the gate wants them.
@@ -238,20 +169,6 @@ void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
                  shaped(*outputs, {tokens, width}));
 }
 
-// Makes a handler from an operation's signature. Each also takes `isa` and `threads`.
-template <typename... Parameters>
-ffi::Ffi* make_handler(void (*operation)(Workspace&, Parameters...), Names names = {}) {
-  const auto function = [operation](std::string_view isa, int32_t threads, Parameters... rest) {
-    return guarded([&] {
-      Workspace workspace(isa, threads);
-      operation(workspace, rest...);
-    });
-  };
-  return Binder<Parameters...>::bind(
-      ffi::Ffi::Bind().Attr<std::string_view>("isa").Attr<int32_t>("threads"), names.begin(),
-      function, {});
-}
-
 }  // namespace
 }  // namespace moejax
 
@@ -261,9 +178,8 @@ MOEJAX_HANDLER(moejax_linear, make_handler(Linear, {"format"}))
 MOEJAX_HANDLER(moejax_split_linear,
                make_handler(SplitLinear, {"base_format", "format", "stride", "rank"}))
 MOEJAX_HANDLER(moejax_float_linear, make_handler(FloatLinear))
-MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale", "window"}))
-MOEJAX_HANDLER(moejax_convolve, make_handler(Convolve))
-MOEJAX_HANDLER(moejax_delta_rule, make_handler(DeltaRule))
+MOEJAX_HANDLER(moejax_look_up, make_handler(LookUp))
+MOEJAX_HANDLER(moejax_stream_weights, make_handler(StreamWeights, {"rounds", "epsilon"}))
 MOEJAX_HANDLER(moejax_multiply, make_handler(Multiply, {"format"}))
 MOEJAX_HANDLER(moejax_base_gate_up, make_handler(BaseGateUp, {"format", "activation"}))
 MOEJAX_HANDLER(moejax_choose_neurons, make_handler(ChooseNeurons, {"activation"}))

@@ -12,8 +12,11 @@ constexpr int kPage = 128;     // Positions in one page of the attention cache.
 constexpr int kMaxHeadDim = 640;
 constexpr int kMaxQueries = 32;  // Queries that take a page while it is in a core's cache.
 constexpr int kStrip = 32;       // Columns of a fixed-size state that lie together.
-constexpr int kMaxTaps = 16;
-constexpr int kSlabGroups = 4;  // Groups of a neuron's column that are interleaved in a slab.
+constexpr int kMaxTaps = 16, kMaxStreams = 8;
+constexpr int kKeyBlock = 16;       // Keys that are interleaved in a page.
+constexpr int kBlocksAhead = 8;     // Of keys, that a kernel may read or prefetch past its last.
+constexpr float kNothing = -1e30f;  // The logarithm of an empty sum.
+constexpr int kSlabGroups = 4;      // Groups of a neuron's column that are interleaved in a slab.
 constexpr int kSlab = kSlabGroups * kGroup;
 constexpr int kColumnBlock = 128;  // Neurons whose activations share a rounding step.
 constexpr int kMostSlabs = 8;      // That a kernel sums at once.
@@ -152,6 +155,34 @@ struct PageAttention {
   int count;
 };
 
+// One token's heads against `count` blocks of keys, each as [head_dim][kKeyBlock]. There are
+// kBlocksAhead more pointers, and `ranks` has room for a multiple of four blocks.
+struct KeyRanking {
+  const uint16_t* const* blocks;
+  int count, heads, head_dim;
+  const float *queries, *weights;
+  int32_t* ranks;
+};
+
+// A token has `streams` logits to read by, as many to write by, and a square matrix of them.
+struct StreamWeighing {
+  int tokens, streams, rounds;
+  float epsilon;
+  const float* logits;
+  float* weights;
+};
+
+// Results `first` to `end` of some tokens of one sequence. `state` has rows of the highest logits,
+// the sums of weights, and the weighted sums. Unless `half` is 0, a result comes from the channel
+// `half` further on, which starts each block from what the result's own channel has gathered.
+struct Pooling {
+  const int32_t *tokens, *positions;
+  int count, block, first, end;
+  int64_t channels, half, state_width;
+  const float *values, *logits;
+  float *state, *outputs;
+};
+
 // Channels `first` to `end` of some tokens of one sequence. `state` has their last taps - 1 inputs.
 struct Convolving {
   const int32_t* tokens;
@@ -169,6 +200,7 @@ struct DeltaStrip {
   int64_t key_stride, value_stride, output_stride;
   const float *keys, *values, *decays, *rates;
   float *state, *outputs;
+  float* scratch;  // Null if a head has one decay. For one in each row, room for 2 * key_dim.
 };
 
 // g * sigmoid(slope * g + cubic * g^3) * (u + offset), with g <= limit and |u| <= limit.
@@ -224,6 +256,13 @@ struct Kernels {
   void (*attend_page)(const PageAttention& attention);
   void (*attend_latent_page)(const PageAttention& attention);
   void (*merge_attention)(const PartialAttention& part, int width, PartialAttention& whole);
+  // A rank is an integer that is ordered as the key's score is.
+  void (*rank_keys)(const KeyRanking& job);
+  // Lists the places of the `count` highest ranks in ascending order; of equals, the first. It
+  // overwrites `ranks` and `scratch`, which have room for `size` rounded up to whole blocks.
+  void (*list_highest)(int32_t* ranks, int size, int count, int32_t* scratch, int32_t* list);
+  void (*stream_weights)(const StreamWeighing& job);
+  void (*pool)(const Pooling& job);
   void (*convolve)(const Convolving& job);
   void (*delta_rule)(const DeltaStrip& job);
   // Reads whole cache lines as fast as it can, to measure the memory. Returns a checksum.

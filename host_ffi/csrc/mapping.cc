@@ -77,9 +77,12 @@ Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<
                         : mmap(nullptr, size, PROT_READ, MAP_SHARED, file->descriptor, 0);
   check_call(data != MAP_FAILED, path);
   data_ = {static_cast<uint8_t*>(data), Unmap{size_t(size)}};
+  // Such small ones are a table's rows, whose neighbours are not worth reading.
+  const bool scattered = !fits && matrix_bytes_ < sysconf(_SC_PAGESIZE);
+  if (scattered) madvise(data, size, MADV_RANDOM);
 #if defined(MADV_HUGEPAGE)
   // A huge page would straddle the nodes' shares.
-  madvise(data, size, resident ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
+  madvise(data, size, resident || scattered ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
 #endif
   if (!fits) paged_ = file;
   if (!resident) {
@@ -102,6 +105,11 @@ Mapping::Mapping(const char* path, int64_t tiles, int64_t tile_bytes, std::span<
     loads.push_back(std::async(std::launch::async, load_share, node));
   }
   for (auto& load : loads) load.get();
+}
+
+void Mapping::request(int64_t index) const {
+  const int64_t page = sysconf(_SC_PAGESIZE), start = index * matrix_bytes_ / page * page;
+  madvise(data_.get() + start, (index + 1) * matrix_bytes_ - start, MADV_WILLNEED);
 }
 
 void Mapping::release(int64_t first, int64_t count) const {

@@ -22,6 +22,9 @@ class Mapping {
 
   std::span<const uint8_t> bytes() const { return {data_.get(), data_.get_deleter().size}; }
   bool is_paged() const { return paged_ != nullptr; }
+  int64_t matrix_bytes() const { return matrix_bytes_; }
+  // Starts to read one of its matrices from the disk, and does not wait.
+  void request(int64_t index) const;
   // Frees the memory of some matrices if the file is paged. Their next use reads them again.
   void release(int64_t first, int64_t count) const;
 

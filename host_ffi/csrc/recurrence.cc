@@ -66,9 +66,29 @@ void convolve(Workspace& workspace, const Recurrence& job, const float* taps, co
   });
 }
 
+void pool(Workspace& workspace, const Recurrence& job, int block, bool overlap, const float* values,
+          const float* logits, float* outputs) {
+  check(job.heads == 1 && job.rows == 3, "pooling keeps three rows");
+  check(block > 0 && !(overlap && job.columns % 2), "a block is empty, or its halves are unequal");
+  workspace.stopwatch.begin("pooling");
+  const int half = overlap ? job.columns / 2 : 0, results = job.columns - half;
+  const auto runs = find_runs(workspace, job, results, outputs);
+  const int64_t width = round_up(job.columns, kStrip);
+  constexpr int kChannels = 4 * kStrip;
+  const int pieces = ceil_div(results, kChannels);
+  workspace.for_each(runs.size() * pieces, int64_t{4} * kChannels * job.tokens, [&](int task) {
+    const Run& run = runs[task / pieces];
+    const int first = task % pieces * kChannels;
+    workspace.kernels.pool({run.tokens.data(), job.positions, int(run.tokens.size()), block, first,
+                            std::min(first + kChannels, results), job.columns, half, width, values,
+                            logits, job.state + run.entry * (job.rows * width), outputs});
+  });
+}
+
 void delta_rule(Workspace& workspace, const Recurrence& job, int key_heads, const float* qkv,
-                const float* decays, const float* rates, float* outputs) {
+                const float* decays, int decay_count, const float* rates, float* outputs) {
   check(key_heads > 0 && job.heads % key_heads == 0, "value heads must be a multiple of key heads");
+  check(decay_count == 1 || decay_count == job.rows, "a head has one decay, or one for each row");
   workspace.stopwatch.begin("delta rule");
   const int64_t key_dim = job.rows, all_keys = key_heads * key_dim;
   const int64_t all_values = int64_t{job.heads} * job.columns, width = 2 * all_keys + all_values;
@@ -90,7 +110,9 @@ void delta_rule(Workspace& workspace, const Recurrence& job, int key_heads, cons
   const int strips = ceil_div(job.columns, kStrip), each = job.heads * strips;
   const int64_t strip_size = key_dim * kStrip;
   workspace.stopwatch.count_bytes(runs.size() * each * strip_size * sizeof(float));
-  workspace.for_each(runs.size() * each, strip_size * job.tokens, [&](int task) {
+  const int64_t room = round_up(2 * key_dim, 32);
+  float* scratch = workspace.allocate<float>(room * workspace.pool().threads()).data();
+  workspace.for_each(runs.size() * each, strip_size * job.tokens, [&](int task, int thread) {
     const Run& run = runs[task / each];
     const int64_t head = task % each / strips, strip = task % strips;
     const int64_t column = head * job.columns + strip * kStrip;
@@ -107,10 +129,11 @@ void delta_rule(Workspace& workspace, const Recurrence& job, int key_heads, cons
         .output_stride = all_values,
         .keys = scaled + head / (job.heads / key_heads) * job.tokens * 2 * key_dim,
         .values = qkv + 2 * all_keys + column,
-        .decays = decays + head,
+        .decays = decays + head * decay_count,
         .rates = rates + head,
         .state = state,
         .outputs = outputs + column,
+        .scratch = decay_count > 1 ? scratch + thread * room : nullptr,
     });
   });
 }

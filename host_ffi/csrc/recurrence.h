@@ -20,9 +20,15 @@ struct Recurrence {
 void convolve(Workspace& workspace, const Recurrence& job, const float* taps, const float* inputs,
               float* outputs);
 
+// Each channel's mean of the values in the block so far, under a softmax of the logits. With
+// `overlap` the results are the second half, which also covers the first half of the block before.
+void pool(Workspace& workspace, const Recurrence& job, int block, bool overlap, const float* values,
+          const float* logits, float* outputs);
+
 // The gated delta rule, for keys of `rows` values. A token's `qkv` has all queries, all keys and
-// all values; `decays` and `rates` are [tokens][heads], and `outputs` [tokens][heads][columns].
+// all values. `rates` are [tokens][heads], and `outputs` [tokens][heads][columns]. Each head of a
+// token has `decay_count` decays: one, or one for each row.
 void delta_rule(Workspace& workspace, const Recurrence& job, int key_heads, const float* qkv,
-                const float* decays, const float* rates, float* outputs);
+                const float* decays, int decay_count, const float* rates, float* outputs);
 
 }  // namespace moejax

@@ -37,14 +37,20 @@ class Workspace {
     return {static_cast<T*>(allocate_bytes(count * sizeof(T))), count};
   }
 
-  // Calls body(index) for every index below `count`, where one index touches about `floats`
-  // values. Work too small to repay a hand-over stays on this thread.
+  // Calls body(index) or body(index, thread) for every index below `count`, where one index touches
+  // about `floats` values. Work too small to repay a hand-over stays on this thread.
   template <typename Body>
   void for_each(int count, int64_t floats, const Body& body) {
     const int run = std::max<int64_t>(1, 8192 / std::max<int64_t>(1, floats));
-    pool().run(ceil_div(count, run), [&](int task, int) {
+    pool().run(ceil_div(count, run), [&](int task, [[maybe_unused]] int thread) {
       const int end = std::min(count, (task + 1) * run);
-      for (int index = task * run; index < end; ++index) body(index);
+      for (int index = task * run; index < end; ++index) {
+        if constexpr (std::is_invocable_v<Body, int, int>) {
+          body(index, thread);
+        } else {
+          body(index);
+        }
+      }
     });
   }
 

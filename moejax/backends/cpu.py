@@ -28,6 +28,7 @@ from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.head import SHORTLIST, STRIDE, SplitHead
 from moejax.models.shapes import Fixed, StateShape
+from moejax.models.tables import Table
 from moejax.resplit.formats import Layout, Packed
 from moejax.resplit.records import RecordLayout
 
@@ -124,6 +125,14 @@ class CpuOps(Ops):
         products = self.host.call("linear", result, *operands, heads, format=layout.describe())
         return products.reshape(*x.shape[:-1], -1)
 
+    def look_up(self, table: Table, rows: Array) -> tuple[Array, None]:
+        result = floats(*rows.shape, table.columns)
+        return self.host.call("look_up", result, table.handle, *_ints(rows)), None
+
+    def stream_weights(self, logits: Array, rounds: int, epsilon: float) -> Array:
+        constants: Any = {"rounds": np.int32(rounds), "epsilon": np.float32(epsilon)}
+        return self.host.call("stream_weights", floats(*logits.shape), logits, **constants)
+
     def choose_neurons(
         self, activation: Activation, factors: Array, layer: Index, experts: Array, *inputs: Array
     ) -> tuple[Array, Array]:
@@ -155,37 +164,69 @@ class CpuOps(Ops):
     ) -> Attended:
         (tokens, all_heads, head_dim), (_, kv_heads, _, planes, _, _) = qkv.shape, state.array.shape
         value_dim = head_dim - 2 * rotary.shape[2] if planes == 1 else head_dim
-        result = floats(tokens, all_heads - planes * kv_heads, value_dim)
+        heads = all_heads - planes * kv_heads
+        results = floats(tokens, heads, value_dim), floats(tokens, heads)
+        inputs = qkv, rotary, *_ints(jnp.zeros((tokens, 0)) if chosen is None else chosen)
         constants = {"scale": np.float32(scale), "window": np.int32(state.shape.window)}
-        heads, pages = self._update("attend", state, batch, result, qkv, rotary, **constants)
-        return Attended(heads, jnp.full(heads.shape[:2], jnp.nan), pages)
+        return Attended(
+            *self._update(
+                "attend", state, batch, results, *inputs, sparse=chosen is not None, **constants
+            )
+        )
+
+    def choose(
+        self,
+        state: LayerState,
+        batch: Batch,
+        keys: Array,
+        queries: Array,
+        weights: Array,
+        count: int,
+    ) -> tuple[Array, Array]:
+        results = [words(len(keys), count)]
+        return self._update("choose", state, batch, results, keys, queries, weights)
+
+    def pool(
+        self,
+        state: LayerState,
+        batch: Batch,
+        values: Array,
+        logits: Array,
+        block: int,
+        overlap: bool,
+    ) -> tuple[Array, Array]:
+        results = [floats(len(values), values.shape[1] // (1 + overlap))]
+        return self._update(
+            "pool", state, batch, results, values, logits, block=np.int32(block), overlap=overlap
+        )
 
     def convolve(
         self, state: LayerState, batch: Batch, x: Array, taps: Array
     ) -> tuple[Array, Array]:
-        return self._update("convolve", state, batch, floats(*x.shape), x, taps)
+        return self._update("convolve", state, batch, [floats(*x.shape)], x, taps)
 
     def delta_rule(
         self, state: LayerState, batch: Batch, qkv: Array, decay: Array, rate: Array
     ) -> tuple[Array, Array]:
         assert isinstance(state.shape, Fixed)
-        result = floats(*rate.shape, state.shape.shape[1])
-        return self._update("delta_rule", state, batch, result, qkv, decay[..., 0], rate)
+        results = [floats(*rate.shape, state.shape.shape[1])]
+        return self._update("delta_rule", state, batch, results, qkv, decay, rate)
 
     def _update(
         self,
         handler: str,
         state: LayerState,
         batch: Batch,
-        result: Any,
+        results: Any,
         *inputs: Array,
         **rest: Any,
-    ) -> tuple[Array, Array]:
+    ) -> Any:
+        """Returns the results, and then the state's new array."""
         where = _ints(state.table, state.layer, batch.sequence, batch.position)
-        array, outputs = self.host.call(
-            handler, (state.array, result), state.array, *where, *inputs, aliases={0: 0}, **rest
+        array, *outputs = self.host.call(
+            handler, (state.array, *results), state.array, *where, *inputs, aliases={0: 0}, **rest
         )
-        return outputs, array
+        return *outputs, array
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,19 @@ from test_kernels import BACKENDS, FASTEST, PLAIN, ROUNDING, activations, assert
 from host_ffi import Host
 from moejax import Batch
 from moejax.backends.cpu import cpu_backend
+from moejax.models.backend import NOTHING
 from moejax.models.cache import LayerState
 from moejax.models.shapes import FIXED, PAGE, Fixed, Pages
+
+
+def attend(ops, state, batch, qkv, rotary, chosen=None):
+    """Each head's values, and then the logarithm of its sum, or 0 where that is empty."""
+    heads, logs, pages = ops.attend(state, batch, qkv, rotary, 0.2, chosen)
+    return jnp.concatenate([heads, jnp.where(logs > NOTHING, logs, 0)[..., None]], 2), pages
+
+
+def calling(name, *constants):
+    return lambda ops, *operands: getattr(ops, name)(*operands, *constants)
 
 
 def run_steps(backend, operation, shape, steps, inputs, pages=6):
@@ -22,9 +33,7 @@ def run_steps(backend, operation, shape, steps, inputs, pages=6):
     @jax.jit
     def run(array, batch, *operands):
         state = LayerState(shape, array, jnp.array(table.reshape(2, -1)), 1)
-        return getattr(backend.ops, operation)(
-            state, batch, *operands, *[0.2] * (operation == "attend")
-        )
+        return operation(backend.ops, state, batch, *operands)
 
     for seed, (sequence, position) in enumerate(steps):
         output, array = run(
@@ -71,19 +80,74 @@ def attention_inputs(heads, shape, turned, size=None):
         (140, 2, Pages(2, 2, (6,), window=1), 6),
         (140, 3, Pages(1, 1, (29, 18)), 18),  # Latent attention.
         (9, 40, Pages(1, 1, (512, 64)), 64),
+        (130, 17, Pages(1, 1, (512,), window=128), 0),
+        (9, 8, Pages(1, 2, (512,)), 512),
     ],
 )
 def test_attention(tokens, heads, shape, turned):
     inputs = attention_inputs(heads, shape, turned)
-    assert_kernels_agree("attend", shape, tokens, inputs, 4 * 2.0**-11)  # A few steps of float16.
+    assert_kernels_agree(attend, shape, tokens, inputs, 4 * 2.0**-11)  # A few steps of float16.
+
+
+def random_lists(position, seed, stride, block, size):
+    """Of blocks of entries that are written, with gaps anywhere. Some have all, and some none."""
+    generator, lists = np.random.default_rng(seed), np.full((len(position), size), -1)
+    for own, written in zip(lists, (position + 1) // stride, strict=True):
+        share = generator.choice([0, 0.1, 0.6, 1])
+        wanted = np.repeat(generator.random(written // block + 1) < share, block)[:written]
+        entries = np.flatnonzero(wanted)[:size]
+        own[np.sort(generator.choice(size, len(entries), replace=False))] = entries
+    return lists[:, ::-1] if seed else lists
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "shape", "turned", "block"),
+    [
+        (301, 35, Pages(1, 1, (29, 18)), 18, 1),
+        (420, 24, Pages(2, 2, (20,)), 6, 4),
+        (150, 2, Pages(1, 2, (6,), stride=16), 6, 1),
+        (703, 3, Pages(1, 1, (40,), stride=4), 0, 1),
+        (400, 3, Pages(1, 1, (40,), stride=128), 0, 1),
+    ],
+)
+def test_attention_to_chosen_entries(tokens, heads, shape, turned, block):
+    def inputs(position, seed):
+        chosen = random_lists(position, seed, shape.stride, block, 290)
+        return *attention_inputs(heads, shape, turned)(position, seed), chosen
+
+    assert_kernels_agree(attend, shape, tokens, inputs, 4 * 2.0**-11)
+
+
+def test_attention_refuses_an_entry_that_is_not_written():
+    shape, steps = Pages(1, 1, (8,), stride=4), [(np.zeros(1, int), np.array([6]))]
+    inputs = attention_inputs(2, shape, 0)
+    with pytest.raises(Exception, match="has not been written"):
+        run_steps(FASTEST, attend, shape, steps, lambda *at: (*inputs(*at), np.array([[0, 1]])))
+    with pytest.raises(Exception, match="need chosen entries"):
+        run_steps(FASTEST, attend, shape, steps, inputs)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "width", "stride", "count"),
+    [(700, 13, 20, 1, 9), (601, 1, 3, 1, 270), (501, 4, 128, 4, 17), (700, 7, 5, 32, 3)],
+)
+def test_choosing(tokens, heads, width, stride, count):
+    def inputs(position, seed):
+        """Small integers, so that scores are exact and often equal."""
+        shapes = (width,), (heads, width), (heads,)
+        integers = np.random.default_rng(seed).integers
+        return [np.float32(integers(-2, 3, (len(position), *shape))) for shape in shapes]
+
+    shape = Pages(1, 1, (width,), stride=stride)
+    assert_kernels_agree(calling("choose", count), shape, tokens, inputs, 0)
 
 
 @pytest.mark.parametrize("size", [0.0, 1e6])
 def test_attention_stays_finite_on_extreme_activations(size):
     shape, steps = Pages(1, 2, (8,)), [(np.zeros(130, int), np.arange(130))]
     for backend in [ROUNDING, *BACKENDS]:
-        heads = run_steps(backend, "attend", shape, steps, attention_inputs(2, shape, 8, size))
-        np.testing.assert_allclose(heads, min(size, 65504), rtol=1e-5)
+        heads = run_steps(backend, attend, shape, steps, attention_inputs(2, shape, 8, size))
+        np.testing.assert_allclose(heads[..., :-1], min(size, 65504), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -91,10 +155,10 @@ def test_attention_stays_finite_on_extreme_activations(size):
 )
 def test_attention_refuses_tokens_outside_the_cache(sequence, position, message):
     shape, steps = Pages(1, 2, (8,)), [(np.array([sequence]), np.array([position]))]
-    arguments = "attend", shape, steps, attention_inputs(2, shape, 8), 1
+    arguments = attend, shape, steps, attention_inputs(2, shape, 8), 1
     with pytest.raises(Exception, match=message):
         run_steps(FASTEST, *arguments)
-    assert np.isnan(run_steps(PLAIN, *arguments)).all()
+    assert np.isnan(run_steps(PLAIN, *arguments)[..., :-1]).all()
 
 
 def gaussian(seed, *shape):
@@ -106,18 +170,43 @@ def test_convolution(tokens, taps, channels):
     def inputs(position, seed):
         return gaussian(seed, len(position), channels), gaussian(9, taps, channels)
 
-    assert_kernels_agree("convolve", Fixed(1, (taps - 1, channels)), tokens, inputs, 32 * 2.0**-24)
+    assert_kernels_agree(
+        calling("convolve"), Fixed(1, (taps - 1, channels)), tokens, inputs, 32 * 2.0**-24
+    )
 
 
 @pytest.mark.parametrize(
-    ("tokens", "key_heads", "shape"),
-    [(1, 1, Fixed(1, (3, 5))), (40, 2, Fixed(6, (21, 70))), (65, 2, Fixed(4, (128, 128)))],
+    ("tokens", "channels", "block", "overlap"),
+    [(11, 7, 4, False), (30, 300, 4, True), (131, 130, 128, False)],
 )
-def test_the_delta_rule(tokens, key_heads, shape):
+def test_pooling(tokens, channels, block, overlap):
+    def inputs(position, seed):
+        return gaussian(seed, len(position), channels), 9 * gaussian(
+            seed + 2, len(position), channels
+        )
+
+    operation, share = calling("pool", block, overlap), 8 * block * 2.0**-24
+    assert_kernels_agree(operation, Fixed(1, (3, channels)), tokens, inputs, share)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "key_heads", "shape", "decays"),
+    [
+        (1, 1, Fixed(1, (3, 5)), 1),
+        (40, 2, Fixed(6, (21, 70)), 1),
+        (41, 2, Fixed(4, (21, 70)), 21),
+        (65, 2, Fixed(4, (128, 128)), 1),
+    ],
+)
+def test_the_delta_rule(tokens, key_heads, shape, decays):
     def inputs(position, seed):
         width = 2 * key_heads * shape.shape[0] + shape.heads * shape.shape[1]
-        gates = np.random.default_rng(seed).random((2, len(position), shape.heads), np.float32)
-        return gaussian(seed, len(position), width), gates[0] ** 0.1, gates[1]
+        gates = np.random.default_rng(seed).random(
+            (2, len(position), shape.heads, decays), np.float32
+        )
+        return gaussian(seed, len(position), width), gates[0] ** 0.1, gates[1, ..., 0]
 
     # No step lengthens an error, so at worst those of all steps add up.
-    assert_kernels_agree("delta_rule", shape, tokens, inputs, (tokens + 2) * 128 * 2.0**-24)
+    assert_kernels_agree(
+        calling("delta_rule"), shape, tokens, inputs, (tokens + 2) * 128 * 2.0**-24
+    )

@@ -163,9 +163,20 @@ void test_attention(bool latent, int window) {
     std::vector<uint16_t> cache(2 * planes * kPage * 48);
     Floats outputs(expected.size());
     Workspace workspace(isa, threads);
-    attend(workspace, {kTokens, kHeads, 1, kDim, kTurned, latent, window, 0.2f, qkv.data(),
-                       rotary.data(), sequences.data(), positions.data(), table.data(), 1, 2,
-                       cache.data(), 2, outputs.data()});
+    Floats logs(kTokens * kHeads);
+    attend(workspace,
+           {{kTokens, sequences.data(), positions.data(), table.data(), 1, 2, cache.data(), 2},
+            kHeads,
+            1,
+            kDim,
+            kTurned,
+            latent,
+            window,
+            0.2f,
+            qkv.data(),
+            rotary.data(),
+            outputs.data(),
+            logs.data()});
     return outputs;
   };
   for (const InstructionSet& set : instruction_sets()) {
@@ -216,7 +227,7 @@ void test_recurrences() {
     delta_rule(
         workspace,
         {kTokens, sequences.data(), positions.data(), table, state.data(), kHeads, 2, kKey, kValue},
-        1, qkv.data(), decays.data(), rates.data(), results.second.data());
+        1, qkv.data(), decays.data(), 1, rates.data(), results.second.data());
     return results;
   };
   for (const InstructionSet& set : instruction_sets()) {

@@ -122,7 +122,7 @@ MOEJAX_INLINE void mix_values(const PageAttention& job, int first, Visible seen,
     const int offset = position * job.width + column;
     if (first == 0) {
       for (int i = 0; i < Vectors * kLanes; i += 32) {
-        __builtin_prefetch(job.upcoming + offset + i, 0, 2);
+        __builtin_prefetch(ahead(job.upcoming, 2 * (offset + i)), 0, 2);
       }
     }
 #pragma GCC unroll 4

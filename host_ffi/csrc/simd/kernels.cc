@@ -1,8 +1,10 @@
 // Compiled once for each instruction set, with MOEJAX_ISA naming it.
 #include "attend.h"
 #include "columns.h"
+#include "index.h"
 #include "marks.h"
 #include "recur.h"
+#include "streams.h"
 #include "trellis.h"
 
 namespace moejax::MOEJAX_ISA {
@@ -34,6 +36,10 @@ const Kernels kKernels = {
     .attend_page = attend_page,
     .attend_latent_page = attend_latent_page,
     .merge_attention = merge_attention,
+    .rank_keys = rank_keys,
+    .list_highest = list_highest,
+    .stream_weights = stream_weights,
+    .pool = pool,
     .convolve = convolve,
     .delta_rule = delta_rule,
     .read_lines = read_lines,

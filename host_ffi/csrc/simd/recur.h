@@ -31,8 +31,49 @@ inline void convolve(const Convolving& job) {
   }
 }
 
+inline void pool(const Pooling& job) {
+  struct Sums {
+    F32 peak, total, mixed;
+  };
+  const Sums empty{splat(kNothing), F32{}, F32{}};
+  for (int i = 0; i < job.count; ++i) {
+    const int64_t token = job.tokens[i];
+    const int position = job.positions[token];
+    const bool begins = position % job.block == 0;
+    for (int column = job.first; column < job.end; column += kLanes) {
+      const int left = job.end - column;
+      const auto kept = [&](int64_t channel) {
+        const float* at = job.state + channel;
+        return Sums{load_up_to(at, left), load_up_to(at + job.state_width, left),
+                    load_up_to(at + 2 * job.state_width, left)};
+      };
+      const auto advance = [&](const Sums& sums, int64_t channel) {
+        const F32 logit = load_up_to(job.logits + token * job.channels + channel, left);
+        const F32 value = load_up_to(job.values + token * job.channels + channel, left);
+        const F32 lower = exp(-abs(logit - sums.peak));
+        const F32 old = logit > sums.peak ? lower : splat(1.0f);
+        const F32 added = logit > sums.peak ? splat(1.0f) : lower;
+        const F32 total = fma(sums.total, old, added), mixed = fma(sums.mixed, old, value * added);
+        store_up_to(job.state + channel, max(logit, sums.peak), left);
+        store_up_to(job.state + job.state_width + channel, total, left);
+        store_up_to(job.state + 2 * job.state_width + channel, mixed, left);
+        return mixed / total;
+      };
+      const bool inherits = job.half && position > 0;
+      const Sums own = !begins ? kept(job.half + column) : inherits ? kept(column) : empty;
+      store_up_to(job.outputs + token * (job.channels - job.half) + column,
+                  advance(own, job.half + column), left);
+      if (job.half) advance(begins ? empty : kept(column), column);
+    }
+  }
+}
+
+// Less is beneath a float's precision, and would make denormals, which threads treat unequally.
+MOEJAX_INLINE F32 flushed(F32 decay) { return decay < 0x1p-60f ? F32{} : decay; }
+
 // A strip stays in the first-level cache for all of its tokens.
-inline void delta_rule(const DeltaStrip& job) {
+template <bool ByRow>
+void advance_strip(const DeltaStrip& job) {
   constexpr int kVectors = kStrip / kLanes;
   constexpr int kWays =
       kVectors < 8 ? 8 / kVectors : 1;  // Enough sums to hide an addition's delay.
@@ -54,15 +95,26 @@ inline void delta_rule(const DeltaStrip& job) {
     const int64_t token = job.tokens[i];
     const float *key = job.keys + token * job.key_stride, *query = key + job.key_dim;
     const float* values = job.values + token * job.value_stride;
-    // Less is beneath a float's precision, and would make denormals, which threads treat unequally.
-    const float given = job.decays[token * job.heads];
-    const F32 decay = splat(given < 0x1p-60f ? 0.0f : given);
+    const F32 decay = ByRow ? splat(1.0f) : flushed(splat(job.decays[token * job.heads]));
+    const float* probe = key;  // What recalls from the state as it was before its decay.
+    if constexpr (ByRow) {
+      const int64_t stride = int64_t{job.heads} * job.key_dim;
+      for (int row = 0; row < job.key_dim; row += kLanes) {
+        const int left = job.key_dim - row;
+        const float* given = job.decays + token * stride + row;
+        __builtin_prefetch(ahead(given, stride * sizeof(float)));
+        const F32 decays = flushed(load_up_to(given, left));
+        store_up_to(job.scratch + row, decays, left);
+        store_up_to(job.scratch + job.key_dim + row, decays * load_up_to(key + row, left), left);
+      }
+      probe = job.scratch + job.key_dim;
+    }
 
     Sums recalled = {}, read = {};
     each_row([&](int row, int way) __attribute__((always_inline)) {
       for (int v = 0; v < kVectors; ++v) {
         recalled[way][v] =
-            fma(load(state + row * kStrip + v * kLanes), splat(key[row]), recalled[way][v]);
+            fma(load(state + row * kStrip + v * kLanes), splat(probe[row]), recalled[way][v]);
       }
     });
     F32 change[kVectors];
@@ -73,9 +125,10 @@ inline void delta_rule(const DeltaStrip& job) {
     }
     each_row([&](int row, int way) __attribute__((always_inline)) {
       const F32 k = splat(key[row]), q = splat(query[row]);
+      const F32 kept = ByRow ? splat(job.scratch[row]) : decay;
       for (int v = 0; v < kVectors; ++v) {
         float* cell = state + row * kStrip + v * kLanes;
-        const F32 updated = fma(k, change[v], load(cell) * decay);
+        const F32 updated = fma(k, change[v], load(cell) * kept);
         store(cell, updated);
         read[way][v] = fma(updated, q, read[way][v]);
       }
@@ -85,6 +138,10 @@ inline void delta_rule(const DeltaStrip& job) {
                   job.columns - v * kLanes);
     }
   }
+}
+
+inline void delta_rule(const DeltaStrip& job) {
+  job.scratch ? advance_strip<true>(job) : advance_strip<false>(job);
 }
 
 }  // namespace moejax::MOEJAX_ISA

@@ -122,4 +122,6 @@ MOEJAX_INLINE F32 exp(F32 x) {
   return x < -87.0f ? F32{} : series * F32(U32(twos + 127) << 23);
 }
 
+MOEJAX_INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp(-x)); }
+
 }  // namespace moejax::MOEJAX_ISA
