@@ -17,12 +17,12 @@ Factors = Mapping[str, Float[Any, "N rows"]]  # By stack.
 
 
 def no_change(student: Decoder) -> Factors:
-    """Logarithms of the factors. The embedding, the head, routers and biases have none."""
+    """Logarithms of the factors. The vocabulary, routers, indexers and biases have none."""
     shapes = {
         name: (stack.count, stack.shape[0])
         for name, stack in student.architecture.stacks.items()
-        if without_variant(name).endswith("_norm")
-        or (stack.kind == "dense" and name not in ("embedding", "head"))
+        if without_variant(name).endswith("_norm") or stack.kind == "dense"
+        if name not in ("embedding", "head") and not name.startswith("index_")
     }
     for name, stack in student.pool.stacks.items():
         if name != "gate_up_residual":

@@ -18,9 +18,7 @@ class Sequence:
         self.gate_key, self.settings = gate_key(request.gate), request.sampling.arrays()
         self._keyed_by_phase = reads_phase(request.gate, architecture)
         self.lease = Lease(self.gate_key, self.keys)
-        self.snapshot_lengths: set[int] = (
-            set()
-        )  # Lengths at which its fixed-size state is worth a snapshot.
+        self.snapshot_lengths: set[int] = set()  # Where its fixed-size state is worth a snapshot.
         self.partition = 0  # Of the cache, which a mesh divides among its devices.
         self.turn = 0  # The last step that was its gate's.
         self.cached: int | None = None  # When it first got pages.

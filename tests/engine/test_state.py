@@ -127,17 +127,15 @@ def test_other_backends_resume_and_set_back(recurrent, backend):
     assert updates[0].cached == 153 and tokens_of(updates) == alone(model, request)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("optimized")
 @pytest.mark.parametrize(
-    "family",
-    [
-        name if name == "deepseek_v4" else pytest.param(name, marks=pytest.mark.exhaustive)
-        for name in ("gpt_oss", "gemma4", "glm_moe_dsa", "glm5_next", "qwen4_exp", "deepseek_v4")
-    ],
+    "family", ["gpt_oss", "gemma4", "glm_moe_dsa", "glm5_next", "qwen4_exp", "deepseek_v4"]
 )
 def test_every_kind_of_state_resumes_within_a_block_and_beside_others(tmp_path, family):
     model = moejax.load(converted(tmp_path, family), threads=2)
-    scheduler = small(model, snapshots=8)
-    reply, _ = map(tokens_of, finish(scheduler, ask(model, SHARED), ask(model, SHARED[9:50])))
+    scheduler = small(model, snapshots=8, cache_tokens=1024)
+    _, reply = map(tokens_of, finish(scheduler, ask(model, SHARED[9:50]), ask(model, SHARED)))
     requests = ask(model, [*SHARED, *reply, 7]), ask(model, [*SHARED[:141], 1, 2])
     for request, updates in zip(requests, finish(scheduler, *requests), strict=True):
         assert updates[0].cached in (153, 141, 128)
