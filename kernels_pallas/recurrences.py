@@ -63,7 +63,7 @@ def convolve(
 
     def piece(thread: Thread, number: Value, x: Memory, taps: Memory) -> _Piece:
         channel, exists = thread.xp.minimum(number, channels - 1), number < channels
-        weights = [taps[n, channel] for n in range(count)]
+        weights = taps.load((channel, 0), count)
 
         def advance(token: Value, _: Value, earlier: Values) -> tuple[Values, Values]:
             inputs = [*earlier, x[token, channel]]
@@ -73,7 +73,8 @@ def convolve(
         places = [(row, channel, exists) for row in range(count - 1)]
         return _Piece(0, places, 1, (channel,), exists, advance)
 
-    return _launch(run, "convolve", piece, channels, x.shape, job, x, taps)
+    # Taps are a slice of a stack. If nothing else were done to it, its copy would end a CUDA graph.
+    return _launch(run, "convolve", piece, channels, x.shape, job, x, taps.T)
 
 
 def pool(

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import math
+import tempfile
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,8 +16,6 @@ from jaxtyping import Array
 
 from host_ffi import Host, instruction_sets
 from host_ffi.exchange import STALLED, Link, host_held
-from kernels_pallas.activations import values_of
-from kernels_pallas.heads import HeadNorms
 from kernels_pallas.kernels import Kernels
 from moejax.backends.cpu import CpuOps, cpu_backend, host_devices
 from moejax.backends.hybrid.memory import Division
@@ -23,15 +23,14 @@ from moejax.backends.hybrid.ops import DeviceOps
 from moejax.backends.hybrid.settings import Hybrid
 from moejax.backends.reference import ReferenceBackend
 from moejax.engine.executor import Executor
+from moejax.hardware.cases import CASES, gaussian
 from moejax.hardware.random_experts import RandomExperts, run_layer
 from moejax.models.architecture import RoutedExperts
 from moejax.models.backend import Backend, Ops
 from moejax.models.batch import Batch
-from moejax.models.cache import LayerState
 from moejax.models.mixers.delta_rule import DeltaRule
-from moejax.models.rotary import Rotary
-from moejax.models.router import Router
-from moejax.models.shapes import PAGE, Pages
+from moejax.models.shapes import PAGE
+from moejax.models.tables import encode_rows, open_table
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Format, Layout, Packed
 from moejax.resplit.synthetic import random_matrices
@@ -90,11 +89,12 @@ def trials(settings: Hybrid, kernels: Kernels, host: Host, devices: int) -> Iter
         yield Trial(f"device products, {name} bits", _KERNEL, partial(_products, kernels, format))
     yield Trial("device products, unpacked", _KERNEL, partial(_dense_products, kernels))
     yield Trial("top-k and top-p", _KERNEL, partial(_sampling, kernels))
+    ops = DeviceOps(kernels, Link(host, settings.deadline), Division(1, 1))
     for tokens in (1, 37):
-        yield Trial(f"the router, {tokens} at once", _KERNEL, partial(_router, kernels, tokens))
-        for kind in ("grouped", "windowed", "latent"):
-            measure = partial(_attention, kernels, kind, tokens)
-            yield Trial(f"{kind} attention, {tokens} at once", _KERNEL, measure)
+        for name, case in CASES.items():
+            measure = partial(_against_twin, ops, partial(case, tokens))
+            yield Trial(f"{name}, {tokens} at once", _KERNEL, measure)
+    yield Trial("rows of a table on the host", _KERNEL, partial(_table, ops))
     for name, (changes, gate, tokens) in _EXCHANGES.items():
         changed = dataclasses.replace(settings, **changes)
         yield Trial(f"exchange, {name}", _EXPERTS, partial(_exchange, changed, host, gate, tokens))
@@ -109,14 +109,10 @@ def _on_host() -> Any:
     return jax.default_device(host_devices()[0])
 
 
-def _gaussian(*shape: int) -> Any:
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
 @functools.cache
 def _product_case(format: Format) -> tuple[Packed, list[np.ndarray], np.ndarray]:
     """Weights, inputs for decode and for prefill, and their products. No size is a whole block."""
-    layout, x = Layout(75, 1200, format), _gaussian(37, 1200)
+    layout, x = Layout(75, 1200, format), gaussian(37, 1200)
     stack = Packed(random_matrices(layout, 2), layout)
     with _on_host():
         expected = np.asarray(jax.jit(TWIN.ops.linear)(stack, 1, x))
@@ -146,53 +142,22 @@ def _dense_products(kernels: Kernels) -> float | None:
     return relative_error(found, np.tile(expected[1:], (4, 1)))
 
 
-def _against_twin(kernels: Kernels, run: Callable[[Ops], Any]) -> float | None:
+def _against_twin(ops: Ops, case: Callable[[Ops], Array]) -> float | None:
     with _on_host():
-        expected = np.asarray(jax.jit(run, static_argnums=0)(TWIN.ops))
-    return relative_error(
-        jax.jit(run, static_argnums=0)(DeviceOps(kernels, Link(Host.choose(), 60), Division(1, 1))),
-        expected,
-    )
+        expected = np.asarray(jax.jit(lambda: case(TWIN.ops))())
+    return relative_error(jax.jit(lambda: case(ops))(), expected)
 
 
-def _router(kernels: Kernels, tokens: int) -> float | None:
-    """With the norm before it, and with DeepSeek-V3's rule."""
-    router = Router(sigmoid=True, scale=2.5, groups=8, kept_groups=4)
-    stack, bias = _gaussian(2, 64, 1200) / 40, _gaussian(2, 64) / 10
-
-    def run(ops: Ops) -> Array:
-        x, _ = ops.normed_inputs(
-            _gaussian(2, 1200) / 4 + 1, 1, _gaussian(200, 1200)[-tokens:], 1e-6
-        )
-        experts, weights, scale = ops.route(router, 8, stack, bias, 1, x)
-        return jnp.sum(jax.nn.one_hot(experts, 64) * (weights * scale)[..., None], axis=1)
-
-    return _against_twin(kernels, run)
-
-
-def _attention(kernels: Kernels, kind: str, tokens: int) -> float | None:
-    """The last tokens of two sequences. Latent attention has DeepSeek-V3's widths."""
-    shape = Pages(2, 2, (256,), 90) if kind == "windowed" else Pages(2, 2, (128,))
-    shape, length = Pages(1, 1, (512, 64)) if kind == "latent" else shape, 2 * 230
-    qkv = _gaussian(length, (3 + shape.planes) * shape.heads, sum(shape.widths))
-    gains = tuple(_gaussian(2, 2, 128) / 4 + 1)
-    norms = HeadNorms(gains, 1, 1e-6) if kind == "grouped" else None
-
-    def run(ops: Ops) -> Array:
-        entry, (position, sequence) = ops.entry(shape), divmod(jnp.arange(length), 2)
-        pages = jnp.zeros((2, shape.heads, 4, *entry.shape), entry.dtype)
-        for own in np.split(np.arange(length), [length - tokens]):
-            state = LayerState(shape, pages, jnp.array([[2, 0], [3, 1]]), 1)
-            batch = Batch(sequence[own], sequence[own], position[own], sequence[own])
-            rotary, scale = Rotary(64, 1e4)(batch.position), qkv.shape[2] ** -0.5
-            heads, _, pages = ops.attend_normed(norms, state, batch, qkv[own], rotary, scale)
-        return values_of(heads)
-
-    return _against_twin(kernels, run)
+def _table(ops: Ops) -> float | None:
+    rows = np.arange(37 * 16, dtype=np.int32).reshape(37, 16) * 7 % 100
+    with tempfile.TemporaryDirectory() as folder:
+        encode_rows(gaussian(100, 160)).tofile(path := Path(folder, "table"))
+        table = open_table(path, 160)
+        return relative_error(jax.jit(ops.look_up)(table, rows)[0], table.read(rows))
 
 
 def _sampling(kernels: Kernels) -> float | None:
-    odds = np.exp(-np.abs(3 * _gaussian(3, 5000)))
+    odds = np.exp(-np.abs(3 * gaussian(3, 5000)))
     limits = np.array([40, 0, 900], np.int32), np.array([1, 0.9, 0.5], np.float32)
     twin = dataclasses.replace(kernels, mode="twin")
     return relative_error(*(each.least_kept(odds, *limits)[:, None] for each in (kernels, twin)))

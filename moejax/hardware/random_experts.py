@@ -102,7 +102,8 @@ def run_layer(
     late = LateGate.forced(decision) if norms or neurons is not None else None
     early = jnp.ones_like(actions) if late else actions
     mixing = jnp.broadcast_to(1 / (2.0 + jnp.arange(experts.shape[1]))[None], experts.shape)
-    choices = Choices(params.location, jnp.int32(0), experts, early)
+    biases = params.weights.get("gate_up_bias")
+    choices = Choices(params.location, jnp.int32(0), experts, early, biases=biases)
     task = ExpertTask(choices, x, mixing, late)
     staging = backend.experts.begin_step(params.pool, params.location, len(x))
     return backend.experts.run(params.pool, task, staging)[0]

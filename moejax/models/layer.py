@@ -31,8 +31,8 @@ class Layer(NamedTuple):
         first, last = layers[0] or 0, layers[-1] or 0
         if last - first == len(layers) - 1:
             return self.number - first if first else self.number
-        places = np.cumsum([n in layers for n in range(last + 1)], dtype=np.int32) - 1
-        return jnp.asarray(places)[self.number]
+        # XLA would make a look-up in a table a copy, which ends a CUDA graph.
+        return jnp.sum(np.array(layers, np.int32) < self.number, dtype=jnp.int32)
 
     def stack(self, name: str) -> Weights:
         """Every layer's entries."""

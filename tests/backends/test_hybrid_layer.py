@@ -22,9 +22,10 @@ TOLERANCE = 0.005
 
 
 class Case:
-    def __init__(self, recipe):
-        self.experts = RandomExperts(96, RoutedExperts(count=8, per_token=3, width=33), recipe)
+    def __init__(self, recipe, bias=False):
+        self.experts = RandomExperts(96, RoutedExperts(8, 3, 33, bias=bias), recipe)
         self.chosen, self.x = self.experts.choose(TOKENS), self.experts.inputs(TOKENS)
+        self.chosen[::4, 1] = self.chosen[::4, 0]  # As a table of each token's experts may.
         self.actions = np.random.default_rng(2).choice([SKIP, BASE, REFINE], (TOKENS, 3))
         self.actions[:3] = [[SKIP], [BASE], [REFINE]]
         self._twin = self.program(self.executor(TWIN), norms=True)
@@ -105,6 +106,36 @@ def test_baselines(baseline, share, norms):
     promoted = held & (case.actions == BASE) & baseline.startswith("apex")
     assert promoted.any() == baseline.startswith("apex")
     np.testing.assert_array_equal(result.actions, np.where(promoted, REFINE, case.actions))
+
+
+_BIASED = [
+    *(("default", each, gate) for each in SHARES for gate in ("early", "norms", "neurons")),
+    *(
+        (recipe, each, gate)
+        for recipe in ("by-expert", "separate", "unsplit")
+        for each in SHARES[1:]
+        for gate in ("early", "norms")
+    ),
+]
+_USUAL = [("default", SHARES[1], "early"), ("separate", SHARES[1], "norms")]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "gate"),
+    [
+        pytest.param(*each, marks=[pytest.mark.exhaustive] * (each not in _USUAL))
+        for each in _BIASED
+    ],
+    ids=str,
+)
+def test_biases_are_added_once(recipe, settings, gate):
+    case = case_of(recipe, bias=True)
+    mask = np.random.default_rng(3).random((TOKENS, 3, 33)) < 0.4
+    options = {"neurons": mask} if gate == "neurons" else {"norms": gate == "norms"}
+    result = case.program(case.executor(**settings), **options)()
+    twin = case.program(case.executor(TWIN), **options)
+    case.check(result, twin(result.actions))
+    assert relative_error(result.mixed, case_of(recipe)._twin(result.actions).mixed) > 0.1
 
 
 @pytest.mark.parametrize("norms", [False, True])

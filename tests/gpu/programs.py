@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import json
 import math
+from importlib import resources
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +32,7 @@ from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.models.rotary import Rotary
 from moejax.models.shapes import FIXED, PAGE
+from moejax.models.tables import Table
 from moejax.resplit.formats import Packed
 from moejax.resplit.recipe import load_recipe
 from moejax.store.contents import derived
@@ -64,12 +67,11 @@ QWEN3 = Architecture(
     norm_epsilon=1e-6,
     tied_head=False,
 )
-_NEXT = {"model_type": "qwen3_next", "vocab_size": 151936, "hidden_size": 2048}
-_NEXT |= {"num_hidden_layers": 48, "num_attention_heads": 16, "num_key_value_heads": 2}
-_NEXT |= {"num_experts": 512, "num_experts_per_tok": 10, "moe_intermediate_size": 512}
-_NEXT |= {"intermediate_size": 5120, "max_position_embeddings": 262144}
-QWEN3_NEXT = family_of(_NEXT).architecture(_NEXT)
-PAGES = 64
+
+
+def shipped(name):
+    config = json.loads((resources.files("moejax.configs") / f"models/{name}.json").read_text())
+    return family_of(config).architecture(config)
 
 
 def words_shape(layout, count):
@@ -82,8 +84,11 @@ def unloaded(architecture, layouts):
         if stack.kind == "dense":
             shape = stack.count, layouts[name].tiles, layouts[name].tile_bytes
             dense[name] = Packed(np.empty(shape, np.uint8), layouts[name])  # Never touched.
-        elif stack.kind == "float":
-            dense[name] = jax.ShapeDtypeStruct((stack.count, *stack.shape), jnp.float32)
+        elif stack.kind == "table":
+            dense[name] = Table(np.ones(1, np.int32), stack.columns, None)
+        elif stack.is_plain:
+            dtype = jnp.float32 if stack.kind == "float" else jnp.uint32
+            dense[name] = jax.ShapeDtypeStruct((stack.count, *stack.shape), dtype)
     if factors := derived(architecture, layouts).get("error_factors"):
         dense["error_factors"] = jax.ShapeDtypeStruct(factors.shape, factors.dtype)
     names = layouts.keys() & set(EXPERT_STACKS)
@@ -101,7 +106,7 @@ class Programs:
         self._describe(
             Decoder(architecture, arrange(architecture, dense, plan.division), pool), plan.slots
         )
-        self.cache = self._cache(architecture, plan.division, DIVIDED, sequences)
+        self.cache = self._cache(architecture, plan.division, DIVIDED, sequences, plan.cache_tokens)
         # Its own constructor would put weights on the devices.
         self._executor = executor = object.__new__(HybridExecutor)
         executor.setup = Setup(
@@ -143,13 +148,13 @@ class Programs:
         params.pool = dataclasses.replace(params.pool, held=Held(lambda: held))
         self.params = jax.tree.map(self._described, params, partitioning(params))
 
-    def _cache(self, architecture, division, spec, sequences):
-        arrays = {}
+    def _cache(self, architecture, division, spec, sequences, tokens=8192):
+        arrays, count = {}, tokens // PAGE
         for name, state in architecture.states.items():
             entry, layers = device_entry(state), division.devices * division.most(state.layers)
-            shape = layers, state.heads, 4 if state.window == FIXED else PAGES, *entry.shape
+            shape = layers, state.heads, 4 if state.window == FIXED else count, *entry.shape
             arrays[name] = self._described(jax.ShapeDtypeStruct(shape, entry.dtype), spec)
-        pages = PAGES // sequences
+        pages = count // sequences
         tables = {
             w: np.zeros((sequences, 1 if w == FIXED else pages), np.int32)
             for w in architecture.windows

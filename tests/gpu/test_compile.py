@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from programs import DEEPSEEK, GRANITE, QWEN3, QWEN3_NEXT, ParallelPrograms, Programs, words_shape
+from programs import DEEPSEEK, GRANITE, QWEN3, ParallelPrograms, Programs, shipped, words_shape
 from targets import compile_for, described, gpu_mesh, spilled_bytes
 
 import moejax
 from host_ffi.library import library
 from kernels_pallas.attention import Attending
+from kernels_pallas.choosing import MOST_SCORES
 from kernels_pallas.kernels import Kernels
+from kernels_pallas.recurrences import Recurring
 from moejax.backends.hybrid.block_table import blocks_for
 from moejax.engine.mesh_loading import Parallel
+from moejax.models.shapes import UNLIMITED
 from moejax.resplit.codebooks import codebooks, distinct_formats
 from moejax.resplit.formats import Layout
 
@@ -82,18 +85,53 @@ def test_the_kernels_of_dense_prefill(capability):
 
 
 @pytest.mark.parametrize(
-    ("tokens", "sharing", "planes", "width"),
-    [(3, 3, 2, 16), (100, 2, 2, 64), (100, 8, 2, 128), (100, 7, 2, 256), (1, 128, 1, 512)],
+    ("tokens", "sharing", "planes", "width", "listed"),
+    [
+        (3, 3, 2, 16, False),
+        (100, 2, 2, 64, False),
+        (100, 8, 2, 128, False),
+        (100, 7, 2, 256, False),
+        (100, 8, 2, 512, False),
+        (1, 128, 1, 512, False),
+        (100, 12, 2, 256, True),
+        (100, 128, 1, 512, True),
+    ],
 )
-def test_attention_fits_the_registers(capability, tokens, sharing, planes, width):
+def test_attention_fits_the_registers(capability, tokens, sharing, planes, width, listed):
     mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
     entry, positions = width + 64 * (planes == 1), described(mesh, (tokens,))
     pages = described(mesh, (2, 2, 8, planes, 128, entry), jnp.float16)
     queries = described(mesh, (tokens, 2, sharing, entry), jnp.float16)
-    where = described(mesh, (1,)), described(mesh, (1, 8))
-    job = Attending(pages, *where, queries, positions, positions, width, window=300)
+    where = described(mesh, (1,)), described(mesh, (tokens, 2051) if listed else (1, 8))
+    window = UNLIMITED if listed else 300
+    job = Attending(pages, *where, queries, positions, positions, width, window, listed)
     [kernel] = compile_for(mesh, jax.jit(lambda job: kernels.attend(job)), job).kernels["attend"]
     assert not re.search(r"bar.sync\s+%", kernel.ptx)  # That would reserve every barrier.
+
+
+@pytest.mark.parametrize(("heads", "width"), [(4, 128), (64, 128), (32, 256)])
+def test_an_indexer_fits_the_registers(capability, heads, width):
+    """At a million positions, with no more than the scores in memory."""
+    mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
+    pages = described(mesh, (2, 1, 8192, 1, 128, width), jnp.float16)
+    queries, each = described(mesh, (512, 1, heads, width), jnp.float16), described(mesh, (512,))
+    job = Attending(
+        pages, described(mesh, (1,)), described(mesh, (1, 8192)), queries, each, each, width
+    )
+    choose = jax.jit(lambda job, weights: kernels.choose(job, weights, 1, 2048))
+    compiled = compile_for(mesh, choose, job, described(mesh, (512, heads), jnp.float32))
+    assert compiled.executable.memory_analysis().temp_size_in_bytes <= 1.1 * 4 * MOST_SCORES
+
+
+@pytest.mark.parametrize("decays", [1, 128])
+def test_the_delta_rule_fits_the_registers(capability, decays):
+    mesh, kernels = gpu_mesh(capability), Kernels("pallas", blocks_for(capability))
+    shapes = (2, 64, 4, 128, 128), (512, 3 * 64 * 128), (512, 64, decays), (512, 64)
+    state, *operands = (described(mesh, shape, jnp.float32) for shape in shapes)
+    job = Recurring(state, *(described(mesh, each) for each in [(1,), (4, 1), (512,), (512,)]))
+    rule = jax.jit(lambda *operands: kernels.delta_rule(*operands))
+    [kernel] = compile_for(mesh, rule, job, *operands).kernels["delta_rule"]
+    assert ".local" not in kernel.ptx
 
 
 def layer_of(text):
@@ -120,7 +158,7 @@ def test_a_decode_layer_is_one_graph_of_few_launches(capability, record_property
     ]
     before = list(itertools.takewhile(lambda line: "moejax_submit" not in line, launches))
     record_property("launches", (len(launches), len(before)))
-    most, most_before = (24, 16) if gate == "top" else (26, 22)  # The mask takes a few more.
+    most, most_before = (24, 16) if gate == "top" else (26, 18)  # The mask takes a few more.
     assert len(launches) <= most and len(before) <= most_before
     assert check_program(programs, compiled, capability) == (
         ["multiply", "submit", *["multiply"] * (2 if gate == "top" else 1), "wait"]
@@ -154,10 +192,10 @@ def assert_nothing_large_is_copied(text):
     )
 
 
-def check_program(programs, compiled, capability):
-    """Returns the order of a layer's exchanges and products, from its router on."""
+def check_memory(programs, compiled, capability):
     text = compiled.executable.as_text()
-    assert not any(n for ptx in compiled.fusions for n in spilled_bytes(ptx, capability).values())
+    spills = [each for ptx in compiled.fusions for each in spilled_bytes(ptx, capability).items()]
+    assert not [each for each in spills if each[1]]
     targets = set(re.findall(r'custom_call_target="([^"]+)"', text))
     assert all(re.match(r"moejax_|mosaic_gpu|__cublas|xla.gpu.ext.cub", t) for t in targets)
 
@@ -169,7 +207,11 @@ def check_program(programs, compiled, capability):
     )
     assert memory.temp_size_in_bytes <= programs.plan.working_bytes
 
-    names = calls_in(layer_of(text))
+
+def check_program(programs, compiled, capability):
+    """Returns the order of a layer's exchanges and products, from its router on."""
+    check_memory(programs, compiled, capability)
+    names = calls_in(layer_of(compiled.executable.as_text()))
     after_router = names[names.index("route") + 1 :]
     return [name.partition("_")[0] for name in after_router if name not in ("activate", "unpack")]
 
@@ -198,15 +240,43 @@ def test_whole_programs(capability, architecture, phase, with_norms, share):
     assert set(compiled.parents_of("kCustomCall")) == {"kCommandBuffer"}
 
 
-@pytest.mark.parametrize("tokens", [1, pytest.param(512, marks=pytest.mark.exhaustive)])
-def test_fixed_size_state_is_updated_in_place(capability, tokens):
+# A model, the tokens of a step, and the kernels that it must have beyond those of every model.
+_SPARSE = {"score_keys", "keep_best", "list_entries"}
+_MECHANISMS = [
+    ("glm-5.3-flash", 1, _SPARSE | {"convolve", "delta_rule", "pool", "stream_weights"}),
+    ("qwen3.8-flash-next", 1, _SPARSE | {"convolve", "delta_rule", "pool", "start_fetch"}),
+    ("deepseek-v4-flash", 1, _SPARSE | {"pool", "stream_weights"}),
+    ("gpt-oss-20b", 1, set()),
+    ("gemma-4-26b", 1, set()),
+    ("qwen3.5-35b", 512, {"convolve", "delta_rule"}),
+    ("glm-5.2", 512, _SPARSE),
+    ("deepseek-v4-flash", 512, _SPARSE),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "kernels"),
+    [
+        pytest.param(*case, id=f"{case[0]}-{case[1]}", marks=[pytest.mark.exhaustive] * (n > 0))
+        for n, case in enumerate(_MECHANISMS)
+    ],
+)
+def test_every_mechanism_at_a_long_context(capability, record_property, name, tokens, kernels):
     mesh, gate = gpu_mesh(capability), moejax.Top(2)
-    programs = Programs(QWEN3_NEXT, moejax.Hybrid(long_prompt=0), mesh, capability)
+    settings = moejax.Hybrid(long_prompt=0, cache_tokens=2**17)
+    programs = Programs(shipped(name), settings, mesh, capability)
     program = programs.decode(gate) if tokens == 1 else programs.prefill(gate, tokens)
-    compiled, state = compile_for(mesh, *program), programs.cache.arrays["delta_matrices"]
-    shape = ",".join(map(str, state.shape))
-    assert not re.search(rf"= f32\[{shape}\]\S* copy\(", compiled.executable.as_text())
-    assert compiled.executable.memory_analysis().temp_size_in_bytes <= programs.plan.working_bytes
+    compiled = compile_for(mesh, *program)
+    text = compiled.executable.as_text()
+    check_memory(programs, compiled, capability)
+    assert kernels <= set(calls_in(text.splitlines()))
+    for state in programs.cache.arrays.values():
+        assert not re.search(rf"\[{','.join(map(str, state.shape))}\]\S* copy\(", text)
+    outside = [kind for kind in compiled.parents_of("kCustomCall") if kind != "kCommandBuffer"]
+    assert len(outside) == 2 * ("start_fetch" in kernels)
+    assert not list(compiled.parents_of("kDynamicSliceFusion"))
+    if tokens == 1:
+        assert_the_host_waits_only_between_steps(compiled)
 
 
 def test_a_long_prompt_streams_on_two_gpus(capability, monkeypatch):

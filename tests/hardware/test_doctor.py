@@ -16,6 +16,7 @@ from kernels_pallas.kernels import Kernels
 from moejax import Hybrid, InputError
 from moejax.backends.hybrid.block_table import blocks_for, save_blocks, tuned_path
 from moejax.hardware import checks, measure, tuning
+from moejax.hardware.cases import CASES
 from moejax.hardware.random_experts import RandomExperts
 from moejax.models.architecture import RoutedExperts
 from moejax.umia.latency import LatencyModel, fit_latency, load_hardware
@@ -30,7 +31,10 @@ def only(monkeypatch, pattern):
 
 
 def test_doctor_writes_a_profile(run, tmp_path, monkeypatch):
-    only(monkeypatch, "host products, 2 |, 1 at once|all of the base|stalled|model, cpu")
+    only(
+        monkeypatch,
+        "host products, 2 |(router|(ed|nt) attention), 1 |all of the base|stalled|l, cpu",
+    )
     result = run("doctor", *SMALL, "-o", tmp_path / "mine.toml", "--json")
     assert result["ok"] and len(result["checks"]) == 8 and result["backend"] == "cpu"
     profile = load_hardware(tmp_path / "mine.toml")
@@ -39,6 +43,14 @@ def test_doctor_writes_a_profile(run, tmp_path, monkeypatch):
     assert profile.latency.r_star == result["r_star"]
     assert profile.neuron_latency.r_star == result["neuron_r_star"]
     assert profile.rates.exchange_s == result["exchange_s"] and not profile.rates.device_bytes_per_s
+
+
+@pytest.mark.exhaustive
+def test_the_checks_of_mixers_pass():
+    kernels = Kernels("interpret", blocks_for(80))
+    trials = checks.trials(moejax.Hybrid(device="cpu"), kernels, Host.choose(), 1)
+    results = [trial.run() for trial in trials if re.search("at once|a table", trial.name)]
+    assert len(results) == 2 * len(CASES) + 1 and not [each for each in results if not each.ok]
 
 
 def test_doctor_catches_a_wrong_kernel(run, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from kernels_pallas.attention import kernel_width
+from kernels_pallas.choosing import MOST_SCORES
 from kernels_pallas.grouped import unpacked_bytes
 from moejax.backends.hybrid.settings import LONG_PROMPT, Hybrid
 from moejax.distributed.job import AXIS
@@ -17,7 +18,8 @@ from moejax.models.architecture import Architecture
 from moejax.models.backend import EXPERT_STACKS
 from moejax.models.batch import CHUNKS, Index, capacity_for
 from moejax.models.cache import entries_needed
-from moejax.models.shapes import FIXED, PAGE, Fixed, Layers, StateShape
+from moejax.models.mixers.compressed import Compressed
+from moejax.models.shapes import FIXED, PAGE, Fixed, Layers, Pages, StateShape
 from moejax.sizes import size
 from moejax.store.contents import Stored, derived
 
@@ -176,9 +178,11 @@ def plan_memory(
     def attempt(long_prompt: int, complete: bool) -> MemoryPlan:
         copies = 2 if long_prompt else 1 if settings.misses == "fetch" else 0
         staging = copies * architecture.experts.count * (whole - slot * complete)
-        working = staging + unpacked + _activation_bytes(architecture, _chunks(long_prompt)[-1])
+        step = _chunks(long_prompt)[-1]
+        working = staging + unpacked + _activation_bytes(architecture, step)
+        working += _choice_bytes(architecture, step, tokens)
         sequences = planned_sequences(settings)
-        entries = planned_entries(architecture, tokens, sequences, _chunks(long_prompt)[-1])
+        entries = planned_entries(architecture, tokens, sequences, step)
         cache = peak_bytes(architecture, division, entries)
         room = budget - dense - cache - working
         fitting = int(min(needed, max(room, 0) // slot)) if math.isfinite(room) else needed
@@ -216,6 +220,21 @@ def _chunks(long_prompt: int) -> tuple[int, ...]:
     return (*(n for n in CHUNKS if n <= long_prompt), 2 * long_prompt)
 
 
+def _choice_bytes(architecture: Architecture, tokens: int, context: int) -> int:
+    """For sparse attention: the keys' scores, and a few copies of each token's list of entries."""
+    scores = listed = 0
+    for mixer in dict.fromkeys(architecture.mixers):
+        if isinstance(keys := mixer.states().get("index_keys"), Pages):
+            scores = min(tokens * context // keys.stride, MOST_SCORES)
+        if mixer.indexer:
+            listed = max(listed, mixer.indexer.most)
+        elif isinstance(mixer, Compressed) and mixer.block:
+            listed = max(
+                listed, mixer.selection.count if mixer.selection else context // mixer.block
+            )
+    return 4 * (scores + 3 * tokens * listed)
+
+
 def _activation_bytes(architecture: Architecture, tokens: int) -> int:
     experts, width = architecture.experts, architecture.width
     widest = max(
@@ -223,9 +242,8 @@ def _activation_bytes(architecture: Architecture, tokens: int) -> int:
         for s in architecture.stacks.values()
         if s.kind == "dense" and s.layers != (None,)
     )
-    chosen = 2 * max(mixer.indexer.most if mixer.indexer else 0 for mixer in architecture.mixers)
     floats = experts.per_token * (8 * experts.width + 4 * width + 4 * architecture.depth)
     return 4 * (
-        tokens * (floats + 4 * widest + 8 * width * architecture.streams.count + chosen)
+        tokens * (floats + 4 * widest + 8 * width * architecture.streams.count)
         + 3 * CHUNKS[1] * architecture.vocabulary
     )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from host_ffi.exchange import Link
-from kernels_pallas.activations import Inputs, values_of
+from kernels_pallas.activations import Inputs, Rounded, values_of
 from kernels_pallas.attention import Attending
 from kernels_pallas.heads import HeadNorms, Heads
 from kernels_pallas.kernels import Kernels
@@ -38,13 +38,20 @@ class DeviceOps(Ops):
     division: Division
 
     entry = staticmethod(device_entry)
-    rms_norm = staticmethod(ReferenceOps.rms_norm)  # XLA fuses it.
+
+    def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
+        """XLA fuses the norms of many rows well. That of one it may repeat in every thread."""
+        if len(x) > 1:
+            return ReferenceOps.rms_norm(gains, index, x, epsilon)
+        rounded, norms = self.normed_inputs(gains, index, x, epsilon)
+        return values_of(rounded), norms
 
     def embed(self, table: Words, ids: Array) -> Array:
         rows = self.kernels.rows(table.layout.tiling, table.data, ids)
         return jnp.where(((ids >= 0) & (ids < table.layout.rows))[:, None], rows, jnp.nan)
 
     def linear(self, weights: Any, index: Index, x: Inputs) -> Array:
+        x = x if isinstance(x, Rounded) else _apart(x)
         if not isinstance(weights, Words):
             return self.kernels.multiply_floats(weights, jnp.int32(index), values_of(x))
         own = jnp.int32(index - self.division.own(weights.layers)[0])
@@ -66,8 +73,9 @@ class DeviceOps(Ops):
         return Routed(*self.kernels.route(router, chosen, stack, bias, jnp.int32(index), x))
 
     def stream_weights(self, logits: Array, rounds: int, epsilon: float) -> Array:
-        plain = self.kernels.mode == "twin"
-        return (super() if plain else self.kernels).stream_weights(logits, rounds, epsilon)
+        if self.kernels.mode == "twin":
+            return super().stream_weights(logits, rounds, epsilon)
+        return self.kernels.stream_weights(logits, rounds, epsilon)
 
     def attend(self, *operands: Any) -> Attended:
         return self.attend_normed(None, *operands)
