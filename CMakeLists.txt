@@ -58,7 +58,7 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
 endif()
 
 if(MOEJAX_NATIVE_TESTS)
-  add_executable(native_tests tests/native/operations_test.cc)
+  add_executable(native_tests tests/native/operations_test.cc tests/native/mixers_test.cc)
   target_include_directories(native_tests PRIVATE ${SOURCE})
   target_link_libraries(native_tests PRIVATE operations)
 endif()

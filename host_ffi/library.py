@@ -19,6 +19,7 @@ MAX_THREADS = 1024
 _HANDLERS = (
     "embed",
     "rms_norm",
+    "turn_last_neighbours",
     "linear",
     "split_linear",
     "float_linear",

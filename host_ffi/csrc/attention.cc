@@ -1,12 +1,12 @@
 // A query's pages are scored one by one and merged in order, whether one thread does all of them
 // or many share them. So the result depends on neither the batch nor the thread count.
-// A token's chosen entries are gathered into pages of their own, in the order of its list.
+// A token's chosen entries count as pages of their own, in the order of its list.
 #include "attention.h"
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <cmath>
-#include <cstring>
 
 #include "check.h"
 
@@ -31,13 +31,10 @@ class Attender {
         skipped_(job.latent ? job.rotary_dim / 16 * 16 : 0),
         value_width_(width_ - skipped_),
         sharing_(job.heads / job.kv_heads),
-        page_size_(job.planes() * kPage * width_),
+        in_rows_(job.latent || job.sparse()),
         counts_(workspace.allocate<int32_t>(job.tokens).data()),
-        lists_(
-            workspace.allocate<int32_t>(job.sparse() * int64_t{job.tokens} * job.list_size).data()),
-        gathered_(
-            workspace.allocate<uint16_t>(job.sparse() * workspace.pool().threads() * page_size_)
-                .data()) {}
+        lists_(workspace.allocate<int32_t>(job.sparse() * int64_t{job.tokens} * job.list_size)
+                   .data()) {}
 
   // Counts what each token sees, closes the gaps in its list, and answers for those that see
   // nothing.
@@ -71,9 +68,9 @@ class Attender {
       float row[kMaxHeadDim];
       uint16_t key[kMaxHeadDim];
       rotate(token, job_.heads + kv_head, 1.0f, row);
-      if (job_.latent) return workspace_.kernels.to_halves(row, width_, target + slot * width_);
-      workspace_.kernels.to_halves(row, width_, key);
-      write_across(key, width_, key_block(), slot, target);
+      workspace_.kernels.to_halves(row, width_, in_rows_ ? target + slot * width_ : key);
+      if (!in_rows_) write_across(key, width_, kKeyBlock, slot, target);
+      if (job_.latent) return;
       std::copy_n(head(token, job_.heads + job_.kv_heads + kv_head), job_.head_dim, row);
       workspace_.kernels.to_halves(row, width_, target + (job_.rows + slot) * width_);
     });
@@ -112,10 +109,7 @@ class Attender {
       PartialAttention* part = whole + kMaxQueries;
       load_queries(bundle, queries);
       for (int index = bundle.first_page; index < bundle.end_page; ++index) {
-        const uint16_t* upcoming =
-            index + 1 < bundle.end_page ? page(bundle, index + 1) : page(next, next.first_page);
-        attend_page(bundle, index, thread, upcoming, queries,
-                    index == bundle.first_page ? whole : part);
+        attend_page(bundle, index, next, queries, index == bundle.first_page ? whole : part);
         if (index > bundle.first_page) merge(bundle, index, part, whole);
       }
       finish(bundle, whole);
@@ -131,12 +125,11 @@ class Attender {
     float* queries = workspace_.allocate<float>(bundles.size() * room).data();
     workspace_.for_each(bundles.size(), count * width_,
                         [&](int i) { load_queries(bundles[i], queries + i * room); });
-    workspace_.pool().run(bundles.size() * pages, [&](int task, int thread) {
+    workspace_.pool().run(bundles.size() * pages, [&](int task, int) {
       const Bundle& bundle = bundles[task / pages];
       const int index = bundle.first_page + task % pages;
       if (index >= bundle.end_page) return;
-      attend_page(bundle, index, thread, page(bundle, std::min(index + 1, bundle.end_page - 1)),
-                  queries + task / pages * room, &parts[task * count]);
+      attend_page(bundle, index, bundle, queries + task / pages * room, &parts[task * count]);
     });
     workspace_.for_each(bundles.size(), pages * count * width_, [&](int i) {
       PartialAttention* whole = &parts[i * pages * count];
@@ -168,48 +161,19 @@ class Attender {
     return job_.cache + number * job_.planes() * job_.rows * width_;
   }
 
-  const int32_t* list(const Bundle& bundle, int index) const {
-    return lists_ + int64_t{bundle.first_query / sharing_} * job_.list_size + index * kPage;
-  }
-
-  // Of chosen entries, the page that has the first.
   const uint16_t* page(const Bundle& bundle, int index) const {
-    return page(bundle.first_query / sharing_, bundle.kv_head,
-                job_.sparse() ? *list(bundle, index) / job_.rows : index);
+    return page(bundle.first_query / sharing_, bundle.kv_head, index);
   }
 
-  int key_block() const { return std::min(kKeyBlock, job_.rows); }
-
-  const uint16_t* gather(const Bundle& bundle, int index, uint16_t* target) const {
-    const int token = bundle.first_query / sharing_, size = visible(bundle, 0, index).end;
-    const int32_t* entries = list(bundle, index);
-    const auto run_from = [&](int i, int most) {
-      int run = 1;
-      while (run < most && i + run < size && entries[i + run] == entries[i] + run) ++run;
-      return run;
-    };
-    if (job_.rows == kPage && entries[0] % kPage == 0 && run_from(0, kPage) == size) {
-      return page(bundle, index);
+  // Where the keys of a page are, and then a few that follow.
+  void find_rows(const Bundle& bundle, int index, const uint16_t** rows) const {
+    const int64_t token = (bundle.first_query + bundle.count - 1) / sharing_;
+    const int shift = std::countr_zero<unsigned>(job_.rows);
+    for (int i = 0; i < kPage + kRowsAhead; ++i) {
+      const int place = std::min(index * kPage + i, counts_[token] - 1);
+      const int entry = job_.sparse() ? lists_[token * job_.list_size + place] : place;
+      rows[i] = page(token, bundle.kv_head, entry >> shift) + (entry & (job_.rows - 1)) * width_;
     }
-    for (int i = 0, run; i < size; i += run) {
-      const uint16_t* source = page(token, bundle.kv_head, entries[i] / job_.rows);
-      const int row = entries[i] % job_.rows, block = key_block();
-      run = run_from(i, std::min(block - row % block, kKeyBlock - i % kKeyBlock));
-      std::copy_n(source + (!job_.latent * job_.rows + row) * width_, run * width_,
-                  target + (!job_.latent * kPage + i) * width_);
-      if (job_.latent) continue;
-      const uint16_t* from = source + row / block * block * width_ + row % block;
-      uint16_t* to = target + i / kKeyBlock * kKeyBlock * width_ + i % kKeyBlock;
-      int lane = 0;
-      for (; lane + 4 <= run; lane += 4) {
-        for (int d = 0; d < width_; ++d)
-          std::memcpy(to + d * kKeyBlock + lane, from + d * block + lane, 8);
-      }
-      for (; lane < run; ++lane) {
-        for (int d = 0; d < width_; ++d) to[d * kKeyBlock + lane] = from[d * block + lane];
-      }
-    }
-    return target;
   }
 
   int earliest(int token) const {
@@ -241,19 +205,20 @@ class Attender {
   }
 
   void load_queries(const Bundle& bundle, float* queries) const {
-    if (job_.latent && bundle.count < kMaxQueries) std::fill_n(queries, kMaxQueries * width_, 0.0f);
+    if (in_rows_ && bundle.count % 16)
+      std::fill_n(queries + bundle.count / 16 * 16 * width_, 16 * width_, 0.0f);
     for (int i = 0; i < bundle.count; ++i) {
       const int query = bundle.first_query + i;
       float row[kMaxHeadDim];
       rotate(query / sharing_, bundle.kv_head * sharing_ + query % sharing_, job_.scale,
-             job_.latent ? row : queries + i * width_);
-      if (!job_.latent) continue;
+             in_rows_ ? row : queries + i * width_);
+      if (!in_rows_) continue;
       for (int d = 0; d < width_; ++d) queries[(i / 16 * width_ + d) * 16 + i % 16] = row[d];
     }
   }
 
-  void attend_page(const Bundle& bundle, int index, int thread, const uint16_t* upcoming,
-                   const float* queries, PartialAttention* results) const {
+  void attend_page(const Bundle& bundle, int index, const Bundle& next, const float* queries,
+                   PartialAttention* results) const {
     Visible seen[kMaxQueries];
     for (int i = 0; i < bundle.count; ++i) {
       seen[i] = visible(bundle, i, index);
@@ -263,12 +228,16 @@ class Attender {
         std::fill_n(results[i].values, value_width_, 0.0f);
       }
     }
-    const Kernels& kernels = workspace_.kernels;
-    const uint16_t* keys = job_.sparse() ? gather(bundle, index, gathered_ + thread * page_size_)
-                                         : page(bundle, index);
-    (job_.latent ? kernels.attend_latent_page : kernels.attend_page)(
-        {keys, keys + (job_.latent ? skipped_ : kPage * width_), upcoming, width_, value_width_,
-         queries, seen, results, bundle.count});
+    const Querying querying{width_, value_width_, queries, seen, results, bundle.count};
+    if (in_rows_) {
+      const uint16_t* rows[kPage + kRowsAhead];
+      find_rows(bundle, index, rows);
+      workspace_.kernels.attend_rows({querying, rows, job_.latent ? skipped_ : job_.rows * width_});
+    } else {
+      const uint16_t* upcoming =
+          index + 1 < bundle.end_page ? page(bundle, index + 1) : page(next, next.first_page);
+      workspace_.kernels.attend_page({querying, page(bundle, index), upcoming});
+    }
   }
 
   void merge(const Bundle& bundle, int index, const PartialAttention* parts,
@@ -298,10 +267,9 @@ class Attender {
   const int width_;
   const int skipped_, value_width_;  // Of an entry's columns, those before the values and the rest.
   const int sharing_;
-  const int64_t page_size_;
+  const bool in_rows_;     // Whether keys lie as values do, or else in blocks.
   int32_t* const counts_;  // For each token: where its positions end, or how many it chose.
   int32_t* const lists_;
-  uint16_t* const gathered_;  // A page for each thread.
 };
 
 }  // namespace

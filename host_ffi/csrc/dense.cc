@@ -28,6 +28,23 @@ void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
   });
 }
 
+void turn_last_neighbours(Workspace& workspace, const float* rotary, int pairs, int tokens,
+                          int heads, int width, float* values) {
+  check(2 * pairs <= width, "the rotary part is wider than the head");
+  workspace.stopwatch.begin("rotary");
+  workspace.for_each(tokens, int64_t{2} * pairs * heads, [&](int64_t token) {
+    const float *cosines = rotary + token * 2 * pairs, *sines = cosines + pairs;
+    for (int head = 0; head < heads; ++head) {
+      float* x = values + (token * heads + head + 1) * width - 2 * pairs;
+      for (int i = 0; i < pairs; ++i) {
+        const float even = x[2 * i], odd = x[2 * i + 1];
+        x[2 * i] = even * cosines[i] - odd * sines[i];
+        x[2 * i + 1] = odd * cosines[i] + even * sines[i];
+      }
+    }
+  });
+}
+
 void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
             int heads, float* outputs) {
   const int64_t rows = int64_t{tokens} * heads;
@@ -115,14 +132,21 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
 
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
                   const float* inputs, int tokens, float* outputs) {
-  workspace.stopwatch.begin("router");
+  workspace.stopwatch.begin("routers and other float products");
   workspace.stopwatch.count_bytes(sizeof(float) * rows * columns);
-  constexpr int kRows = 8;
-  workspace.for_each(ceil_div(rows, kRows) * tokens, int64_t{kRows} * columns, [&](int index) {
-    const int64_t row = index / tokens * kRows, token = index % tokens;
-    workspace.kernels.multiply_floats(matrix + row * columns, std::min<int>(kRows, rows - row),
-                                      columns, inputs + token * columns,
-                                      outputs + token * rows + row);
+  const int groups = ceil_div(tokens, kFloatTokens);
+  const bool plenty = ceil_div(rows, kFloatRows) * groups >= 4 * workspace.pool().threads();
+  const int piece = tokens == 1 ? (rows > 32 ? 8 : 4) : plenty ? kFloatRows : kFloatRows / 4;
+  check(ceil_div(rows, piece) * groups < 1 << 30, "too many tokens in a call");
+  workspace.for_each(ceil_div(rows, piece) * groups, int64_t{piece} * columns, [&](int index) {
+    const int64_t row = index / groups * piece, token = index % groups * kFloatTokens;
+    const int count = std::min<int>(piece, rows - row);
+    const float* own = matrix + row * columns;
+    if (tokens == 1)
+      return workspace.kernels.multiply_floats(own, count, columns, inputs, outputs + row);
+    workspace.kernels.multiply_float_block(own, count, columns, inputs + token * columns,
+                                           std::min<int>(kFloatTokens, tokens - token),
+                                           outputs + token * rows + row, rows);
   });
 }
 

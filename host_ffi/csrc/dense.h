@@ -14,6 +14,11 @@ void embed(Workspace& workspace, const Stack& table, std::span<const int32_t> id
 void rms_norm(Workspace& workspace, std::span<const float> gains, float epsilon,
               const float* inputs, int tokens, float* outputs, float* norms);
 
+// Turns the last `pairs` pairs of neighbours in each head, in place. A token's `rotary` has their
+// cosines, and then their sines.
+void turn_last_neighbours(Workspace& workspace, const float* rotary, int pairs, int tokens,
+                          int heads, int width, float* values);
+
 // A token has `heads` rows, and row h is multiplied by matrix layer * heads + h.
 void linear(Workspace& workspace, const Stack& stack, int layer, const float* inputs, int tokens,
             int heads, float* outputs);

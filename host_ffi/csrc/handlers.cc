@@ -54,6 +54,15 @@ void RmsNorm(Workspace& workspace, Floats<2> gains, Ints<0> layer, Floats<2> inp
            shaped(*norms, {tokens}));
 }
 
+void TurnLastNeighbours(Workspace& workspace, Floats<3> inputs, Floats<3> rotary,
+                        Out<Floats<3>> outputs) {
+  const int tokens = size(inputs, 0), heads = size(inputs, 1), width = size(inputs, 2);
+  check(shaped(*outputs, {tokens, heads, width}) == inputs.typed_data(),
+        "heads must be turned in place");
+  turn_last_neighbours(workspace, shaped(rotary, {tokens, 2, size(rotary, 2)}), size(rotary, 2),
+                       tokens, heads, width, inputs.typed_data());
+}
+
 void Linear(Workspace& workspace, Bytes weights, Ints<0> layer, Floats<3> inputs,
             Out<Floats<3>> outputs, Description format) {
   const Stack stack = stack_of(format, span(weights));
@@ -174,6 +183,7 @@ void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
 
 MOEJAX_HANDLER(moejax_embed, make_handler(Embed, {"format"}))
 MOEJAX_HANDLER(moejax_rms_norm, make_handler(RmsNorm, {"epsilon"}))
+MOEJAX_HANDLER(moejax_turn_last_neighbours, make_handler(TurnLastNeighbours))
 MOEJAX_HANDLER(moejax_linear, make_handler(Linear, {"format"}))
 MOEJAX_HANDLER(moejax_split_linear,
                make_handler(SplitLinear, {"base_format", "format", "stride", "rank"}))

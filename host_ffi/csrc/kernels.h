@@ -13,13 +13,15 @@ constexpr int kMaxHeadDim = 640;
 constexpr int kMaxQueries = 32;  // Queries that take a page while it is in a core's cache.
 constexpr int kStrip = 32;       // Columns of a fixed-size state that lie together.
 constexpr int kMaxTaps = 16, kMaxStreams = 8;
-constexpr int kKeyBlock = 16;       // Keys that are interleaved in a page.
-constexpr int kBlocksAhead = 8;     // Of keys, that a kernel may read or prefetch past its last.
+constexpr int kKeyBlock = 16;    // Keys that are interleaved in a page.
+constexpr int kBlocksAhead = 8;  // Of keys, that a kernel may read or prefetch past its last.
+constexpr int kRowsAhead = 16;
 constexpr float kNothing = -1e30f;  // The logarithm of an empty sum.
 constexpr int kSlabGroups = 4;      // Groups of a neuron's column that are interleaved in a slab.
 constexpr int kSlab = kSlabGroups * kGroup;
 constexpr int kColumnBlock = 128;  // Neurons whose activations share a rounding step.
 constexpr int kMostSlabs = 8;      // That a kernel sums at once.
+constexpr int kFloatRows = 24, kFloatTokens = 4;
 constexpr int kGatheredTiles = 4, kSpareBytes = 1024;
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -140,19 +142,26 @@ struct Visible {
   int first, end;
 };
 
-// Queries of one key-value head against one page of float16, whose width is a multiple of 16.
-// It has keys as [kPage / 16][width][16] and then values as [kPage][width], and queries are
-// [count][width]. A latent page has only keys, as [kPage][width], and queries are
-// [count / 16][width][16].
-struct PageAttention {
-  const uint16_t* page;
-  const uint16_t* values;    // The first position's, within the page.
-  const uint16_t* upcoming;  // The next page; only prefetched.
+// Queries of one key-value head, for up to kPage entries of float16. Widths are multiples of 16.
+struct Querying {
   int width, value_width;
   const float* queries;  // Already scaled.
   const Visible* visible;
   PartialAttention* results;
   int count;
+};
+
+// A page has keys as [kPage / kKeyBlock][width][kKeyBlock] and then values as [kPage][width].
+// Queries are [count][width].
+struct PageAttention : Querying {
+  const uint16_t* page;
+  const uint16_t* upcoming;  // The next page; only prefetched.
+};
+
+// Each entry is a row, whose value may be a part of its key. Queries are [count / 16][width][16].
+struct RowAttention : Querying {
+  const uint16_t* const* rows;  // Keys. The kRowsAhead after the last visible one may be read.
+  int value_offset;
 };
 
 // One token's heads against `count` blocks of keys, each as [head_dim][kKeyBlock]. There are
@@ -246,6 +255,9 @@ struct Kernels {
   void (*decode_row)(const Format& format, const uint8_t* tile, int row, int width, float* output);
   void (*multiply_floats)(const float* matrix, int rows, int width, const float* input,
                           float* output);
+  // The same sums for up to kFloatRows rows and kFloatTokens tokens. Outputs are `stride` apart.
+  void (*multiply_float_block)(const float* matrix, int rows, int width, const float* inputs,
+                               int tokens, float* outputs, int stride);
   // Returns the norm of the input.
   float (*rms_norm)(const float* input, const float* gains, int width, float epsilon,
                     float* output);
@@ -254,7 +266,7 @@ struct Kernels {
   float (*activate)(Nonlinearity function, const float* gate_up, int width, Activations* output);
   void (*to_halves)(const float* input, int width, uint16_t* output);
   void (*attend_page)(const PageAttention& attention);
-  void (*attend_latent_page)(const PageAttention& attention);
+  void (*attend_rows)(const RowAttention& attention);
   void (*merge_attention)(const PartialAttention& part, int width, PartialAttention& whole);
   // A rank is an integer that is ordered as the key's score is.
   void (*rank_keys)(const KeyRanking& job);

@@ -31,7 +31,7 @@ struct Paging {
   void check_addresses() const;
 };
 
-// Keys that are scored side by side lie in blocks, as [width][kKeyBlock].
+// Keys that are scored side by side lie in blocks, as [width][block_size].
 inline void write_across(const uint16_t* key, int width, int block_size, int row, uint16_t* page) {
   uint16_t* first = page + row / block_size * block_size * width + row % block_size;
   for (int d = 0; d < width; ++d) first[d * block_size] = key[d];

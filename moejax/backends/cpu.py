@@ -125,6 +125,9 @@ class CpuOps(Ops):
         products = self.host.call("linear", result, *operands, heads, format=layout.describe())
         return products.reshape(*x.shape[:-1], -1)
 
+    def turn_last_neighbours(self, heads: Array, rotary: Array) -> Array:
+        return self.host.call("turn_last_neighbours", heads, heads, rotary, aliases={0: 0})
+
     def look_up(self, table: Table, rows: Array) -> tuple[Array, None]:
         result = floats(*rows.shape, table.columns)
         return self.host.call("look_up", result, table.handle, *_ints(rows)), None

@@ -20,6 +20,7 @@ from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.head import SplitHead, likeliest
 from moejax.models.neuron_errors import Factors, neuron_errors
+from moejax.models.rotary import turn_last_neighbours
 from moejax.models.router import Routed, Router, route
 from moejax.models.shapes import StateShape
 from moejax.models.sinkhorn import stream_weights
@@ -74,6 +75,7 @@ class Ops(Protocol):
         If the pages have one plane, `qkv` has no values: the part of a key that is not turned
         serves as its value. With `chosen`, a token sees just those entries of its sequence. They
         are distinct and already written, and a negative one is none. Pages with a stride need it.
+        A layer passes it in every step or in none, so a backend may lay out its pages to suit.
         """
 
     def choose(
@@ -134,6 +136,9 @@ class Ops(Protocol):
 
     def activate(self, activation: Activation, gate_up: Float[Array, "T gate_up"]) -> Inputs:
         return activation(gate_up)
+
+    def turn_last_neighbours(self, heads: Array, rotary: Array) -> Array:
+        return turn_last_neighbours(heads, rotary)
 
     def stream_weights(self, logits: Array, rounds: int, epsilon: float) -> Array:
         return stream_weights(logits, rounds, epsilon)

@@ -105,9 +105,9 @@ def random_lists(position, seed, stride, block, size):
     [
         (301, 35, Pages(1, 1, (29, 18)), 18, 1),
         (420, 24, Pages(2, 2, (20,)), 6, 4),
-        (150, 2, Pages(1, 2, (6,), stride=16), 6, 1),
+        pytest.param(150, 2, Pages(1, 2, (6,), stride=16), 6, 1, marks=pytest.mark.exhaustive),
         (703, 3, Pages(1, 1, (40,), stride=4), 0, 1),
-        (400, 3, Pages(1, 1, (40,), stride=128), 0, 1),
+        pytest.param(400, 3, Pages(1, 1, (40,), stride=128), 0, 1, marks=pytest.mark.exhaustive),
     ],
 )
 def test_attention_to_chosen_entries(tokens, heads, shape, turned, block):
@@ -163,6 +163,12 @@ def test_attention_refuses_tokens_outside_the_cache(sequence, position, message)
 
 def gaussian(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+
+def test_turning_the_last_neighbours():
+    heads, rotary = jnp.array(gaussian(0, 70, 9, 37)), gaussian(1, 70, 2, 13)
+    actual = FASTEST.ops.turn_last_neighbours(heads, rotary)
+    assert_rows_close(actual, PLAIN.ops.turn_last_neighbours(heads, rotary), 4 * 2.0**-24, FASTEST)
 
 
 @pytest.mark.parametrize(("tokens", "taps", "channels"), [(1, 4, 33), (2, 2, 7), (70, 4, 1100)])

@@ -1,10 +1,12 @@
 // The operations against scalar twins, without Python, so that they can run under sanitizers and
 // emulators. Arguments name instruction sets that must be the ones available.
-#include "attention.h"
 #include "dense.h"
 #include "fixtures.h"
 #include "isa.h"
-#include "recurrence.h"
+#include "streams.h"
+#include "table.h"
+
+void test_mixers();
 
 namespace {
 
@@ -96,7 +98,7 @@ void test_neurons(int layout, int width, int inner, int tokens) {
   const auto run = [&](const char* isa, int threads, int count) {
     Floats gate_up = base, outputs(count * width);
     Workspace workspace(isa, threads);
-    finish_experts(workspace, {low.stack(), nullptr, nullptr, false, {}, &records},
+    finish_experts(workspace, {low.stack(), nullptr, nullptr, {}, &records},
                    {count, 1, zeros.data(), actions.data(), zeros, mask.get(), elsewhere.data()},
                    mixing.data(), inputs.data(), gate_up.data(), outputs.data());
     return outputs;
@@ -135,109 +137,6 @@ void test_split_head() {
     }
     expect(right, std::string("the split head: ") + set.name);
   }
-}
-
-void test_attention(bool latent, int window) {
-  constexpr int kTokens = 135, kHeads = 3, kDim = 38, kTurned = 18;
-  const int planes = latent ? 1 : 2, row = (kHeads + planes) * kDim;
-  const int value_dim = latent ? kDim - kTurned : kDim;
-  const Floats qkv = gaussian(kTokens * row, 4);
-  Floats rotary(kTokens * kTurned), expected(kTokens * kHeads * value_dim);
-  std::vector<int32_t> sequences(kTokens), positions(kTokens), table = {1, 0};
-  for (int t = 0; t < kTokens; ++t) {
-    positions[t] = t;
-    std::fill_n(&rotary[t * kTurned], kTurned / 2, 1.0f);
-    for (int h = 0; h < kHeads; ++h) {
-      float total = 0, *output = &expected[(t * kHeads + h) * value_dim];
-      for (int p = std::max(0, t + 1 - window); p <= t; ++p) {
-        const float *query = &qkv[t * row + h * kDim], *key = &qkv[p * row + kHeads * kDim];
-        const float weight = std::exp(0.2f * std::inner_product(query, query + kDim, key, 0.0f));
-        total += weight;
-        for (int d = 0; d < value_dim; ++d)
-          output[d] += weight * key[(latent ? kTurned : kDim) + d];
-      }
-      for (int d = 0; d < value_dim; ++d) output[d] /= total;
-    }
-  }
-  const auto run = [&](const char* isa, int threads) {
-    std::vector<uint16_t> cache(2 * planes * kPage * 48);
-    Floats outputs(expected.size());
-    Workspace workspace(isa, threads);
-    Floats logs(kTokens * kHeads);
-    attend(workspace,
-           {{kTokens, sequences.data(), positions.data(), table.data(), 1, 2, cache.data(), 2},
-            kHeads,
-            1,
-            kDim,
-            kTurned,
-            latent,
-            window,
-            0.2f,
-            qkv.data(),
-            rotary.data(),
-            outputs.data(),
-            logs.data()});
-    return outputs;
-  };
-  for (const InstructionSet& set : instruction_sets()) {
-    const Floats whole = run(set.name, 3);
-    expect(relative_error(whole, expected) < 0x1p-10, std::string("attention: ") + set.name);
-    expect(run(set.name, 64) == whole, std::string("attention by page: ") + set.name);
-  }
-  table[1] = 2;
-  expect_refusal("a page outside the cache", [&] { run("portable", 3); });
-}
-
-// One sequence, in the second entry of a state that holds rubbish at first.
-void test_recurrences() {
-  constexpr int kTokens = 9, kHeads = 2, kKey = 5, kValue = 37, kRow = 2 * kKey + kHeads * kValue;
-  const Floats qkv = gaussian(kTokens * kRow, 7), taps = gaussian(3 * kRow, 8);
-  const Floats decays(kTokens * kHeads, 0.9f), rates(kTokens * kHeads, 0.6f);
-  Floats convolved(qkv.size()), read(kTokens * kHeads * kValue), matrices(kHeads * kValue * kKey);
-  for (int t = 0; t < kTokens; ++t) {
-    for (int c = 0; c < kRow; ++c) {
-      float sum = 0;
-      for (int n = std::max(0, 2 - t); n < 3; ++n)
-        sum += taps[n * kRow + c] * qkv[(t + n - 2) * kRow + c];
-      convolved[t * kRow + c] = sum / (1 + std::exp(-sum));
-    }
-    const float *query = &qkv[t * kRow], *key = query + kKey, *values = key + kKey;
-    const auto dot = [](const float* a, const float* b) {
-      return std::inner_product(a, a + kKey, b, 0.f);
-    };
-    const float key_length = std::sqrt(dot(key, key) + 1e-6f);
-    for (int c = 0; c < kHeads * kValue; ++c) {
-      float* column = &matrices[c * kKey];
-      const float change = 0.6f * (values[c] - 0.9f * dot(column, key) / key_length);
-      for (int k = 0; k < kKey; ++k) column[k] = 0.9f * column[k] + change * key[k] / key_length;
-      read[t * kHeads * kValue + c] =
-          dot(column, query) / std::sqrt((dot(query, query) + 1e-6f) * kKey);
-    }
-  }
-  std::vector<int32_t> sequences(kTokens), positions(kTokens), table = {1};
-  std::iota(positions.begin(), positions.end(), 0);
-  const auto run = [&](const char* isa, int threads) {
-    Workspace workspace(isa, threads);
-    Floats inputs(2 * 2 * round_up(kRow, kStrip), NAN),
-        state(kHeads * 2 * kKey * round_up(kValue, kStrip), NAN);
-    std::pair results{Floats(convolved.size()), Floats(read.size())};
-    convolve(workspace,
-             {kTokens, sequences.data(), positions.data(), table, inputs.data(), 1, 2, 2, kRow},
-             taps.data(), qkv.data(), results.first.data());
-    delta_rule(
-        workspace,
-        {kTokens, sequences.data(), positions.data(), table, state.data(), kHeads, 2, kKey, kValue},
-        1, qkv.data(), decays.data(), 1, rates.data(), results.second.data());
-    return results;
-  };
-  for (const InstructionSet& set : instruction_sets()) {
-    const auto found = run(set.name, 3);
-    expect(relative_error(found.first, convolved) < 1e-5, std::string("convolution: ") + set.name);
-    expect(relative_error(found.second, read) < 1e-5, std::string("delta rule: ") + set.name);
-    expect(run(set.name, 1) == found, std::string("recurrences on one thread: ") + set.name);
-  }
-  table[0] = 2;
-  expect_refusal("an entry outside the state", [&] { run("portable", 3); });
 }
 
 void test_norm_and_encoder() {
@@ -281,6 +180,61 @@ void test_norm_and_encoder() {
     };
     expect(relative_error(gram(rows), gram(weights)) < 3e-3, std::string("encoder: ") + set.name);
   }
+}
+
+void test_floats() {
+  constexpr int kRows = 35, kColumns = 1061, kTokens = 23, kStreams = 5;
+  const Floats matrix = gaussian(kRows * kColumns, 1), inputs = gaussian(kTokens * kColumns, 2);
+  Floats expected(kTokens * kRows);
+  for (int i = 0; i < kTokens * kRows; ++i) {
+    const float* row = &matrix[i % kRows * kColumns];
+    expected[i] = std::inner_product(row, row + kColumns, &inputs[i / kRows * kColumns], 0.0);
+  }
+  const Floats logits = gaussian(kTokens * kRows, 3);
+  for (const InstructionSet& set : instruction_sets()) {
+    for (int threads : {1, 4}) {
+      Workspace workspace(set.name, threads);
+      Floats many(expected.size()), one(kRows), weights(logits.size());
+      float_linear(workspace, matrix.data(), kRows, kColumns, inputs.data(), kTokens, many.data());
+      float_linear(workspace, matrix.data(), kRows, kColumns, inputs.data(), 1, one.data());
+      expect(relative_error(many, expected) < 1e-5, std::string("float products: ") + set.name);
+      expect(std::equal(one.begin(), one.end(), many.begin()),
+             std::string("floats in any batch: ") + set.name);
+
+      // Weights are sigmoids, and then a matrix whose rows and columns each sum to 1.
+      stream_weights(workspace, {kTokens, kStreams, 60, 0, logits.data(), weights.data()});
+      Floats found;
+      for (int i = 0; i < kTokens * kStreams; ++i) {
+        const int first = i / kStreams * kRows, n = i % kStreams;
+        const float* square = &weights[first + 2 * kStreams];
+        float row = 0, column = 0;
+        for (int k = 0; k < kStreams; ++k)
+          row += square[n * kStreams + k], column += square[k * kStreams + n];
+        const auto ratio = [&](int at) { return weights[at] * (1 + std::exp(-logits[at])); };
+        found.insert(found.end(), {row, column, ratio(first + n), ratio(first + kStreams + n) / 2});
+      }
+      expect(relative_error(found, Floats(found.size(), 1)) < 1e-5,
+             std::string("stream weights: ") + set.name);
+    }
+  }
+  Workspace workspace("portable", 2);
+  Floats heads = {1, 2, 3, 4, 5, 6};
+  turn_last_neighbours(workspace, Floats{0, 1}.data(), 1, 1, 2, 3, heads.data());
+  expect(heads == Floats{1, -3, 2, 4, -6, 5}, "a quarter turn of the last neighbours");
+}
+
+void test_table() {
+  const ScratchFile file(
+      {0, 0, 0x80, 0x3f, 1, 2, 3, 0, 0, 0, 0, 0x3f, 0xfc, 8, 6, 0});  // Scales 1, 1/2.
+  const Mapping table(file.path, 1, 8, parse_nodes("0"), 0);
+  Workspace workspace("portable", 2);
+  Floats found(6);
+  look_up(workspace, table, 3, std::vector{1, 0}, found.data());
+  expect(found == Floats{-2, 4, 3, 1, 2, 3}, "rows of a table");
+  expect_refusal("a row past the table",
+                 [&] { look_up(workspace, table, 3, std::vector{2}, found.data()); });
+  expect_refusal("another width",
+                 [&] { look_up(workspace, table, 5, std::vector{0}, found.data()); });
 }
 
 void test_pool() {
@@ -329,10 +283,9 @@ int main(int count, char** arguments) {
   test_neurons(7, 600, 530, 5);
   test_neurons(7, 33, 20, 2100);  // Too many for each to have outputs of its own.
   test_split_head();
-  test_attention(false, 1000);
-  test_attention(false, 3);
-  test_attention(true, 1000);
-  test_recurrences();
+  test_mixers();
+  test_floats();
+  test_table();
   test_norm_and_encoder();
   test_pool();
   test_mapping();

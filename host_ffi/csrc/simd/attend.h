@@ -18,7 +18,7 @@ inline void store_halves(const float* input, int width, uint16_t* output) {
 }
 
 // The positions that any of some queries sees.
-MOEJAX_INLINE Visible seen_by(const PageAttention& job, int first, int count) {
+MOEJAX_INLINE Visible seen_by(const Querying& job, int first, int count) {
   Visible seen{kPage, 0};
   for (const Visible* own = job.visible + first; own < job.visible + first + count; ++own) {
     if (own->first < own->end) seen = {min(seen.first, own->first), max(seen.end, own->end)};
@@ -26,8 +26,28 @@ MOEJAX_INLINE Visible seen_by(const PageAttention& job, int first, int count) {
   return seen;
 }
 
+// The queries that see any position. Those are consecutive, since positions ascend.
+MOEJAX_INLINE Visible seeing(const Querying& job) {
+  int first = 0, end = job.count;
+  while (first < end && job.visible[first].first >= job.visible[first].end) ++first;
+  while (first < end && job.visible[end - 1].first >= job.visible[end - 1].end) --end;
+  return {first, end};
+}
+
+// Each block of queries asks for an equal share of what is read next, so memory is never idle.
+struct Prefetcher {
+  template <int Halves>
+  MOEJAX_INLINE void advance() {
+    for (int i = 0; i < Halves; i += 32) __builtin_prefetch(ahead(next, 2 * i), 0, 2);
+    next = ahead(next, step);
+  }
+
+  const void* next;
+  int64_t step;  // Bytes.
+};
+
 template <int Queries>
-MOEJAX_INLINE void score(const PageAttention& job, int first, Visible seen,
+MOEJAX_INLINE void score(const PageAttention& job, int first, Visible seen, Prefetcher& values,
                          float (*scores)[kPage]) {
   constexpr int kStep = kAttendVectors * kLanes;
   const int width = job.width;
@@ -36,11 +56,7 @@ MOEJAX_INLINE void score(const PageAttention& job, int first, Visible seen,
     const uint16_t* keys = job.page + start * width;
     F32 sums[Queries][kAttendVectors] = {};
     for (int d = 0; d < width; ++d) {
-      // The values of these positions are read next.
-      const uint16_t* values = keys + kPage * width + d * kAttendVectors * kLanes;
-      if (first == 0) {
-        for (int i = 0; i < kAttendVectors * kLanes; i += 32) __builtin_prefetch(values + i, 0, 2);
-      }
+      values.advance<kStep>();
 #pragma GCC unroll 4
       for (int v = 0; v < kAttendVectors; ++v) {
         const F32 key = load_halves(keys + (v * kLanes / 16 * width + d) * 16 + v * kLanes % 16);
@@ -52,42 +68,6 @@ MOEJAX_INLINE void score(const PageAttention& job, int first, Visible seen,
     }
     for (int q = 0; q < Queries; ++q) {
       for (int v = 0; v < kAttendVectors; ++v) store(scores[q] + start + v * kLanes, sums[q][v]);
-    }
-  }
-}
-
-// Latent attention has many heads for one key, so its lanes hold queries rather than positions.
-// That lets keys lie in rows, where they are the values too.
-inline void score_latent(const PageAttention& job, Visible seen, float (*scores)[kPage]) {
-  constexpr int kVectors = kLanes == 4 ? 4 : 2, kPositions = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
-  const int width = job.width;
-  alignas(64) float keys[kPositions][kMaxHeadDim];
-  for (int start = seen.first; start < seen.end; start += kPositions) {
-    for (int p = 0; p < kPositions; ++p) {
-      const uint16_t* key = job.page + min(start + p, seen.end - 1) * width;
-      for (int d = 0; d < width; d += kLanes) store(keys[p] + d, load_halves(key + d));
-    }
-    for (int first = 0; first < job.count; first += kVectors * kLanes) {
-      const float* queries = job.queries + first * width;
-      F32 sums[kPositions][kVectors] = {};
-      for (int d = 0; d < width; ++d) {
-        if (first == 0)
-          __builtin_prefetch(
-              ahead(job.page, 2 * kPositions * d + 2 * (start + kPositions) * width));
-        unroll<kPositions * kVectors>([&]<int I>() __attribute__((always_inline)) {
-          constexpr int p = I / kVectors, lane = I % kVectors * kLanes;
-          F32& sum = sums[p][I % kVectors];
-          sum =
-              fma(load(queries + (lane / 16 * width + d) * 16 + lane % 16), splat(keys[p][d]), sum);
-        });
-      }
-      alignas(64) float block[kPositions][kVectors * kLanes];
-      unroll<kPositions * kVectors>([&]<int I>() __attribute__((always_inline)) {
-        store(block[I / kVectors] + I % kVectors * kLanes, sums[I / kVectors][I % kVectors]);
-      });
-      for (int p = 0; p < min(kPositions, seen.end - start); ++p) {
-        for (int q = 0; q < kVectors * kLanes; ++q) scores[first + q][start + p] = block[p][q];
-      }
     }
   }
 }
@@ -116,18 +96,15 @@ MOEJAX_INLINE void exponentiate(float* scores, Visible own, Visible used,
 
 template <int Queries, int Vectors>
 MOEJAX_INLINE void mix_values(const PageAttention& job, int first, Visible seen, int column,
-                              const float (*weights)[kPage]) {
+                              Prefetcher& upcoming, const float (*weights)[kPage]) {
+  const uint16_t* values = job.page + kPage * job.width;
   F32 sums[Queries][Vectors] = {};
   for (int position = seen.first; position < seen.end; ++position) {
     const int offset = position * job.width + column;
-    if (first == 0) {
-      for (int i = 0; i < Vectors * kLanes; i += 32) {
-        __builtin_prefetch(ahead(job.upcoming, 2 * (offset + i)), 0, 2);
-      }
-    }
+    upcoming.advance<Vectors * kLanes>();
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
-      const F32 value = load_halves(job.values + offset + v * kLanes);
+      const F32 value = load_halves(values + offset + v * kLanes);
 #pragma GCC unroll 4
       for (int q = 0; q < Queries; ++q) {
         sums[q][v] = fma(value, splat(weights[q][position]), sums[q][v]);
@@ -142,47 +119,43 @@ MOEJAX_INLINE void mix_values(const PageAttention& job, int first, Visible seen,
 
 // From the scores of some queries to their results.
 template <int Queries>
-void mix_block(const PageAttention& job, int first, Visible seen, float (*scores)[kPage]) {
+MOEJAX_INLINE void mix_block(const PageAttention& job, int first, Visible seen,
+                             Prefetcher& upcoming, float (*scores)[kPage]) {
   for (int q = 0; q < Queries; ++q) {
     exponentiate(scores[q], job.visible[first + q], seen, job.results[first + q]);
   }
   int column = 0;
   for (; column + kAttendVectors * kLanes <= job.value_width; column += kAttendVectors * kLanes) {
-    mix_values<Queries, kAttendVectors>(job, first, seen, column, scores);
+    mix_values<Queries, kAttendVectors>(job, first, seen, column, upcoming, scores);
   }
   for (; column < job.value_width; column += kLanes) {
-    mix_values<Queries, 1>(job, first, seen, column, scores);
-  }
-}
-
-// Calls body.operator()<Queries>(first, seen) for each block of the queries that see the page.
-// Those are consecutive, since positions ascend.
-template <typename Body>
-MOEJAX_INLINE void for_each_block(const PageAttention& job, Body body) {
-  int first = 0, end = job.count;
-  while (first < end && job.visible[first].first >= job.visible[first].end) ++first;
-  while (first < end && job.visible[end - 1].first >= job.visible[end - 1].end) --end;
-  for (; first < end; first += kQueryBlock) {
-    with_constant<kQueryBlock>(smaller(kQueryBlock, end - first), [&]<int Queries>() {
-      body.template operator()<Queries>(first, seen_by(job, first, Queries));
-    });
+    mix_values<Queries, 1>(job, first, seen, column, upcoming, scores);
   }
 }
 
 inline void attend_page(const PageAttention& job) {
-  for_each_block(job, [&]<int Queries>(int first, Visible seen) {
-    alignas(64) float scores[Queries][kPage];
-    score<Queries>(job, first, seen, scores);
-    mix_block<Queries>(job, first, seen, scores);
-  });
-}
-
-inline void attend_latent_page(const PageAttention& job) {
+  const auto [begin, end] = seeing(job);
+  if (begin == end) return;
+  const auto for_each_block = [&](int begin, int end, auto body) __attribute__((always_inline)) {
+    for (int first = begin; first < end; first += kQueryBlock) {
+      with_constant<kQueryBlock>(
+          smaller(kQueryBlock, end - first), [&]<int Queries>() __attribute__((always_inline)) {
+            body.template operator()<Queries>(first, seen_by(job, first, Queries));
+          });
+    }
+  };
   alignas(64) float scores[kMaxQueries][kPage];
-  score_latent(job, seen_by(job, 0, job.count), scores);
-  for_each_block(job, [&]<int Queries>(int first, Visible seen) {
-    mix_block<Queries>(job, first, seen, scores + first);
-  });
+  const int64_t step = ceil_div(2 * kAttendVectors * kLanes, ceil_div(end - begin, kQueryBlock));
+  Prefetcher values{job.page + (kPage + job.visible[begin].first) * job.width, step};
+  for_each_block(begin, end,
+                 [&]<int Queries>(int first, Visible seen) __attribute__((always_inline)) {
+                   score<Queries>(job, first, seen, values, scores + first);
+                 });
+  Prefetcher upcoming{job.upcoming, step};
+  for_each_block(begin, end,
+                 [&]<int Queries>(int first, Visible seen) __attribute__((always_inline)) {
+                   mix_block<Queries>(job, first, seen, upcoming, scores + first);
+                 });
 }
 
 inline void merge_attention(const PartialAttention& part, int width, PartialAttention& whole) {

@@ -1,5 +1,5 @@
 // Compiled once for each instruction set, with MOEJAX_ISA naming it.
-#include "attend.h"
+#include "attend_rows.h"
 #include "columns.h"
 #include "index.h"
 #include "marks.h"
@@ -30,11 +30,12 @@ const Kernels kKernels = {
     .mix_slab = mix_slab,
     .decode_row = decode_row,
     .multiply_floats = multiply_floats,
+    .multiply_float_block = multiply_float_block,
     .rms_norm = rms_norm,
     .activate = activate,
     .to_halves = store_halves,
     .attend_page = attend_page,
-    .attend_latent_page = attend_latent_page,
+    .attend_rows = attend_rows,
     .merge_attention = merge_attention,
     .rank_keys = rank_keys,
     .list_highest = list_highest,

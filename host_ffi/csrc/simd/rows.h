@@ -123,7 +123,51 @@ inline void multiply_floats(const float* matrix, int rows, int width, const floa
                             float* output) {
   int64_t row = 0;
   for (; row + 8 <= rows; row += 8) dot_rows<8>(matrix + row * width, width, input, output + row);
+  for (; row + 4 <= rows; row += 4) dot_rows<4>(matrix + row * width, width, input, output + row);
   for (; row < rows; ++row) dot_rows<1>(matrix + row * width, width, input, output + row);
+}
+
+// A span of the inputs stays in the first-level cache while the rows pass by, three at a time.
+template <int Tokens>
+void dot_block(const float* matrix, int rows, int64_t width, const float* inputs, float* outputs,
+               int64_t stride) {
+  constexpr int kSpan = 1024, kRows = 3;
+  static_assert(kFloatRows % kRows == 0);
+  F32 totals[kFloatRows][Tokens] = {};
+  const int whole = width / kLanes * kLanes;
+  for (int start = 0; start < whole; start += kSpan) {
+    for (int row = 0; row < rows; row += kRows) {
+      const float* own[kRows];
+      for (int r = 0; r < kRows; ++r) own[r] = matrix + smaller(row + r, rows - 1) * width;
+      F32 sums[kRows][Tokens];
+      const auto each = [](auto body) __attribute__((always_inline)) {
+        unroll<kRows * Tokens>([&]<int I>()
+                                   __attribute__((always_inline)) { body(I % kRows, I / kRows); });
+      };
+      each([&](int r, int t) { sums[r][t] = totals[row + r][t]; });
+      for (int64_t column = start, end = smaller(whole, start + kSpan); column < end;
+           column += kLanes) {
+        each([&](int r, int t) {
+          sums[r][t] = fma(load(own[r] + column), load(inputs + t * width + column), sums[r][t]);
+        });
+      }
+      each([&](int r, int t) { totals[row + r][t] = sums[r][t]; });
+    }
+  }
+  for (int t = 0; t < Tokens; ++t) {
+    const F32 x = load_up_to(inputs + t * width + whole, width - whole);
+    for (int row = 0; row < rows; ++row) {
+      const F32 last = load_up_to(matrix + row * width + whole, width - whole);
+      outputs[t * stride + row] = sum_lanes(fma(last, x, totals[row][t]));
+    }
+  }
+}
+
+inline void multiply_float_block(const float* matrix, int rows, int width, const float* inputs,
+                                 int tokens, float* outputs, int stride) {
+  with_constant<kFloatTokens>(tokens, [&]<int Tokens>() {
+    dot_block<Tokens>(matrix, rows, width, inputs, outputs, stride);
+  });
 }
 
 inline float rms_norm(const float* input, const float* gains, int width, float epsilon,

@@ -11,7 +11,7 @@ from moejax.models.cache import Cache
 from moejax.models.layer import Layer
 from moejax.models.mixers.indexers import Chosen, Selection
 from moejax.models.mixers.paged import attend, with_sinks
-from moejax.models.rotary import Rotary, turn_last_neighbours
+from moejax.models.rotary import Rotary
 from moejax.models.shapes import PAGE, Fixed, Pages, StackShape, StateShape, vectors
 
 Turns = tuple[Float[Array, "T 2 half"], Float[Array, "T 2 half"]]  # The token's, and its block's.
@@ -80,8 +80,8 @@ class Compressed:
         latent, own = jnp.split(layer.linear("latents", x), [self.query_rank], axis=1)
         latent, _ = layer.normed_inputs("query_latent_norm", latent)
         queries, _ = layer.bare_norm(layer.linear("query_up", latent).reshape(-1, self.head_dim))
-        queries = turn_last_neighbours(queries.reshape(tokens, self.heads, -1), turn)
-        own = turn_last_neighbours(layer.norm("latent_norm", own)[:, None], turn)
+        queries = layer.ops.turn_last_neighbours(queries.reshape(tokens, self.heads, -1), turn)
+        own = layer.ops.turn_last_neighbours(layer.norm("latent_norm", own)[:, None], turn)
 
         seen: list[tuple[str, Array, Chosen | None]] = [("latents", own, None)]
         if self.block:
@@ -97,7 +97,7 @@ class Compressed:
             parts.append((heads, logs))
 
         heads = with_sinks(layer.small_weight("sinks"), *parts)
-        heads = turn_last_neighbours(heads, turn * jnp.array([[[1.0], [-1.0]]]))
+        heads = layer.ops.turn_last_neighbours(heads, turn * jnp.array([[[1.0], [-1.0]]]))
         grouped = layer.linear("group_out", heads.reshape(tokens, self.groups, -1))
         return layer.linear("attention_out", grouped.reshape(tokens, -1)), cache
 
@@ -120,7 +120,8 @@ class Compressed:
         logits += layer.small_weight(f"{name}_places")[batch.position % self.block]
         state, overlap = layer.state(cache, f"{name}_sums"), self.selection is not None
         pooled, sums = layer.ops.pool(state, batch, values, logits, self.block, overlap)
-        entry = turn_last_neighbours(layer.norm(f"{name}_norm", pooled)[:, None], turns[1])
+        entry = layer.norm(f"{name}_norm", pooled)[:, None]
+        entry = layer.ops.turn_last_neighbours(entry, turns[1])
         return entry, layer.with_state(cache, f"{name}_sums", sums)
 
     def _choose(
@@ -132,5 +133,6 @@ class Compressed:
             return jnp.where(entries < ended, entries, -1), cache
         key, cache = self._pool(layer, "index", x, cache, batch, turns)
         queries = layer.linear("index_queries", latent).reshape(len(x), selection.heads, -1)
-        queries, weights = turn_last_neighbours(queries, turns[0]), layer.linear("index_weights", x)
+        queries = layer.ops.turn_last_neighbours(queries, turns[0])
+        weights = layer.linear("index_weights", x)
         return selection.blocks(layer, cache, batch, key[:, 0], queries, weights)
