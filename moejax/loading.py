@@ -25,11 +25,12 @@ from moejax.models.decoder import Decoder
 from moejax.neuron_levels import own_levels
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
-from moejax.store.cached import cached_store, origin_of
+from moejax.store.cached import cached_store
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import locate
 from moejax.store.manifest import is_store, stored_layouts
+from moejax.store.recipe_choice import suited_recipe
 from moejax.store.split import SplitStore, again_if_revised
 from moejax.umia.calibration import NeuronLevels
 
@@ -67,7 +68,7 @@ def load(
         check_mesh(mesh, hybrid)
     elif hybrid:
         hybrid.find_devices()
-    recipe = load_recipe(recipe_name := hybrid.recipe if hybrid else "default")
+    recipe = hybrid.recipe if hybrid else "default"
     folder = locate(model, (recipe, cache_folder()) if converts else None)
     cache_programs_on_disk()
     if not is_store(folder):
@@ -78,10 +79,10 @@ def load(
         if hybrid and mesh is None:  # Before a conversion.
             from moejax.engine.hybrid import prepare
 
-            layouts = stored_layouts(checkpoint.architecture, recipe)
+            suited = load_recipe(suited_recipe(recipe, checkpoint.config))
+            layouts = stored_layouts(checkpoint.architecture, suited)
             prepare(hybrid, choose_host(threads), checkpoint.architecture, layouts)
-        origin = origin_of(model, checkpoint, recipe)
-        folder = cached_store(checkpoint, origin, choose_host(threads), progress, recipe_name)
+        folder = cached_store(model, checkpoint, recipe, choose_host(threads), progress)
     store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
     executor: Executor
     if mesh is not None:

@@ -15,9 +15,8 @@ def random_stack(count, rows, columns, name="2", part=0, seed=0):
     """Any bytes are valid codes, so these reach windows that the encoder seldom writes."""
     codebook = codebooks()[name]
     layout = Layout(rows, columns, codebook.formats[part])
-    return Packed(
-        random_matrices(layout, count, seed, codebook.residual_step if part else 1), layout
-    )
+    gain = (codebook.residual_step or 0.3) if part else 1
+    return Packed(random_matrices(layout, count, seed, gain), layout)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -1,6 +1,7 @@
 """Converts a model to a split store, if asked with text that shows how to round its weights."""
 
 import functools
+import warnings
 from pathlib import Path
 
 import jax
@@ -13,13 +14,14 @@ from moejax.loading import cache_programs_on_disk, load
 from moejax.model import checked_windows
 from moejax.own_text import write_windows
 from moejax.progress import Progress, quietly
-from moejax.resplit.recipe import Recipe, load_recipe
+from moejax.resplit.recipe import load_recipe
 from moejax.store.activations import Sample
 from moejax.store.cached import cached_store, origin_of
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.convert import write_store
 from moejax.store.hub import download_side_files, is_hub_id, locate
 from moejax.store.manifest import is_store
+from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
 from moejax.store.released import origin_for
 from moejax.store.remote import RemoteShards
 from moejax.store.split import SplitStore
@@ -43,13 +45,16 @@ def convert(
     `calibration` is a file of text, or "auto" to have the model write its own. With `stream`, a hub
     model's shards are fetched as they are needed and deleted after.
     """
-    host, chosen = choose_host(threads), load_recipe(recipe)
+    host = choose_host(threads)
+    load_recipe(recipe)  # A bad one is refused before any download.
     if not 1 <= calibration_windows <= MAX_WINDOWS:
         raise InputError(f"calibration takes from 1 to {MAX_WINDOWS} windows")
     text = None if calibration in (None, "auto") else read_corpus(Path(calibration or ""))
     output = Path(output).expanduser().resolve()
-    checkpoint = _open_source(model, (chosen, output), stream=stream)
-    folder = checkpoint.folder
+    checkpoint = _open_source(model, (recipe, output), stream=stream)
+    folder, suited = checkpoint.folder, suited_recipe(recipe, checkpoint.config)
+    if suited != recipe:
+        warnings.warn(FOUR_BIT_NOTE, stacklevel=2)
     architecture, name, sample = checkpoint.architecture, None, None
     if text is not None:
         tokenizer = Tokenizer(folder) if has_tokenizer(folder) else None
@@ -62,26 +67,25 @@ def convert(
         size = min(WINDOW, architecture.context)
 
         def write() -> np.ndarray:
-            recipe = load_recipe("default")
-            source = _open_source(model, (recipe, cache_folder()), stream=stream)
-            plain = cached_store(
-                source, origin_of(model, source, recipe), host, progress, "default"
-            )
+            source = _open_source(model, ("default", cache_folder()), stream=stream)
+            plain = cached_store(model, source, "default", host, progress)
             return write_windows(
                 load(plain, "cpu", threads=threads), calibration_windows, size, progress
             )
 
         name = f"auto:{calibration_windows}"
         sample = Sample(write, (calibration_windows, size))
-    origin = origin_of(model, checkpoint, chosen, name)
-    origin = origin_for(output, origin, recipe, architecture, progress)
+    origin = origin_of(model, checkpoint, load_recipe(suited), name)
+    origin = origin_for(output, origin, suited, architecture, progress)
     cache_programs_on_disk()
     with jax.default_device(host_devices()[0]):
         write_store(checkpoint, origin, output, host, progress, sample)
     return SplitStore(output)
 
 
-def _open_source(model: str | Path, conversion: tuple[Recipe, Path], *, stream: bool) -> Checkpoint:
+def _open_source(
+    model: str | Path, conversion: tuple[str | Path, Path], *, stream: bool
+) -> Checkpoint:
     if stream and is_hub_id(model):
         folder = download_side_files(str(model))
         return Checkpoint(folder, functools.partial(RemoteShards, str(model), folder))

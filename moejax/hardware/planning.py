@@ -18,7 +18,8 @@ from moejax.sizes import free_disk, size
 from moejax.store.contents import contents, writing_bytes
 from moejax.store.manifest import is_store, read_manifest
 from moejax.store.pool import usable_bytes
-from moejax.store.shapes import find_config
+from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
+from moejax.store.shapes import find_config, published_bytes
 from moejax.umia.latency import Capacity, Rates, load_hardware
 
 _CORE_BYTES_PER_S, _CORE_PRODUCTS_PER_S = 17e9, 60e9  # As measured with AVX2.
@@ -64,7 +65,8 @@ def plan(
     config, folder = find_config(model), Path(model).expanduser()
     architecture = family_of(config).architecture(config)
     converted = recipe is None and folder.is_dir() and is_store(folder)
-    chosen = read_manifest(folder).origin.recipe if converted else load_recipe(recipe or "default")
+    suited = suited_recipe(asked := recipe or "default", config)
+    chosen = read_manifest(folder).origin.recipe if converted else load_recipe(suited)
     stored = contents(architecture, chosen)
     taken, problem = footprint(architecture, chosen, settings, capacity, devices)
     if hardware is None and taken.gpus:
@@ -81,8 +83,7 @@ def plan(
             " run, but slowly: the other experts are read from disk as they are needed."
         )
     at_hand = converted or any(folder.glob("*.safetensors"))
-    value_bytes = 1 if config.get("quantization_config") else 2
-    download = 0 if at_hand else architecture.parameters * value_bytes
+    download = 0 if at_hand else published_bytes(config)
     writing = 0 if converted else writing_bytes(stored)
     if hardware is None and download + writing > (free := free_disk(cache_folder())):
         obstacles.append(
@@ -98,6 +99,7 @@ def plan(
     estimator = Estimator(architecture, stored, rates, share, on_disk)
     estimates = {gate: estimator.estimate(gate) for gate in gates or estimator.usual_gates}
     notes = _about_gpus(taken, usable) if taken.gpus else []
+    notes += [FOUR_BIT_NOTE] * (suited != asked and not converted)
     return Plan(
         "this machine" if hardware is None else str(hardware),
         not obstacles,

@@ -153,6 +153,9 @@ class Rounder:
         for names, codebook in self.recipe.codebooks(stack).items():
             weights, inputs, energies = problem(names[0])
             weights = weights.T if self._is_columns(names[0]) else weights
+            if names == ("gate_up_residual",):  # It is rounded after its base, and not with it.
+                base = self.recipe.layouts(stack, *weights.shape)[stack]
+                weights = weights.astype(np.float32) - np.asarray(_unpack(base, rounded[stack]))
             rounded.update(
                 zip(names, quantize(self.host, weights, codebook, inputs, energies), strict=True)
             )

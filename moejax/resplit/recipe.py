@@ -12,6 +12,7 @@ from moejax.resplit.formats import Layout
 from moejax.resplit.records import RecordLayout
 
 _HEAD_BASE = 2
+_OTHER_NAMES = {"standard": "default"}  # By this name, it is used whatever the source.
 
 
 class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -45,7 +46,10 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     def codebooks(self, stack: str) -> dict[tuple[str, ...], Codebook]:
         """How to round one of the model's stacks: each codebook, by the stored stacks it yields."""
         if stack == "gate_up" and self.residual is not None:
-            return {("gate_up", "gate_up_residual"): _codebook(self.base, self.residual)}
+            if together := codebooks().get(f"{self.base:g}+{self.residual:g}"):
+                return {("gate_up", "gate_up_residual"): together}
+            parts = {"gate_up": self.base, "gate_up_residual": self.residual}
+            return {(stored,): _codebook(bits) for stored, bits in parts.items()}
         if stack == "gate_up" and self.high is not None:
             return {("gate_up",): _codebook(self.base), ("gate_up_high",): _codebook(self.high)}
         if stack == "down" and self.down_high is not None:
@@ -78,16 +82,16 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
         return {**layouts, "neurons": records}
 
 
-def _codebook(*bits: float) -> Codebook:
-    name = "+".join(f"{part:g}" for part in bits)
-    if name not in codebooks():
-        alike = [other for other in codebooks() if other.count("+") == name.count("+")]
-        raise InputError(f"there is no format of {name} bits; choose from {', '.join(alike)}")
+def _codebook(bits: float) -> Codebook:
+    if (name := f"{bits:g}") not in codebooks():
+        whole = sorted(other for other in codebooks() if "+" not in other)
+        raise InputError(f"there is no format of {name} bits; choose from {', '.join(whole)}")
     return codebooks()[name]
 
 
 def load_recipe(name: str | Path) -> Recipe:
     """A shipped recipe by its name, or a user's by the path of its TOML file."""
+    name = _OTHER_NAMES.get(str(name).lower(), name)
     recipe = read_settings(Recipe, "recipes", name)
     # Not in the class: a store has its own tables, and opens without its recipe's codebooks.
     for stack in ("gate_up", "down", "qkv", "head"):

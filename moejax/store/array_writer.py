@@ -1,5 +1,6 @@
 """Writes named arrays as an Orbax checkpoint, a chunk at a time."""
 
+import mmap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,18 @@ class _InChunks(type_handlers.NumpyHandler):
             stored = await tensorstore.open(spec, create=True, context=info.ts_context)
             for chunk in chunks(stored):
                 await stored[chunk].write(value[chunk])
+                _release(value)
         return []
+
+
+def _release(array: Any) -> None:
+    """The pages of a mapped file would otherwise count as memory until all arrays are saved."""
+    if isinstance(array, np.ndarray) and not array.flags.writeable:
+        owner: Any = array
+        while isinstance(owner, np.ndarray):
+            owner = owner.base
+        if isinstance(owner, mmap.mmap):
+            owner.madvise(mmap.MADV_DONTNEED)
 
 
 def _chunk_shape(whole: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:

@@ -12,9 +12,10 @@ from host_ffi import Host
 from moejax.backends.cpu import host_devices
 from moejax.files import cache_folder, digest
 from moejax.progress import Progress
-from moejax.resplit.recipe import Recipe
+from moejax.resplit.recipe import Recipe, load_recipe
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.manifest import JOURNAL, MANIFEST, VERSION, Origin
+from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
 from moejax.store.released import as_released, gains, released_origin
 
 _NOTED = ".upgrade-noted"
@@ -33,9 +34,11 @@ def origin_of(
 
 
 def cached_store(
-    checkpoint: Checkpoint, origin: Origin, host: Host, progress: Progress, recipe_name: str | Path
+    model: str | Path, checkpoint: Checkpoint, asked: str, host: Host, progress: Progress
 ) -> Path:
     """Converts the checkpoint, unless that has been done, even to a store of version 1."""
+    recipe_name = suited_recipe(asked, checkpoint.config)
+    origin = origin_of(model, checkpoint, load_recipe(recipe_name))
     name = re.sub(r"[^\w.-]+", "-", Path(origin.source).name)[:64]
     versions = cache_folder() / "stores" / f"{name}-{digest(origin.source, origin.recipe)}"
     folder = versions / digest(VERSION, origin)
@@ -48,6 +51,8 @@ def cached_store(
         return old[released]
     from moejax.store.convert import write_store  # It takes long to import.
 
+    if recipe_name != asked:
+        warnings.warn(FOUR_BIT_NOTE, stacklevel=2)
     with jax.default_device(host_devices()[0]):
         write_store(checkpoint, origin, folder, host, progress)
     # Stores of what the source held before it changed would never be used again.

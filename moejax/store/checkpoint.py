@@ -33,7 +33,7 @@ class Checkpoint:
         self.folder = folder
         if not (folder / "config.json").exists():
             raise InputError(f"{folder} is not a model: it has no config.json")
-        config = read_config(folder)
+        self.config = config = read_config(folder)
         family = family_of(config)
         self._settings, self.architecture = family.settings(config), family.architecture(config)
         self._stacks = self.architecture.stacks

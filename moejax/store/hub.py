@@ -14,13 +14,14 @@ from pathlib import Path
 from host_ffi.cores import available_cores
 from moejax.errors import InputError
 from moejax.models.families import family_of
-from moejax.resplit.recipe import Recipe
+from moejax.resplit.recipe import load_recipe
 from moejax.sizes import require_disk
 from moejax.store.contents import contents, writing_bytes
 from moejax.store.hub_hashes import has_hash, is_checked, mark_checked
 from moejax.store.integrity import parsing_problem
 from moejax.store.manifest import EDITABLE
 from moejax.store.pool import require_memory_for_original
+from moejax.store.recipe_choice import suited_recipe
 from moejax.store.shard_index import CONFIG_FILES, INDEX, SINGLE, needed_shards, read_config
 
 # Everything besides weights that a model needs. A split store keeps a copy of each.
@@ -50,8 +51,11 @@ def is_hub_id(model: str | Path) -> bool:
     return bool(named) and not Path(model).exists()
 
 
-def locate(model: str | Path, conversion: tuple[Recipe, Path] | None = None) -> Path:
-    """Before a download, checks that there is room for it, and to convert it or else to load it."""
+def locate(model: str | Path, conversion: tuple[str | Path, Path] | None = None) -> Path:
+    """Before a download, checks that there is room for it, and to convert it or else to load it.
+
+    `conversion` is a recipe's name and the place of the store.
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -70,7 +74,8 @@ def locate(model: str | Path, conversion: tuple[Recipe, Path] | None = None) -> 
         missing = sum(files[name].size for name in shards if not (folder / name).exists())
         needs = {"the download": (folder.parents[2], missing)}
         if conversion:
-            needs["its store"] = conversion[1], writing_bytes(contents(architecture, conversion[0]))
+            recipe = load_recipe(suited_recipe(conversion[0], config))
+            needs["its store"] = conversion[1], writing_bytes(contents(architecture, recipe))
         else:
             require_memory_for_original(2 * architecture.parameters)
         advice = f"; `moejax convert {model} --stream -o DIR` needs room only for the store"

@@ -1,6 +1,7 @@
 """Stores with random weights at a real model's shape, for benchmarks."""
 
 import json
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from moejax.models.families import family_of
 from moejax.progress import Progress, quietly
 from moejax.resplit.recipe import load_recipe
 from moejax.store.manifest import Origin
+from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
 from moejax.store.released import origin_for
 from moejax.store.shapes import find_config, with_changes, with_moe_layers
 from moejax.store.split import SplitStore
@@ -41,8 +43,10 @@ def synthesize(
     if layers is not None:
         config = with_moe_layers(config, layers)
     architecture = family_of(config).architecture(config)
-    origin = Origin(source="random", fingerprint=digest(config), recipe=load_recipe(recipe))
-    origin = origin_for(folder, origin, recipe, architecture, progress)
+    if (suited := suited_recipe(recipe, config)) != recipe:
+        warnings.warn(FOUR_BIT_NOTE, stacklevel=2)
+    origin = Origin(source="random", fingerprint=digest(config), recipe=load_recipe(suited))
+    origin = origin_for(folder, origin, suited, architecture, progress)
     with claim(folder, progress):
         if not is_finished(folder, origin):
             writer, written = StoreWriter(folder, architecture, origin), 0

@@ -1,6 +1,7 @@
 """Runs one step of a conversion on a few threads, and records how far it has come."""
 
 import collections
+import ctypes
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -36,6 +37,9 @@ class Schedule:
         with self._pool:
             if failure is None:
                 self.wait()
+        # Or glibc would keep what each step's threads freed, and memory would grow with depth.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
 
     def skip(self, rows: int) -> bool:
         """Passes over the next rows, if an earlier run wrote them all."""

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import math
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
@@ -17,6 +18,7 @@ from moejax.store.hub import download_config, is_hub_id
 from moejax.store.shard_index import read_config
 
 _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
+_FOUR_BIT_BYTES = 4.375 / 8  # With scales, a weight takes 4.25 or 4.5 bits.
 
 
 def find_config(model: str | Path) -> dict[str, Any]:
@@ -33,6 +35,22 @@ def find_config(model: str | Path) -> dict[str, Any]:
     raise InputError(
         f"no model {str(model)!r}: it is not a folder, a config file, a hub id or one of"
         f" {', '.join(sorted(shipped))}"
+    )
+
+
+def published_bytes(config: Mapping[str, Any]) -> int:
+    """An estimate of the size of the shards that are read."""
+    settings, architecture = (
+        family_of(config).settings(config),
+        family_of(config).architecture(config),
+    )
+    stated, whole = settings.quantization_config, architecture.parameters
+    if not (stated and settings.has_four_bit_experts):
+        return whole * (1 if stated else 2)
+    stacks = (architecture.stacks[name] for name in ("gate_up", "down"))
+    experts = sum(stack.count * math.prod(stack.shape) for stack in stacks)
+    return int(experts * _FOUR_BIT_BYTES) + (whole - experts) * (
+        1 if stated.quant_method == "fp8" else 2
     )
 
 

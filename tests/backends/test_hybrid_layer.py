@@ -75,7 +75,11 @@ def test_neurons_at_any_share(settings):
 @pytest.mark.parametrize("norms", [False, True])
 @pytest.mark.parametrize(
     ("recipe", "settings"),
-    [*(("default", each) for each in SHARES), *(("by-expert", each) for each in SHARES[3:])],
+    [
+        *(("default", each) for each in SHARES),
+        *(("by-expert", each) for each in SHARES[3:]),
+        pytest.param("four-bit", SHARES[3], marks=pytest.mark.exhaustive),
+    ],
     ids=str,
 )
 def test_split_experts_at_any_share(recipe, settings, norms):

@@ -200,7 +200,9 @@ def check_the_loss_is_that_of_the_revised_store(model, original, gate, scratch):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("recipe", ["default", "by-expert", "separate", "unsplit", "paper"])
+@pytest.mark.parametrize(
+    "recipe", ["default", "by-expert", "separate", "unsplit", "paper", "four-bit"]
+)
 def test_every_recipe(original, recipe, tmp_path):
     model = moejax.load(moejax.convert(original.folder, tmp_path / "store", recipe).folder)
     gate = {"default": Loudest(), "unsplit": "all"}.get(recipe, "top:2")

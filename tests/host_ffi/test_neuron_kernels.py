@@ -37,7 +37,7 @@ class Neurons(Experts):
     def __init__(self, folder, tokens, width, inner, formats=("2+2", "5")):
         super().__init__(folder, tokens, width, inner)
         del self.stacks["gate_up_residual"], self.stacks["down_high"]
-        self.residual = random_stack(12, 2 * inner, width, formats[0], part=1, seed=2)
+        self.residual = random_stack(12, 2 * inner, width, formats[0], part=-1, seed=2)
         self.columns = random_stack(12, inner, width, formats[1], seed=4)
         layout = RecordLayout(self.residual.layout, self.columns.layout)
         pairs = zip(self.residual.data, self.columns.data, strict=True)
@@ -104,6 +104,7 @@ def test_neurons(tmp_path, tokens, width, inner):
     "formats",
     [
         ("2+2.5", "3.5"),
+        ("4", "6"),
         *(
             pytest.param((split, whole), marks=pytest.mark.exhaustive)
             for split, whole in zip(["2+2", "2+3"] * 6, distinct_formats(), strict=False)

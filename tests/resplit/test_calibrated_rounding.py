@@ -45,6 +45,17 @@ def test_feedback_helps_base_and_sum_and_tuning_helps_further(name, isa, monkeyp
     assert tuned @ shares < 0.99 * untuned @ shares
 
 
+@pytest.mark.parametrize("calibrated", [False, True])
+def test_a_residual_that_is_rounded_after_its_base_adds_its_own_precision(calibrated):
+    weights, recipe = WEIGHTS[:, :256], load_recipe("four-bit")
+    moments = MOMENTS[:256, :256]
+    inputs = describe_inputs(moments + ridge(moments, 0.01)) if calibrated else None
+    rounded = Rounder(Host.choose(), recipe)._round("gate_up", lambda _: (weights, inputs, None))
+    parts = [unpack(each, rounded[n]) for n, each in recipe.layouts("gate_up", 50, 256).items()]
+    base, both = np.sum(((np.cumsum(parts, 0) - weights) @ INPUTS[:, :256].T) ** 2, axis=(1, 2))
+    assert 10 * np.log10(base / both) > (17 if calibrated else 20)  # Four bits give 22 dB at best.
+
+
 def test_feedback_factors_the_moments():
     moments, feedback = describe_inputs(MOMENTS + ridge(MOMENTS, 0.5))
     unit = np.concatenate(np.float64(feedback), axis=1)
@@ -173,6 +184,7 @@ def aligned(tmp_path_factory):
     ("recipe", "base", "total", "high", "dense"),
     [
         ("default", 2.25, 4.4, 5.25, 6.5),
+        ("four-bit", 2.25, 6.4, 6.25, 6.5),
         ("paper", 1.75, 4.3, 4.125, 8.125),
         ("quality", 2.25, 4.84, 5.25, 8.125),
         ("unsplit", 4.125, 4.125, 0, 6.5),
@@ -194,7 +206,7 @@ def test_a_users_recipe(tmp_path):
     (path := tmp_path / "mine.toml").write_bytes(("\ufeff" + text).replace("\n", "\r\n").encode())
     assert load_recipe(path).residual == 3
     for old, new, message in [
-        ("residual = 3", "residual = 7", r"no format of 2\+7 bits; choose from 1\.5\+2"),
+        ("residual = 3", "residual = 7", r"no format of 7 bits; choose from 1\.5, 2, "),
         ("down_high = 5", "", "both residual and down_high"),
         ("dense", "dence", "dense is missing"),
         ("= 2\n", "= \n", "not valid TOML"),
@@ -202,5 +214,5 @@ def test_a_users_recipe(tmp_path):
         path.write_text(text.replace(old, new))
         with pytest.raises(InputError, match=message):
             load_recipe(path)
-    with pytest.raises(InputError, match="default, paper, quality, separate, unsplit"):
+    with pytest.raises(InputError, match="default, four-bit, paper, quality, separate, unsplit"):
         load_recipe("best")

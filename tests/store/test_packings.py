@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shutil
+import warnings
 
 import hypothesis
 import numpy as np
@@ -18,8 +19,12 @@ import moejax
 from moejax import InputError
 from moejax.errors import validated
 from moejax.models.families.quantization import Quantization
+from moejax.resplit.recipe import load_recipe
 from moejax.store.checkpoint import Checkpoint
+from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
+from moejax.store.shapes import find_config, published_bytes
 from moejax.store.shards import open_shard
+from moejax.store.split import SplitStore
 from moejax.store.tensors import Tensors
 from moejax.store.verification import verify
 
@@ -207,7 +212,7 @@ def test_modelopts_own_file_stands_for_a_quantization_config(published, tmp_path
     own = folder / "hf_quant_config.json"
     own.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4", "group_size": 16}}))
     assert_same_weights(folder, write(tmp_path / "plain", config, plain))
-    assert not verify(moejax.convert(folder, tmp_path / "store", "default").folder).damaged
+    assert not verify(moejax.convert(folder, tmp_path / "store", "standard").folder).damaged
     own.write_text(json.dumps({"quantization": {"quant_algo": "NVFP4_AWQ"}}))
     for command in Checkpoint, functools.partial(moejax.plan, hardware="desktop"):
         with pytest.raises(InputError, match=r"hf_quant_config\.json: quant_algo = 'NVFP4_AWQ'"):
@@ -294,3 +299,44 @@ def test_plan_refuses_the_schemes_that_convert_does(checkpoint, tmp_path, settin
         moejax.convert(source, tmp_path / "store")
     with pytest.raises(InputError, match=message):
         moejax.plan(source / "config.json", "desktop")
+
+
+def test_a_four_bit_source_gets_its_own_recipe_unless_one_is_named(published, tmp_path):
+    config, tensors = published("minimax_m2")
+    packed, _ = packed_and_plain(tensors, {_EXPERT: "int4"})
+    source = write(tmp_path / "source", config | {"quantization_config": CONFIGS["int4"]}, packed)
+    with pytest.warns(UserWarning, match="published at 4 bits") as told:
+        wide = moejax.convert(source, tmp_path / "wide")
+        cached = SplitStore(moejax.load(source, "cpu").folder)
+        random = moejax.synthesize(source, tmp_path / "random")
+    assert sum("4 bits" in str(each.message) for each in told) == 3
+    assert {each.manifest.origin.recipe for each in (wide, cached, random)} == {
+        load_recipe("four-bit")
+    }
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        assert moejax.load(source, "cpu").folder == cached.folder
+        narrow = moejax.convert(source, tmp_path / "narrow", "standard")
+    assert narrow.manifest.origin.recipe == load_recipe("default")
+    for store, recipe in (wide, None), (narrow, "standard"):
+        before, after = (
+            moejax.plan(source, "desktop", recipe=recipe),
+            moejax.plan(store.folder, "desktop"),
+        )
+        assert before.footprint == after.footprint
+        assert (FOUR_BIT_NOTE in before.notes, FOUR_BIT_NOTE in after.notes) == (
+            store is wide,
+            False,
+        )
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_only_four_bit_sources_get_it(kind):
+    config = find_config("minimax-m2") | {"quantization_config": CONFIGS[kind]}
+    config |= {"expert_dtype": "fp4"} if kind == "mxfp4-v4" else {}
+    assert suited_recipe("default", config) == ("default" if "fp8" in kind else "four-bit")
+    assert suited_recipe("paper", config) == "paper"
+
+
+def test_the_size_of_a_download():
+    assert published_bytes(find_config("gpt-oss-20b")) == pytest.approx(13.76e9, rel=0.04)
+    assert published_bytes(find_config("kimi-k2.5")) == pytest.approx(595e9, rel=0.04)
