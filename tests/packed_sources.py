@@ -27,7 +27,7 @@ CONFIGS = {
     "int4": _grouped("pack-quantized", "int", 32),
     "nvfp4": _grouped("nvfp4-pack-quantized", "float", 16, strategy="tensor_group"),
     "nvfp4-modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
-    "fp8": _FP8,
+    "fp8": _FP8 | {"fmt": "float8_e4m3fn"},  # As MiniMax spells it.
     "fp8-v4": _FP8 | {"scale_fmt": "ue8m0"},
     "fp8-exponents": _FP8 | {"scale_fmt": "ue8m0"},
     "fp8-block": compressed("float-quantized", **_FLOAT8, block_structure=FP8_BLOCK),

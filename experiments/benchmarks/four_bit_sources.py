@@ -44,12 +44,12 @@ def pack(kind: str, weights: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def write_source(original: Path, kind: str, folder: Path) -> None:
-    checkpoint, places = Checkpoint(original), {}
+    checkpoint, places = Checkpoint(original), dict[str, str]()
     layers = checkpoint.architecture.sparse_layers
     experts = {name for layer in layers for name in checkpoint.tensors_of(layer, "gate_up", "down")}
     folder.mkdir()
     for shard in needed_shards(original):
-        tensors = {}
+        tensors: dict[str, np.ndarray] = {}
         for name, tensor in open_shard(original / shard).items():
             parts = pack(kind, whole(tensor)) if name in experts else {"": whole(tensor)}
             tensors |= {name + ending: values for ending, values in parts.items()}

@@ -12,7 +12,12 @@ from moejax.cli.common import AsJson, ModelName, Threads, progress_bar, report, 
 def convert(
     model: ModelName,
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
-    recipe: Annotated[str, typer.Option(help="A recipe's name, or a TOML file.")] = "default",
+    recipe: Annotated[
+        str,
+        typer.Option(
+            help="A recipe's name, or a TOML file. For a 4-bit source, default is four-bit."
+        ),
+    ] = "default",
     calibration: Annotated[
         str | None,
         typer.Option(help="Plain text or JSON Lines to round for, or auto for the model's own."),

@@ -82,7 +82,7 @@ class Quantization(_Layer):
     quant_method: Literal[
         "fp8", "mxfp4", "compressed-tensors", "modelopt", "modelopt_fp4", "modelopt_mixed"
     ]
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     weight_block_size: tuple[_Size, _Size] | None = None
     expert_dtype: str | None = None
     format: _Format | None = None
