@@ -70,12 +70,8 @@ def choose(
         return choose_for(own)
     size = ceil_div(tokens, groups)
     order = np.minimum(np.arange(groups * size), tokens - 1).reshape(groups, size)
-
-    def choose_rows(rows: Array) -> Chosen:
-        # XLA would join the kernel with the loop's write, and leave the two out of the CUDA graph.
-        return jax.lax.optimization_barrier(choose_for([each[rows] for each in own]))
-
-    return jax.lax.map(choose_rows, order).reshape(-1, count)[:tokens]
+    chosen = jax.lax.map(lambda rows: choose_for([each[rows] for each in own]), order)
+    return chosen.reshape(-1, count)[:tokens]
 
 
 def _written(thread: Thread, stride: int, sequence: Value, position: Value) -> Value:

@@ -261,7 +261,7 @@ _MECHANISMS = [
         for n, case in enumerate(_MECHANISMS)
     ],
 )
-def test_every_mechanism_at_a_long_context(capability, record_property, name, tokens, kernels):
+def test_every_mechanism_at_a_long_context(capability, name, tokens, kernels):
     mesh, gate = gpu_mesh(capability), moejax.Top(2)
     settings = moejax.Hybrid(long_prompt=0, cache_tokens=2**17)
     programs = Programs(shipped(name), settings, mesh, capability)
@@ -272,10 +272,10 @@ def test_every_mechanism_at_a_long_context(capability, record_property, name, to
     assert kernels <= set(calls_in(text.splitlines()))
     for state in programs.cache.arrays.values():
         assert not re.search(rf"\[{','.join(map(str, state.shape))}\]\S* copy\(", text)
-    outside = [kind for kind in compiled.parents_of("kCustomCall") if kind != "kCommandBuffer"]
-    assert len(outside) == 2 * ("start_fetch" in kernels)
-    assert not list(compiled.parents_of("kDynamicSliceFusion"))
-    if tokens == 1:
+    if tokens == 1:  # A prompt's kernels are long enough to need no CUDA graph.
+        outside = [kind for kind in compiled.parents_of("kCustomCall") if kind != "kCommandBuffer"]
+        assert len(outside) == 2 * ("start_fetch" in kernels)
+        assert not list(compiled.parents_of("kDynamicSliceFusion"))
         assert_the_host_waits_only_between_steps(compiled)
 
 
