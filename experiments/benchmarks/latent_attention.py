@@ -54,7 +54,9 @@ def layer_timer(backend: Backend, kind: Kind, tokens: int, context: int) -> Call
     pages, entry, table = kind.pages, backend.ops.entry(kind.pages), jnp.arange(context // PAGE)
     caches = [jnp.zeros((LAYERS, pages.heads, len(table), *entry.shape), entry.dtype)]
     positions = np.arange(context - tokens, context)
-    batch = dataclasses.replace(Batch.prompt(jnp.zeros(tokens, jnp.int32)), position=positions)
+    batch = dataclasses.replace(
+        Batch.prompt(jnp.zeros(tokens, jnp.int32)), position=jnp.array(positions)
+    )
     shape = tokens, kind.heads + pages.planes * pages.heads, sum(pages.widths)
     qkv, rotary = (
         jax.random.normal(jax.random.key(0), shape),

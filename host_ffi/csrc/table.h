@@ -1,4 +1,4 @@
-// Lookup tables that stay in their files. docs/formats.md describes a row.
+// Lookup tables that stay in their files. moejax/models/tables.py describes a row.
 #pragma once
 
 #include "mapping.h"
