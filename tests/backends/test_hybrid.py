@@ -85,7 +85,10 @@ def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
 @pytest.mark.parametrize(
     "family",
     ["qwen3_moe"]
-    + [pytest.param(each, marks=pytest.mark.exhaustive) for each in ("deepseek_v3", "qwen3_next")],
+    + [
+        pytest.param(each, marks=pytest.mark.exhaustive)
+        for each in ("deepseek_v3", "qwen3_next", "glm5_next", "deepseek_v4")
+    ],
 )
 def test_a_whole_model_on_the_interpreted_kernels(family, tmp_path):
     tiny_families.save(tmp_path / "source", family, initializer_range=0.06)
