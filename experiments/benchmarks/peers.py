@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -54,6 +55,43 @@ int main(int, char **argv) {  // Model, prompts, output, longest prompt, threads
     output.write(reinterpret_cast<char *>(llama_get_logits_ith(context, -1)), bytes);
   }
   return !output.flush();
+}
+"""
+# Prints, for each layer, the experts that a prompt of random tokens chooses.
+_ROUTING = """
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include "llama.h"
+
+bool show(ggml_tensor *chosen, bool asking, void *) {
+  if (asking) return std::strncmp(chosen->name, "ffn_moe_topk-", 13) == 0;
+  for (int token = 0; token < chosen->ne[1]; ++token) {
+    auto *row = reinterpret_cast<int *>(static_cast<char *>(chosen->data) + token * chosen->nb[1]);
+    for (int i = 0; i < chosen->ne[0]; ++i) std::printf("%d ", row[i]);
+  }
+  return std::puts("") >= 0;
+}
+
+int main(int, char **argv) {  // Model, tokens, threads.
+  llama_backend_init();
+  auto loading = llama_model_default_params();
+  loading.use_extra_bufts = false;
+  auto *model = llama_model_load_from_file(argv[1], loading);
+  auto settings = llama_context_default_params();
+  const int tokens = settings.n_ctx = settings.n_batch = settings.n_ubatch = std::atoi(argv[2]);
+  settings.n_threads = settings.n_threads_batch = std::atoi(argv[3]);
+  settings.cb_eval = show;
+  auto *context = model ? llama_init_from_model(model, settings) : nullptr;
+  if (!context) return 1;
+  auto *batch = llama_batch_ext_init(context);
+  const int vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
+  for (llama_pos place = 0; place < tokens; ++place) {
+    if (llama_batch_ext_add_token(batch, 0, std::rand() % vocabulary) < 0) return 1;
+    llama_batch_ext_set_pos(batch, place, &place);
+    llama_batch_ext_set_output_logits(batch, place, true);
+  }
+  return llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
 }
 """
 
@@ -158,26 +196,40 @@ class LlamaCpp:
     def next_logits(self, model: Path, prompts: Sequence[Sequence[int]]) -> np.ndarray:
         """The logits after each prompt of token ids, under llama.cpp's default settings."""
         with tempfile.TemporaryDirectory(dir=self._work) as folder:
-            source, program, ids, output = (
-                Path(folder, name) for name in ("logits.cpp", "logits", "ids.txt", "logits.bin")
-            )
-            source.write_text(_NEXT_LOGITS)
-            headers = [f"-I{self._source / each}" for each in ("include", "ggml/include")]
-            library = [f"-L{self._tools}", f"-Wl,-rpath,{self._tools}", "-lllama"]
-            _run("c++", "-std=c++17", source, *headers, *library, "-o", program)
+            program = self._compiled(Path(folder), _NEXT_LOGITS)
+            ids, output = Path(folder, "ids.txt"), Path(folder, "logits.bin")
             ids.write_text("\n".join(" ".join(map(str, prompt)) for prompt in prompts))
             _run(program, model, ids, output, max(map(len, prompts)), self._threads)
             return np.fromfile(output, np.float32).reshape(len(prompts), -1)
 
-    def bytes_per_token(self, model: Path, share_of_experts: float) -> float:
+    def routing(self, model: Path, tokens: int) -> np.ndarray:
+        """For each layer, all the experts that so many random tokens choose."""
+        with tempfile.TemporaryDirectory(dir=self._work) as folder:
+            lines = _run(self._compiled(Path(folder), _ROUTING), model, tokens, self._threads)
+        return np.array([line.split() for line in lines.splitlines()], int)
+
+    @property
+    def gguf(self) -> Any:
+        """llama.cpp's Python package."""
         sys.path.append(str(self._source / "gguf-py"))
-        tensors = importlib.import_module("gguf").GGUFReader(model).tensors
+        return importlib.import_module("gguf")
+
+    def bytes_per_token(self, model: Path, share_of_experts: float) -> float:
+        tensors = self.gguf.GGUFReader(model).tensors
         sizes = {tensor.name: int(tensor.n_bytes) for tensor in tensors}
         if "output.weight" in sizes:  # Otherwise the embedding is also the head, and is read whole.
             del sizes["token_embd.weight"]
         return sum(
             size * (share_of_experts if "_exps" in name else 1) for name, size in sizes.items()
         )
+
+    def _compiled(self, folder: Path, code: str) -> Path:
+        source, program = folder / "program.cpp", folder / "program"
+        source.write_text(code)
+        headers = [f"-I{self._source / each}" for each in ("include", "ggml/include")]
+        library = [f"-L{self._tools}", f"-Wl,-rpath,{self._tools}", "-lllama"]
+        _run("c++", "-std=c++17", source, *headers, *library, "-o", program)
+        return program
 
     def _on_text(self, tool: str, model: Path, text: Path, windows: int) -> list[object]:
         sizes = ["-c", 512, "--chunks", windows, "-t", self._threads]

@@ -15,6 +15,7 @@ import numpy as np
 from moejax.models.architecture import Architecture, GroupedQuery, RoutedExperts
 from moejax.models.backend import EXPERT_STACKS, ExpertPool, Experts
 from moejax.models.rotary import Rotary
+from moejax.models.shapes import without_variant
 from moejax.models.tables import encode_rows
 from moejax.resplit.formats import TILE_ROWS, Layout, Packed
 from moejax.resplit.records import RecordLayout, make_records
@@ -23,6 +24,8 @@ from moejax.store.contents import Stored, derived
 
 _DISTINCT = 3  # Further experts repeat these; their copies are still different memory.
 _RESIDUAL = 0.3  # Its size beside the base's.
+# What a mixer averages over the context is alike for all tokens. It would send them to few experts.
+MIXER_GAIN = 0.1
 _GAIN_SPREAD = 0.1  # At most. A lone gain near 0 would erase a stream.
 _PIECE_ROWS, _TABLE_ROWS = 64 * TILE_ROWS, 2**16
 
@@ -63,9 +66,10 @@ def random_entries(name: str, stored: Stored, width: int) -> Iterator[tuple[int,
         yield from zip(indices, itertools.repeat(0), _experts_of(name, layout, seed))
     else:
         assert isinstance(layout, Layout)
+        gain = MIXER_GAIN if without_variant(name) in ("attention_out", "delta_out") else 1
         for index, row in itertools.product(indices, range(0, layout.rows, _PIECE_ROWS)):
             piece = dataclasses.replace(layout, rows=min(_PIECE_ROWS, layout.rows - row))
-            yield index, row, random_matrices(piece, 1, seed + index * layout.rows + row)[0]
+            yield index, row, random_matrices(piece, 1, seed + index * layout.rows + row, gain)[0]
 
 
 def write_experts(folder: Path, layouts: Mapping[str, Layout], count: int) -> None:
