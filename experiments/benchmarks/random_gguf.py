@@ -90,7 +90,7 @@ def _blocks(gguf: Any, type_: Any, spread: float) -> np.ndarray:
 def _floats(generator: np.random.Generator, tensor: str, shape: tuple[int, ...]) -> np.ndarray:
     """As `moejax.synthesize` has them."""
     if tensor.endswith(".bias"):
-        return np.zeros(shape, np.float32)
+        return np.full(shape, -1 if "ffn_up" in tensor else 0, np.float32)
     if tensor.endswith("ssm_a"):
         return np.full(shape, -math.e, np.float32)
     if len(shape) == 1 and "gate_inp" not in tensor:

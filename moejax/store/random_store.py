@@ -52,7 +52,7 @@ def synthesize(
             writer, written = StoreWriter(folder, architecture, origin), 0
             total = sum(stored.nbytes for stored in writer.contents.values())
             for name, stored in writer.contents.items():
-                for index, first_row, values in random_entries(name, stored, architecture.width):
+                for index, first_row, values in random_entries(name, stored, architecture):
                     progress("Writing random weights", written, total)
                     writer.write(name, index, values, first_row)
                     written += values.nbytes

@@ -49,11 +49,11 @@ def random_dense(architecture: Architecture, layouts: Mapping[str, Layout]) -> d
     return weights
 
 
-def random_entries(name: str, stored: Stored, width: int) -> Iterator[tuple[int, int, np.ndarray]]:
+def random_entries(name: str, stored: Stored, architecture: Architecture) -> Iterator[tuple[int, int, np.ndarray]]:
     """A whole stack, as pieces with their entry's index and first row."""
     seed, layout, indices = zlib.crc32(name.encode()), stored.layout, range(stored.stack.count)
     if name == "error_factors":
-        yield from zip(indices, itertools.repeat(0), _error_factors(stored, width))
+        yield from zip(indices, itertools.repeat(0), _error_factors(stored, architecture.width))
     elif stored.is_table:
         (rows, columns), noise = stored.stack.shape, np.random.default_rng(seed).standard_normal
         repeated = encode_rows(noise((min(rows, _TABLE_ROWS), columns)))
@@ -61,6 +61,8 @@ def random_entries(name: str, stored: Stored, width: int) -> Iterator[tuple[int,
     elif layout is None:
         # A router's bias would send most tokens to the same few experts.
         values = _plain(stored, seed) * (not name.endswith("bias"))
+        if name == "gate_up_bias":  # So would the part that an offset adds to all outputs alike.
+            values[:, architecture.experts.width :] = -architecture.activation.offset
         yield from zip(indices, itertools.repeat(0), values)
     elif stored.is_expert:
         yield from zip(indices, itertools.repeat(0), _experts_of(name, layout, seed))
