@@ -20,9 +20,11 @@ constexpr float kNothing = -1e30f;  // The logarithm of an empty sum.
 constexpr int kSlabGroups = 4;      // Groups of a neuron's column that are interleaved in a slab.
 constexpr int kSlab = kSlabGroups * kGroup;
 constexpr int kColumnBlock = 128;  // Neurons whose activations share a rounding step.
+constexpr int kRun = 512;          // Neurons that are cut into such blocks.
 constexpr int kMostSlabs = 8;      // That a kernel sums at once.
 constexpr int kFloatRows = 24, kFloatTokens = 4;
 constexpr int kGatheredTiles = 4, kSpareBytes = 1024;
+constexpr int kUnpackedPairBytes = 2 * (kGroup + sizeof(float));  // For one group of two rows.
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
@@ -109,6 +111,16 @@ struct GatheredProduct {
   const Operand* operands;
   int operand_count;
   uint8_t* scratch;  // Room for those tiles and kSpareBytes, if there are several operands.
+};
+
+// Some tokens times the two rows with which one record starts. Their inputs are stretched.
+struct PairProduct {
+  const Format* format;
+  const uint8_t *rows, *upcoming;
+  int groups;
+  const Operand* operands;
+  int operand_count;
+  void* scratch;  // kUnpackedPairBytes for each group, up to a multiple of kTileRows.
 };
 
 // One token's part in a sum of columns. Its output is whole slabs, rotated and in the kernel's
@@ -239,6 +251,9 @@ struct Kernels {
   void (*quantize)(const float* input, int width, Activations* output);
   void (*multiply)(const Product& product);
   void (*multiply_rows)(const GatheredProduct& product);
+  // Rearranges a token's inputs. `output` is aligned to 64, with a multiple of kTileRows groups.
+  void (*stretch)(const Activations* input, int groups, Activations* output);
+  void (*multiply_pair)(const PairProduct& product);
   // Marks the neurons whose expected errors reach the bound, and returns their number. `factors`
   // has three rows of bfloat16, and `energy` is the squared norm of the expert's input.
   int (*mark_neurons)(Nonlinearity function, const float* gate_up, int width,
@@ -249,6 +264,9 @@ struct Kernels {
   void (*refine_activations)(Nonlinearity function, const Picked& picked, const float* residuals,
                              int width, float* gate_up, float* output);
   void (*sum_columns)(const ColumnSum& sum);
+  // Decodes one slab of a whole run into kRun * kSlab bytes, from which one token can then sum any.
+  void (*unpack_columns)(const ColumnSum& run, void* levels);
+  void (*sum_unpacked_columns)(const ColumnSum& sum, const void* levels);
   // Adds up one slab of some outputs times their gains, and undoes the rotation.
   void (*mix_slab)(const Weighing* parts, int count, int slab, int width, float* output);
   // Decodes one row of a tile, undoing the rotation.

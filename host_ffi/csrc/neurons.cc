@@ -10,8 +10,9 @@ namespace {
 
 // An expert's neurons are cut into runs, and a choice's neurons in one run into blocks. Neither
 // depends on anything but that choice, so no batch, thread or NUMA node can change a sum.
-constexpr int kRun = 512;
-constexpr int kPieceNeurons = kGatheredTiles * kTileRows / 2;
+constexpr int kPieceNeurons = kGatheredTiles * kTileRows / 2, kSharedPieceNeurons = 64;
+// Records are unpacked once for all tokens when, on average, so many pick each.
+constexpr int kLeastSharing = 2;
 // Up to so many floats, each block has outputs of its own, so that threads can divide the blocks.
 constexpr int64_t kMostApart = 1 << 20;
 
@@ -21,10 +22,30 @@ struct Block {
   int place;  // Of its activations, in a choice's row of them.
   std::span<const int32_t> choices;
   std::span<Weighing> operands;
+  bool shared = false;  // Whether its rows are multiplied with those of the run's other blocks.
+};
+
+// One run of one expert, with the blocks of choices that refine part of it, and of all the others.
+struct Run {
+  Picked all;
+  std::span<Block> partial, whole;
+
+  bool is_shared_by(std::span<const Block> blocks) const {
+    int64_t picks = 0;
+    for (const Block& block : blocks) picks += block.picked.count;
+    return picks >= kLeastSharing * all.count;
+  }
 };
 
 Picked part_of(const Picked& picked, int first, int most) {
   return {picked.base, picked.stride, picked.indices + first, std::min(most, picked.count - first)};
+}
+
+// The entries of a rising list that are from `first` up to `end`.
+Picked within(const Picked& picked, int first, int end) {
+  const std::span indices(picked.indices, picked.count);
+  const int start = std::ranges::lower_bound(indices, first) - indices.begin();
+  return part_of(picked, start, std::ranges::lower_bound(indices, end) - indices.begin() - start);
 }
 
 Picked moved(Picked picked, int64_t bytes) {
@@ -39,8 +60,8 @@ class Refinement {
         records_(records),
         choices_(choices),
         width_(records.neurons),
-        runs_(ceil_div(width_, kRun)),
-        counts_(workspace.allocate<int32_t>(size_t(choices.count()) * runs_)),
+        run_count_(ceil_div(width_, kRun)),
+        counts_(workspace.allocate<int32_t>(size_t(choices.count()) * run_count_)),
         lists_(workspace.allocate<int32_t>(choices.neurons ? size_t(choices.count()) * width_ : 0)),
         every_(workspace.allocate<int32_t>(width_)),
         hidden_(workspace.allocate<float>(size_t(choices.count()) * width_)) {
@@ -50,14 +71,14 @@ class Refinement {
   void list_neurons(bool* has_rest) {
     workspace_.for_each(choices_.count(), width_, [&](int64_t choice) {
       int total = 0;
-      for (int run = 0; run < runs_; ++run) {
+      for (int run = 0; run < run_count_; ++run) {
         const int64_t first = choice * width_ + run * kRun;
         const int size = choices_.actions[choice] == kRefine ? run_size(run) : 0;
         const int count = choices_.neurons
                               ? workspace_.kernels.list_marked(choices_.neurons + first, size,
                                                                run * kRun, &lists_[first])
                               : size;
-        total += counts_[choice * runs_ + run] = count;
+        total += counts_[choice * run_count_ + run] = count;
       }
       has_rest[choice] = total < width_;
     });
@@ -72,21 +93,23 @@ class Refinement {
       check(size_t(choices_.experts[choice]) < choices_.locations.size(),
             "an expert id is out of range");
       refined[count++] = choice;
-      for (int run = 0; run < runs_; ++run)
+      for (int run = 0; run < run_count_; ++run)
         most_blocks += ceil_div(count_of(choice, run), kColumnBlock);
     }
     const auto expert_of = [&](int choice) { return choices_.experts[choice]; };
     std::ranges::sort(refined.first(count), {}, [&](int c) { return std::pair(expert_of(c), c); });
     blocks_ = workspace_.allocate<Block>(most_blocks).first(0);
     operands_ = workspace_.allocate<Weighing>(most_blocks).first(0);
-    int32_t* members = workspace_.allocate<int32_t>(size_t(count) * runs_).data();
+    runs_ = workspace_.allocate<Run>(most_blocks).first(0);
+    int32_t* members = workspace_.allocate<int32_t>(size_t(count) * run_count_).data();
 
     for (int first = 0, end = 0; first < count; first = end) {
       while (end < count && expert_of(refined[end]) == expert_of(refined[first])) ++end;
       const uint8_t* expert = records_.expert(choices_.locations[expert_of(refined[first])]);
-      for (int run = 0; run < runs_; ++run) {
+      for (int run = 0; run < run_count_; ++run) {
         const std::span own = refined.subspan(first, end - first);
         int32_t* const whole = members;
+        const size_t start = blocks_.size();
         for (const int32_t& choice : own) {
           if (count_of(choice, run) == run_size(run)) {
             *members++ = choice;
@@ -96,9 +119,15 @@ class Refinement {
                        {&choice, 1});
           }
         }
-        if (members == whole) continue;
-        add_blocks({expert, records_.record_bytes, &every_[run * kRun], run_size(run)}, run,
-                   {whole, members});
+        const Picked all{expert, records_.record_bytes, &every_[run * kRun], run_size(run)};
+        const std::span partial = blocks_.subspan(start);
+        if (members != whole) add_blocks(all, run, {whole, members});
+        if (blocks_.size() == start) continue;
+        runs_ = {runs_.data(), runs_.size() + 1};
+        runs_.back() = {all, partial, blocks_.subspan(start + partial.size())};
+        if (runs_.back().is_shared_by(partial)) {
+          for (Block& block : partial) block.shared = true;
+        }
       }
     }
     return !blocks_.empty();
@@ -109,6 +138,7 @@ class Refinement {
     const int threads = workspace_.pool().threads(), groups = records_.residual.groups;
     size_t most = 0;
     for (const Block& block : blocks_) {
+      if (block.shared) continue;
       most = std::max(most, block.choices.size());
       workspace_.stopwatch.count_bytes(block.picked.count * records_.columns_offset);
     }
@@ -119,6 +149,7 @@ class Refinement {
     const auto pieces = workspace_.allocate<std::pair<int, int>>(blocks_.size() * kPieces);
     int count = 0;
     for (const int index : by_node()) {
+      if (blocks_[index].shared) continue;
       for (int first = 0; first < blocks_[index].picked.count; first += kPieceNeurons) {
         pieces[count++] = {index, first};
       }
@@ -155,9 +186,73 @@ class Refinement {
     });
   }
 
+  // The same for shared blocks, neuron by neuron.
+  void activate_shared(Nonlinearity function, const Activations* inputs, float* gate_up) {
+    constexpr int kPiece = kSharedPieceNeurons;
+    const auto pieces =
+        workspace_.allocate<std::pair<const Run*, int>>(runs_.size() * kRun / kPiece);
+    size_t count = 0, most = 0;
+    for (const Run& run : runs_) {
+      if (run.partial.empty() || !run.partial[0].shared) continue;
+      most = std::max(most, run.partial.size());
+      workspace_.stopwatch.count_bytes(run.all.count * records_.columns_offset);
+      for (int i = 0; i < run.all.count; i += kPiece) pieces[count++] = {&run, run.all.indices[i]};
+    }
+    if (count == 0) return;
+    std::ranges::stable_sort(pieces.first(count), {}, [&](auto& p) { return node_of(p.second); });
+    const int threads = workspace_.pool().threads(), groups = records_.residual.groups;
+    const int64_t padded = round_up(groups, kTileRows);
+    const auto stretched = workspace_.allocate<Activations>(choices_.tokens * padded);
+    workspace_.for_each(choices_.tokens, groups * kGroup, [&](int64_t token) {
+      const std::span own(choices_.actions + token * choices_.per_token, choices_.per_token);
+      if (std::ranges::count(own, kRefine) == 0) return;
+      workspace_.kernels.stretch(inputs + token * groups, groups, &stretched[token * padded]);
+    });
+    const auto scratch = workspace_.allocate<uint8_t>(threads * padded * kUnpackedPairBytes);
+    const auto operands = workspace_.allocate<Operand>(threads * most * kPiece);
+    const auto products = workspace_.allocate<float>(threads * most * 2 * kPiece);
+    const auto parts = workspace_.allocate<Picked>(threads * most);
+    workspace_.pool().run(count, [&](int task, int thread) {
+      const auto [run, first] = pieces[task];
+      Operand* const pickers = &operands[thread * most * kPiece];
+      int counts[kPiece] = {};
+      for (size_t b = 0; b < run->partial.size(); ++b) {
+        const Block& block = run->partial[b];
+        const Picked part = parts[thread * most + b] = within(block.picked, first, first + kPiece);
+        const Activations* input = &stretched[token_of(block.choices[0]) * padded];
+        for (int i = 0; i < part.count; ++i) {
+          const int n = part.indices[i] - first;
+          pickers[n * most + counts[n]++] = {
+              input, &products[((thread * most + b) * kPiece + i) * 2], 1.0f};
+        }
+        if (part.count) prefetch_neurons(gate_up + int64_t{block.choices[0]} * 2 * width_, part);
+      }
+      for (int n = 0; n < kPiece; ++n) {
+        if (counts[n] == 0) continue;
+        const uint8_t* rows = run->all.base + (first + n) * run->all.stride;
+        workspace_.kernels.multiply_pair({
+            .format = &records_.residual.format,
+            .rows = rows,
+            .upcoming = rows + run->all.stride,
+            .groups = groups,
+            .operands = pickers + n * most,
+            .operand_count = counts[n],
+            .scratch = &scratch[thread * padded * kUnpackedPairBytes],
+        });
+      }
+      for (size_t b = 0; b < run->partial.size(); ++b) {
+        const Block& block = run->partial[b];
+        const Picked& part = parts[thread * most + b];
+        const int64_t row = int64_t{block.choices[0]} * width_;
+        workspace_.kernels.refine_activations(
+            function, part, &products[(thread * most + b) * kPiece * 2], width_, gate_up + 2 * row,
+            hidden_.data() + row + block.place + (part.indices - block.picked.indices));
+      }
+    });
+  }
+
   void sum_columns(const float* mixing, float* outputs) {
-    const int slabs = records_.slabs, tokens = choices_.tokens,
-              threads = workspace_.pool().threads();
+    const int slabs = records_.slabs, tokens = choices_.tokens;
     const int64_t padded = int64_t{slabs} * kSlab;
     const bool apart = int64_t(operands_.size()) * padded <= kMostApart;
     const auto sums = workspace_.allocate<float>((apart ? operands_.size() : tokens) * padded);
@@ -168,7 +263,12 @@ class Refinement {
     std::ranges::fill(ends, 0);
     for (const Block& block : blocks_) {
       for (const int choice : block.choices) ++ends[token_of(choice) + 1];
-      workspace_.stopwatch.count_bytes(block.picked.count * slabs * records_.slab_size);
+    }
+    for (const Run& run : runs_) {
+      const bool shared = !apart && run.is_shared_by(run.partial);
+      int64_t read = shared || !run.whole.empty() ? run.all.count : 0;
+      for (const Block& block : run.partial) read += shared ? 0 : block.picked.count;
+      workspace_.stopwatch.count_bytes(read * slabs * records_.slab_size);
     }
     std::partial_sum(ends.begin(), ends.end(), ends.begin());
     for (const Block& block : blocks_) {
@@ -180,61 +280,7 @@ class Refinement {
       }
     }
 
-    const int wanted = ceil_div((apart ? 4 : 2) * threads, apart ? blocks_.size() : 1);
-    const int per_slice = std::min<int>(
-        kMostSlabs, ceil_div(slabs, std::max<int>(wanted, ceil_div(slabs, kMostSlabs))));
-    const int slices = ceil_div(slabs, per_slice);
-    const auto columns_of = [&](const Block& block, int slice) {
-      return moved(block.picked, records_.columns_offset + slice * per_slice * records_.slab_size);
-    };
-    const auto sum = [&](const Block& block, int slice, std::span<const Weighing> own,
-                         Picked next) {
-      const int first = slice * per_slice;
-      workspace_.kernels.sum_columns({
-          .format = &records_.column.format,
-          .picked = columns_of(block, slice),
-          .upcoming = next,
-          .scales_offset = records_.scales_offset + first * 2 * kSlabGroups -
-                           (records_.columns_offset + first * records_.slab_size),
-          .first_slab = first,
-          .slabs = std::min(per_slice, slabs - first),
-          .operands = own.data(),
-          .operand_count = int(own.size()),
-          .accumulate = !apart,
-      });
-    };
-    if (apart) {
-      const auto order = by_node();
-      const int tasks = blocks_.size() * slices;
-      workspace_.pool().run(tasks, [&](int task, int) {
-        const Block& block = blocks_[order[task / slices]];
-        const int next = std::min(task + 1, tasks - 1);
-        sum(block, task % slices, block.operands,
-            columns_of(blocks_[order[next / slices]], next % slices));
-      });
-    } else {
-      // Blocks take their turns within one task, which has a slice of some tokens' outputs.
-      const int per_task = ceil_div(tokens, ceil_div(threads, slices));
-      workspace_.pool().run(ceil_div(tokens, per_task) * slices, [&](int task, int) {
-        const int slice = task % slices, first = task / slices * per_task;
-        const int64_t start = int64_t{slice} * per_slice * kSlab;
-        for (int token = first; token < std::min(first + per_task, tokens); ++token) {
-          std::fill_n(&sums[token * padded + start],
-                      std::min<int64_t>(per_slice * kSlab, padded - start), 0.0f);
-        }
-        for (const Block& block : blocks_) {
-          const auto from = [&](int token) {
-            return std::ranges::lower_bound(block.choices, token * choices_.per_token) -
-                   block.choices.begin();
-          };
-          const auto own =
-              block.operands.subspan(from(first), from(first + per_task) - from(first));
-          if (own.empty()) continue;
-          sum(block, slice, own,
-              columns_of(*std::min<const Block*>(&block + 1, &blocks_.back()), slice));
-        }
-      });
-    }
+    apart ? sum_apart() : sum_in_turn(sums);
 
     const int width = records_.column.columns;
     const int64_t floats = apart ? kSlab * ceil_div(operands_.size(), tokens) / 4 : kSlab;
@@ -249,6 +295,87 @@ class Refinement {
   }
 
  private:
+  ColumnSum job_of(const Picked& picked, int slab, int slabs, std::span<const Weighing> operands,
+                   const Picked& next, bool accumulate) const {
+    const int64_t offset = records_.columns_offset + slab * records_.slab_size;
+    return {
+        .format = &records_.column.format,
+        .picked = moved(picked, offset),
+        .upcoming = moved(next, offset),
+        .scales_offset = records_.scales_offset + slab * 2 * kSlabGroups - offset,
+        .first_slab = slab,
+        .slabs = std::min(slabs, records_.slabs - slab),
+        .operands = operands.data(),
+        .operand_count = int(operands.size()),
+        .accumulate = accumulate,
+    };
+  }
+
+  // Threads divide the blocks, each of which has outputs of its own.
+  void sum_apart() {
+    const int wanted = ceil_div(4 * workspace_.pool().threads(), blocks_.size());
+    const int slabs = records_.slabs, fewest = ceil_div(slabs, kMostSlabs);
+    const int per_slice = ceil_div(slabs, std::max(wanted, fewest));
+    const int slices = ceil_div(slabs, per_slice), tasks = blocks_.size() * slices;
+    const auto order = by_node();
+    workspace_.pool().run(tasks, [&](int task, int) {
+      const Block& block = blocks_[order[task / slices]];
+      const int next = std::min(task + 1, tasks - 1);
+      const int64_t onward = (next % slices - task % slices) * per_slice * records_.slab_size;
+      workspace_.kernels.sum_columns(
+          job_of(block.picked, task % slices * per_slice, per_slice, block.operands,
+                 moved(blocks_[order[next / slices]].picked, onward), false));
+    });
+  }
+
+  // Blocks take their turns within one task, which has a slice of some tokens' sums.
+  void sum_in_turn(std::span<float> sums) {
+    const int slabs = records_.slabs, tokens = choices_.tokens,
+              threads = workspace_.pool().threads();
+    // The widest slices that leave no thread with more slabs than it must have.
+    int per_slice = std::clamp(slabs / (2 * threads), 1, kMostSlabs);
+    while (ceil_div(slabs, per_slice * threads) * per_slice > ceil_div(slabs, threads)) --per_slice;
+    const int slices = ceil_div(slabs, per_slice);
+    const int per_task = ceil_div(tokens, ceil_div(threads, slices));
+    const auto unpacked = workspace_.allocate<uint8_t>(size_t(threads) * kRun * kSlab);
+    workspace_.pool().run(ceil_div(tokens, per_task) * slices, [&](int task, int thread) {
+      const int start = task % slices * per_slice, end = std::min(start + per_slice, slabs);
+      const int first = task / slices * per_task, last = std::min(first + per_task, tokens);
+      for (int64_t token = first; token < last; ++token) {
+        std::fill_n(&sums[(token * slabs + start) * kSlab], (end - start) * kSlab, 0.0f);
+      }
+      const auto own = [&]<typename T>(std::span<T> sorted, auto choice_of) {
+        const auto from = [&](int token) {
+          return std::ranges::lower_bound(sorted, token * choices_.per_token, {}, choice_of);
+        };
+        return std::span(from(first), from(last));
+      };
+      const auto sum = [&](const Block& block) {
+        const auto choices = own(block.choices, std::identity());
+        if (choices.empty()) return;
+        const auto operands =
+            block.operands.subspan(choices.data() - block.choices.data(), choices.size());
+        const Block& next = *std::min<const Block*>(&block + 1, &blocks_.back());
+        workspace_.kernels.sum_columns(
+            job_of(block.picked, start, per_slice, operands, next.picked, true));
+      };
+      uint8_t* const levels = &unpacked[size_t(thread) * kRun * kSlab];
+      for (const Run& run : runs_) {
+        const auto partial = own(run.partial, [](const Block& block) { return block.choices[0]; });
+        const bool shared = run.is_shared_by(partial);
+        for (int slab = start; shared && slab < end; ++slab) {
+          workspace_.kernels.unpack_columns(job_of(run.all, slab, 1, {}, run.all, true), levels);
+          for (const Block& block : partial) {
+            workspace_.kernels.sum_unpacked_columns(
+                job_of(block.picked, slab, 1, block.operands, block.picked, true), levels);
+          }
+        }
+        if (!shared) std::ranges::for_each(partial, sum);
+        std::ranges::for_each(run.whole, sum);
+      }
+    });
+  }
+
   __attribute__((always_inline)) void prefetch_neurons(const float* gate_up, Picked picked) const {
     for (int i = picked.indices[0]; i <= picked.indices[picked.count - 1]; i += 16) {
       __builtin_prefetch(gate_up + i, 1), __builtin_prefetch(gate_up + width_ + i);
@@ -256,7 +383,8 @@ class Refinement {
   }
 
   int run_size(int run) const { return std::min(kRun, width_ - run * kRun); }
-  int count_of(int64_t choice, int run) const { return counts_[choice * runs_ + run]; }
+  int count_of(int64_t choice, int run) const { return counts_[choice * run_count_ + run]; }
+  int node_of(int64_t neuron) const { return neuron * workspace_.pool().nodes() / width_; }
   int token_of(int choice) const { return choice / choices_.per_token; }
 
   void add_blocks(const Picked& picked, int run, std::span<const int32_t> choices) {
@@ -271,22 +399,21 @@ class Refinement {
   // The blocks' numbers. Tasks are numbered node by node, as the pool's threads are.
   std::span<const int> by_node() {
     const auto order = workspace_.allocate<int>(blocks_.size());
-    const int nodes = workspace_.pool().nodes();
     std::iota(order.begin(), order.end(), 0);
-    if (nodes == 1) return order;
-    std::ranges::stable_sort(order, {}, [&](int index) {
-      return int64_t{blocks_[index].picked.indices[0]} * nodes / width_;
-    });
+    if (workspace_.pool().nodes() == 1) return order;
+    std::ranges::stable_sort(order, {},
+                             [&](int i) { return node_of(blocks_[i].picked.indices[0]); });
     return order;
   }
 
   Workspace& workspace_;
   const Records& records_;
   const Choices& choices_;
-  const int width_, runs_;
+  const int width_, run_count_;
   const std::span<int32_t> counts_, lists_, every_;  // Lists and activations start with their run.
   const std::span<float> hidden_;
   std::span<Block> blocks_;
+  std::span<Run> runs_;
   std::span<Weighing> operands_;
 };
 
@@ -319,6 +446,7 @@ void refine_neurons(Workspace& workspace, const Records& records, Nonlinearity a
   refinement.list_neurons(has_rest);
   if (!refinement.form_blocks()) return;
   refinement.activate(activation, inputs, gate_up);
+  refinement.activate_shared(activation, inputs, gate_up);
   workspace.stopwatch.begin("high down");
   refinement.sum_columns(mixing, outputs);
 }

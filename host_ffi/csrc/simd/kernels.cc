@@ -4,6 +4,7 @@
 #include "index.h"
 #include "marks.h"
 #include "recur.h"
+#include "shared.h"
 #include "streams.h"
 #include "trellis.h"
 
@@ -23,10 +24,14 @@ const Kernels kKernels = {
     .quantize = quantize,
     .multiply = multiply,
     .multiply_rows = multiply_rows,
+    .stretch = stretch,
+    .multiply_pair = multiply_pair,
     .mark_neurons = mark_neurons,
     .list_marked = list_marked,
     .refine_activations = refine_activations,
     .sum_columns = sum_columns,
+    .unpack_columns = unpack_columns,
+    .sum_unpacked_columns = sum_unpacked_columns,
     .mix_slab = mix_slab,
     .decode_row = decode_row,
     .multiply_floats = multiply_floats,
