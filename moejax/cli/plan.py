@@ -49,6 +49,7 @@ def plan(
         str | None, typer.Option(help="For each GPU: a size such as 20GB, or a share of the base.")
     ] = None,
     cache_tokens: Annotated[int, typer.Option(help="The context to keep room for.")] = 8192,
+    depth: Annotated[int, typer.Option(min=0, help="Tokens of context before decoding.")] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a model fits, and estimate its speed. No weights are read or downloaded."""
@@ -60,6 +61,7 @@ def plan(
         devices=devices,
         device_memory=device_memory,
         cache_tokens=cache_tokens,
+        depth=depth,
     )
     fields = result.summary()
     if as_json:

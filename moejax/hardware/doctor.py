@@ -8,15 +8,16 @@ import jax
 
 from host_ffi import Host
 from kernels_pallas.kernels import Kernels
-from moejax.backends.cpu import cpu_backend
+from moejax.backends.cpu import cpu_backend, host_devices
 from moejax.backends.hybrid.block_table import blocks_for
 from moejax.backends.hybrid.settings import Hybrid, capability, host_beside
 from moejax.backends.hybrid.support import local_gpus, why_no_gpu
 from moejax.hardware import measure
 from moejax.hardware.checks import Check, Trial, trials
+from moejax.hardware.kernel_rates import kernel_rates
 from moejax.hardware.random_experts import RandomExperts
 from moejax.models.architecture import RoutedExperts
-from moejax.umia.latency import HardwareProfile, LatencyModel, Rates
+from moejax.umia.latency import HardwareProfile, KernelRates, LatencyModel, Rates
 
 _POOL_EXPERTS = 48  # At DeepSeek-V3's shape they take 1.3 GB, far more than any cache.
 
@@ -42,13 +43,17 @@ class Doctor:
             hybrid = experts.executor(held, host)
             yield {"exchange_s": measure.exchange_seconds(hybrid)}
             yield {"host_bytes_per_s": measure.host_bandwidth(hybrid, host)}
-            timed = hybrid if on_gpu else experts.executor(cpu_backend(host), host)
+            with jax.default_device(host_devices()[0]):
+                on_host = experts.executor(cpu_backend(host), host)
+            timed = hybrid if on_gpu else on_host
             latency, figures = measure.measure_layer(experts, timed)
             yield figures | latency.model_dump()
             by_neuron = measure.measure_neurons(experts, timed).model_dump()
             yield {f"neuron_{name}": figure for name, figure in by_neuron.items()}
             products = measure.products_per_second(experts, timed, on_device=False)
             yield {"host_products_per_s": products}
+            with jax.default_device(host_devices()[0]):
+                yield from kernel_rates(experts, on_host)
             if on_gpu:
                 rates = measure.device_bandwidths(experts, hybrid)
                 share = rates["decode_kernel_bytes_per_s"] / rates["device_bytes_per_s"]
@@ -71,13 +76,14 @@ def prepare(settings: Hybrid, threads: int | None) -> Doctor:
 
 def profile_of(figures: Mapping[str, Any]) -> HardwareProfile:
     """From all that `Doctor.figures` yields."""
-    latency, rates = (
+    latency, rates, kernels = (
         {name: figures[name] for name in kind.model_fields if name in figures}
-        for kind in (LatencyModel, Rates)
+        for kind in (LatencyModel, Rates, KernelRates)
     )
     return HardwareProfile(
         latency=LatencyModel(**latency),
         neuron_latency=LatencyModel(**{name: figures[f"neuron_{name}"] for name in latency}),
         capacity=measure.own_capacity(),
         rates=Rates(**rates),
+        kernels=KernelRates(**kernels),
     )

@@ -41,6 +41,7 @@ class Footprint(NamedTuple):
     refinement_bytes: int
     cache_bytes: int
     working_bytes: int
+    table_bytes: int  # Only on disk.
 
     @property
     def paged_bytes(self) -> int:
@@ -63,7 +64,8 @@ def footprint(
         raise InputError(f"{gpus} GPUs were asked for, but the machine has {capacity.gpus}")
     stored = contents(architecture, recipe)
     pool = {name: each.nbytes for name, each in stored.items() if each.is_expert}
-    dense = sum(each.nbytes for each in stored.values() if not each.is_expert)
+    dense = sum(each.nbytes for each in stored.values() if not each.has_own_file)
+    tables = sum(each.nbytes for each in stored.values() if each.is_table)
     base, experts = sum(pool[name] for name in held_stacks(pool)), sum(pool.values())
     if capacity.gpus and gpus != 0:
         counts = [gpus] if gpus else list(range(1, min(capacity.gpus, architecture.depth) + 1))
@@ -80,8 +82,9 @@ def footprint(
         working = math.prod(by_row_shape(head)) * ("head_base" in stored)
         device = dense + base + cache + working
     host = bytes_in_use(pool, dict.fromkeys(held_stacks(pool), share))
-    totals = device, host, host + device * (not gpus), dense + experts
-    return Footprint(gpus, share, *totals, dense, base, experts - base, cache, working), problem
+    totals = device, host, host + device * (not gpus), dense + experts + tables
+    parts = dense, base, experts - base, cache, working, tables
+    return Footprint(gpus, share, *totals, *parts), problem
 
 
 def _on_gpus(

@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from host_ffi import default_threads
+from host_ffi import default_threads, instruction_sets
+from moejax.backends.hybrid.memory import planned_sequences
 from moejax.backends.hybrid.settings import Hybrid
 from moejax.errors import InputError
 from moejax.files import cache_folder
 from moejax.hardware.estimates import Estimate, Estimator
 from moejax.hardware.footprint import Footprint, footprint
 from moejax.hardware.measure import own_capacity, own_profile_path
+from moejax.hardware.processors import typical_kernels
+from moejax.models.architecture import Architecture
 from moejax.models.families import family_of
+from moejax.models.shapes import UNLIMITED
 from moejax.resplit.recipe import load_recipe
 from moejax.sizes import free_disk, size
 from moejax.store.contents import contents, writing_bytes
@@ -20,9 +24,10 @@ from moejax.store.manifest import is_store, read_manifest
 from moejax.store.pool import usable_bytes
 from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
 from moejax.store.shapes import find_config, published_bytes
-from moejax.umia.latency import Capacity, Rates, load_hardware
+from moejax.umia.latency import HardwareProfile, KernelRates, Rates, load_hardware
 
-_CORE_BYTES_PER_S, _CORE_PRODUCTS_PER_S = 17e9, 60e9  # As measured with AVX2.
+# As measured with AVX2. AVX-512 is taken to double the products.
+_CORE_BYTES_PER_S, _CORE_PRODUCTS_PER_S = 16e9, 95e9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,16 +59,23 @@ def plan(
     devices: int | None = None,
     device_memory: int | str | None = None,
     cache_tokens: int = Hybrid.cache_tokens,
+    depth: int = 0,
 ) -> Plan:
     """`model` is a folder, a store, a config file, a shipped shape's name or a hub id.
 
     `hardware` is a profile's name or file; the default is this machine. `devices` is by default
     the fewest GPUs that hold the whole base, or else all. With 0, the model runs on `cpu`.
+    Decoding is estimated after `depth` tokens of context.
     """
     settings = Hybrid(device_memory=device_memory, cache_tokens=cache_tokens)
-    capacity, known = (own_capacity(), None) if hardware is None else _profile(hardware)
+    known = None if hardware is None else _profile(hardware)
+    capacity = known.capacity if known and known.capacity else own_capacity()
     config, folder = find_config(model), Path(model).expanduser()
     architecture = family_of(config).architecture(config)
+    if not 0 <= depth < architecture.context:
+        raise InputError(
+            f"a depth of {depth} is outside the model's context of {architecture.context}"
+        )
     converted = recipe is None and folder.is_dir() and is_store(folder)
     suited = suited_recipe(asked := recipe or "default", config)
     chosen = read_manifest(folder).origin.recipe if converted else load_recipe(suited)
@@ -95,10 +107,11 @@ def plan(
 
     on_disk = max(taken.memory_bytes - usable, 0) / max(taken.paged_bytes, 1)
     share = taken.base_share if taken.gpus else None
-    rates, about_rates = _rates(known, taken.gpus)
-    estimator = Estimator(architecture, stored, rates, share, on_disk)
-    estimates = {gate: estimator.estimate(gate) for gate in gates or estimator.usual_gates}
-    notes = _about_gpus(taken, usable) if taken.gpus else []
+    rates, kernels, about_rates = _rates(known, taken.gpus)
+    estimator = Estimator(architecture, stored, rates, kernels, share, on_disk)
+    estimates = {gate: estimator.estimate(gate, depth) for gate in gates or estimator.usual_gates}
+    notes = _about_state(architecture, settings, taken)
+    notes += _about_gpus(taken, usable) if taken.gpus else []
     notes += [FOUR_BIT_NOTE] * (suited != asked and not converted)
     return Plan(
         "this machine" if hardware is None else str(hardware),
@@ -112,37 +125,51 @@ def plan(
     )
 
 
-def _profile(hardware: str | Path) -> tuple[Capacity, Rates]:
+def _profile(hardware: str | Path) -> HardwareProfile:
     profile = load_hardware(hardware)
     if profile.capacity is None or profile.rates is None:
         raise InputError(f"{hardware} needs [capacity] and [rates]; `moejax doctor` writes both")
-    return profile.capacity, profile.rates
+    return profile
 
 
-def _rates(known: Rates | None, gpus: int) -> tuple[Rates, str]:
+def _rates(known: HardwareProfile | None, gpus: int) -> tuple[Rates, KernelRates, str]:
     """A profile's, or else this machine's beside so many GPUs. Also says where they are from.
 
-    Those that are not known are the desktop's.
+    Those that are not known are the desktop's, or follow from the others.
     """
-    typical, threads = _profile("desktop")[1], default_threads(gpus)
-    if known:
-        figures, source = known.model_dump(exclude_none=True), "from the profile's figures"
-    elif own_profile_path().exists() and (measured := load_hardware(own_profile_path()).rates):
-        figures, source = (
-            measured.model_dump(exclude_none=True),
-            "from what `moejax doctor` measured",
-        )
-        if measured.host_products_per_s:  # That was beside one GPU, or none.
-            figures["host_products_per_s"] *= threads / default_threads(
-                bool(measured.device_bytes_per_s)
-            )
+    typical, threads, factor = _profile("desktop").rates, default_threads(gpus), 1.0
+    assert typical and typical.host_products_per_s
+    own = load_hardware(own_profile_path()) if not known and own_profile_path().exists() else None
+    if (profile := known or own) and profile.rates:
+        figures, kernels = profile.rates.model_dump(exclude_none=True), profile.kernels
+        source = "from the profile's figures" if known else "from what `moejax doctor` measured"
+        if not known and profile.rates.host_products_per_s:  # That was beside one GPU, or none.
+            factor = threads / default_threads(bool(profile.rates.device_bytes_per_s))
     else:
-        figures = {
-            "host_bytes_per_s": min(threads * _CORE_BYTES_PER_S, typical.host_bytes_per_s),
-            "host_products_per_s": threads * _CORE_PRODUCTS_PER_S,
-        }
-        source = "for typical hardware; `moejax doctor` measures this machine's"
-    return typical.model_copy(update=figures), source
+        core = _CORE_PRODUCTS_PER_S * (2 if instruction_sets()[0].startswith("avx512") else 1)
+        reading = min(threads * _CORE_BYTES_PER_S, typical.host_bytes_per_s)
+        figures = {"host_bytes_per_s": reading, "host_products_per_s": threads * core}
+        kernels, source = None, "for typical hardware; `moejax doctor` measures this machine's"
+    rates = typical.model_copy(update=figures)
+    if kernels:
+        return rates, kernels.scaled(factor), source
+    products = factor * figures.get("host_products_per_s", typical.host_products_per_s)
+    return rates, typical_kernels(rates.host_bytes_per_s, products), source
+
+
+def _about_state(architecture: Architecture, settings: Hybrid, taken: Footprint) -> list[str]:
+    notes = []
+    if architecture.windows != [UNLIMITED]:
+        notes.append(
+            f"cache_bytes has room for {planned_sequences(settings)} sequences' sliding windows or"
+            " fixed-size state, and for a snapshot of each such state."
+        )
+    if taken.table_bytes:
+        notes.append(
+            f"The table of n-grams takes {size(taken.table_bytes)} of disk. A token reads a few of"
+            " its rows, so it is not counted in memory_bytes."
+        )
+    return notes
 
 
 def _unsupported(gpus: int) -> str | None:

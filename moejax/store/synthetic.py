@@ -49,7 +49,9 @@ def random_dense(architecture: Architecture, layouts: Mapping[str, Layout]) -> d
     return weights
 
 
-def random_entries(name: str, stored: Stored, architecture: Architecture) -> Iterator[tuple[int, int, np.ndarray]]:
+def random_entries(
+    name: str, stored: Stored, architecture: Architecture
+) -> Iterator[tuple[int, int, np.ndarray]]:
     """A whole stack, as pieces with their entry's index and first row."""
     seed, layout, indices = zlib.crc32(name.encode()), stored.layout, range(stored.stack.count)
     if name == "error_factors":

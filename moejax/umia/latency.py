@@ -73,6 +73,32 @@ class Rates(pydantic.BaseModel, frozen=True, extra="forbid"):
     disk_bytes_per_s: Positive | None = None  # Not measured.
 
 
+ByTokens = tuple[Positive, Positive, Positive, Positive]  # With 1, 4, 16 and 64 for each weight.
+
+
+class KernelRates(pydantic.BaseModel, frozen=True, extra="forbid"):
+    """The host's kernels, as `doctor` measured them. docs/large-models.md explains each."""
+
+    products_per_s_2_bits: ByTokens
+    products_per_s_3_bits: ByTokens
+    products_per_s_4_bits: ByTokens
+    products_per_s_6_bits: ByTokens
+    products_per_s_8_bits: ByTokens
+    scattered_bytes_per_s: ByTokens
+    whole_bytes_per_s: ByTokens
+    float_products_per_s: Positive
+    attention_products_per_s: Positive
+    recurrent_values_per_s: Positive
+    values_per_s: Positive
+    call_s: Positive
+
+    def scaled(self, factor: float) -> "KernelRates":
+        """For so many times as many threads."""
+        rates = self.model_dump(exclude={"call_s"})
+        faster = {name: np.multiply(rate, factor).tolist() for name, rate in rates.items()}
+        return KernelRates(**faster, call_s=self.call_s)
+
+
 class Capacity(pydantic.BaseModel, frozen=True, extra="forbid"):
     memory_bytes: Positive
     gpus: Annotated[int, pydantic.Field(ge=0, le=64)] = 0
@@ -85,6 +111,7 @@ class HardwareProfile(pydantic.BaseModel, frozen=True, extra="forbid"):
     neuron_latency: LatencyModel | None = None  # Where r is experts' worth of scattered neurons.
     capacity: Capacity | None = None
     rates: Rates | None = None
+    kernels: KernelRates | None = None
 
 
 def load_hardware(name: str | Path) -> HardwareProfile:
