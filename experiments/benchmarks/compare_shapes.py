@@ -7,7 +7,6 @@ Needs cmake, and `pip install --group experiments`.
 import argparse
 import functools
 import itertools
-import json
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,19 +19,25 @@ from compare_llama_cpp import Entry, our_rate, spread
 import moejax
 from host_ffi import available_cores
 from moejax.evaluation.speed import Workload, breakdown
+from moejax.models.architecture import Architecture
 from moejax.models.families import family_of
 from moejax.store.shapes import find_config
 
-LAYERS = {"qwen3.5-35b": 4, "gpt-oss-20b": 2}  # One period of each.
+MODELS = "qwen3.5-35b", "gpt-oss-20b"
+LAYERS = 4  # Whole periods of both.
 TYPES = ["Q4_0", "Q4_K_M", "IQ4_XS"]
-MEASURES = {"prefill": (512, 0), "decode": (0, 64)}  # Prompt tokens, and decoded tokens.
+PROMPT = 512
+MEASURES = {"prefill": (PROMPT, 0), "decode": (0, 64)}  # Prompt tokens, and decoded tokens.
 
 
-def cut_store(name: str, work: Path) -> Path:
+def cut_model(name: str, recipe: str, work: Path, threads: int) -> moejax.Model:
     config = find_config(name)
     whole = family_of(config).architecture(config)
-    changes = {"vocab_size": whole.vocabulary * LAYERS[name] // whole.depth // 16 * 16}
-    return moejax.synthesize(name, work / name, layers=LAYERS[name], changes=changes).folder
+    changes = {"vocab_size": whole.vocabulary * LAYERS // whole.depth // 16 * 16}
+    store = moejax.synthesize(
+        name, work / f"{name}-{recipe}", recipe, layers=LAYERS, changes=changes
+    )
+    return moejax.load(store.folder, "cpu", threads=threads)
 
 
 def evenness(experts: np.ndarray, count: int) -> float:
@@ -41,70 +46,86 @@ def evenness(experts: np.ndarray, count: int) -> float:
     return statistics.mean(float(np.exp(-each @ np.log(each))) for each in shares) / count
 
 
-def our_entries(model: moejax.Model, gates: list[str]) -> Iterator[Entry]:
-    for gate, (measure, sizes) in itertools.product(gates, MEASURES.items()):
+def our_entries(model: moejax.Model, recipe: str, gate: str) -> Iterator[Entry]:
+    for measure, sizes in MEASURES.items():
         run = functools.partial(our_rate, Workload(model, gate), *sizes)
         run()
-        yield Entry("moejax", gate, "native", measure, run)
+        yield Entry("moejax", f"{recipe}, {gate}", "native", measure, run)
 
 
-def peer_entries(bench: peers.Bench, files: dict[str, Path], threads: int) -> Iterator[Entry]:
-    """Each with the best of its flags in a trial. The two flags are tried one after the other."""
-    for (kind, file), (measure, sizes) in itertools.product(files.items(), MEASURES.items()):
+def peer_entries(bench: peers.Bench, kind: str, file: Path, threads: int) -> Iterator[Entry]:
+    """With the best flags in shorter trials, which try one flag after the other."""
 
-        @functools.cache
-        def trial(flags: tuple[str, ...], file: Path = file, sizes: tuple = sizes) -> float:
-            return bench.rate(file, threads, flags, *sizes, 0)
+    @functools.cache
+    def trial(measure: str, flags: tuple[str, ...]) -> float:
+        return bench.rate(file, threads, flags, *(size // 2 for size in MEASURES[measure]), 0)
 
-        layout = max(bench.layout_flags, key=lambda each: trial(bench.attention_flags[0] + each))
-        flags = max((each + layout for each in bench.attention_flags), key=trial)
+    for measure, sizes in MEASURES.items():
+        best = functools.partial(max, key=functools.partial(trial, measure))
+        layout = best(bench.attention_flags[0] + each for each in bench.layout_flags)[2:]
+        flags = best(each + layout for each in bench.attention_flags)
         run = functools.partial(bench.rate, file, threads, flags, *sizes, 0)
         yield Entry("llama.cpp", kind, "native", measure, run, flags)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", choices=LAYERS)
-    parser.add_argument("--work", type=Path, required=True, help="for the build, and 8 GB of files")
-    parser.add_argument(
-        "--gates", nargs="+", help="by default, that of a store without calibration"
-    )
-    parser.add_argument("--types", nargs="+", choices=[*TYPES, "MXFP4"])
-    parser.add_argument("--threads", type=int, default=available_cores())
-    parser.add_argument("--rounds", type=int, default=5)
-    options = parser.parse_args()
-    work, name = options.work.resolve(), options.model
-    work.mkdir(parents=True, exist_ok=True)
-    llama = peers.LlamaCpp(work, options.threads, ["bench"])
-    model = moejax.load(cut_store(name, work), "cpu", threads=options.threads)
-    architecture, gates = model.architecture, options.gates or [model.default_gate]
-    experts, kinds = architecture.experts, options.types or TYPES + ["MXFP4"] * ("oss" in name)
-    files = {kind: work / f"{name}-{kind}.gguf" for kind in kinds}
+def write_files(
+    llama: peers.LlamaCpp, architecture: Architecture, files: dict[str, Path], work: Path
+) -> None:
+    """Says of each new one what a token reads, and how evenly it routes."""
+    experts = architecture.experts
     for kind, file in files.items():
         if not file.exists():
             random_gguf.write(llama.gguf, work / "draft.gguf", architecture, kind)
             (work / "draft.gguf").replace(file)
+            read = llama.bytes_per_token(file, experts.per_token / experts.count)
+            describe(kind, read, evenness(llama.routing(file, PROMPT), experts.count))
 
-    tokens, facts = MEASURES["prefill"][0], {}
-    ids = np.random.default_rng(0).integers(architecture.vocabulary, size=tokens)
-    for gate in gates:
-        stages = breakdown(model, Workload(model, gate).decode(64), 64)
-        read = sum(stage.bytes_read for stage in stages.values())
-        facts[gate] = read, evenness(model.routing(ids, gate).experts, experts.count)
+
+def describe(name: str, read: float, even: float) -> None:
+    print(f"{name}: {read / 1e6:.0f} MB for a token, and an evenness of {even:.2f}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", choices=MODELS)
+    parser.add_argument("--work", type=Path, required=True, help="for the build and 15 GB of files")
+    parser.add_argument("--recipes", nargs="+", default=["default"])
+    parser.add_argument("--types", nargs="+", choices=[*TYPES, "MXFP4"], default=TYPES)
+    parser.add_argument("--threads", type=int, default=available_cores())
+    parser.add_argument("--rounds", type=int, default=5, help="0 only prepares")
+    options = parser.parse_args()
+    work, name, threads = options.work.resolve(), options.model, options.threads
+    work.mkdir(parents=True, exist_ok=True)
+    llama, entries = peers.LlamaCpp(work, threads, ["bench"]), []
+    for recipe in options.recipes:
+        model = cut_model(name, recipe, work, threads)
+        experts = model.architecture.experts
+        for eighths in (2, 1):  # The default gate, before and after calibration.
+            entries += our_entries(model, recipe, f"neurons:{experts.per_token * eighths / 8:g}")
+        stages = breakdown(model, Workload(model, None).decode(64), 64)
+        ids = np.random.default_rng(0).integers(model.architecture.vocabulary, size=PROMPT)
+        even = evenness(model.routing(ids).experts, experts.count)
+        describe(recipe, sum(stage.bytes_read for stage in stages.values()), even)
+    files = {kind: work / f"{name}-{kind}.gguf" for kind in options.types}
+    write_files(llama, model.architecture, files, work)
+    if not options.rounds:
+        return
+
     for kind, file in files.items():
-        read = llama.bytes_per_token(file, experts.per_token / experts.count)
-        facts[kind] = read, evenness(llama.routing(file, tokens), experts.count)
-
-    entries = [*our_entries(model, gates), *peer_entries(llama.bench(), files, options.threads)]
+        entries += peer_entries(llama.bench(), kind, file, threads)
     entries.sort(key=lambda entry: entry.measure)  # Rivals run close together.
     for _, entry in itertools.product(range(options.rounds), entries):
         entry.rates.append(entry.run())
     for entry in entries:
-        ours = next(each for each in entries if each.measure == entry.measure)
-        ratios = [a / b for a, b in zip(ours.rates, entry.rates, strict=True)]
-        row = {key: getattr(entry, key) for key in ("engine", "variant", "measure", "flags")}
-        row |= dict(zip(("bytes_per_token", "evenness"), facts[entry.variant], strict=True))
-        print(json.dumps(row | {"tokens_per_s": spread(entry.rates), "ours_over": spread(ratios)}))
+        rivals = (e for e in entries if (e.engine, e.measure) == ("llama.cpp", entry.measure))
+        best = max(rivals, key=lambda rival: statistics.median(rival.rates))
+        ratios = spread([a / b for a, b in zip(entry.rates, best.rates, strict=True)])
+        print(
+            f"{entry.measure:8} {' '.join([entry.engine, entry.variant, *entry.flags]):40}",
+            f"{statistics.median(entry.rates):7.1f} tokens/s,",
+            "{median:.2f} ({least:.2f} to {most:.2f}) of".format_map(ratios),
+            best.variant,
+        )
 
 
 if __name__ == "__main__":

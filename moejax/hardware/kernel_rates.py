@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import statistics
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -85,7 +84,7 @@ def _records(experts: RandomExperts, executor: Executor, picks: int, share: floa
     marks = np.random.default_rng(0).random((*actions.shape, shape.width)) < share
     operands = chosen.repeat(tokens, axis=1), actions, experts.inputs(tokens), marks
     stages = _stages(functools.partial(repeated(executor), *jax.device_put(operands)))
-    read = layers * marks[:, :active].sum() / shape.width * record_bytes(experts.layouts["neurons"])  # type: ignore[arg-type]
+    read = layers * marks[:, :active].sum() / shape.width * record_bytes(experts.layouts["neurons"])
     return float(read / sum(stages.get(name, 0) for name in _RECORD_STAGES))
 
 
@@ -104,7 +103,8 @@ def _mixers(ops: Ops, width: int) -> dict[str, float]:
         DeltaRule(heads // 2, heads, 128, 128, 4),
     ]
     works, runs = zip(*(_prompt(ops, mixer) for mixer in mixers), strict=True)
-    work, stages = Work(*np.sum(works, axis=0).tolist()), sum(map(Counter, runs), Counter())
+    work = Work(*np.sum(works, axis=0).tolist())
+    stages = {name: sum(each.get(name, 0) for each in runs) for run in runs for name in run}
     attending, recurring = stages.pop("attention"), stages.pop("delta rule")
     rest = sum(time for name, time in stages.items() if not name.startswith(("linear", "router")))
     return {

@@ -1,7 +1,7 @@
 """How long the host and a GPU take for a product, and for the rest of a layer."""
 
 import math
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -115,7 +115,7 @@ def _seconds(rates: tuple[float, ...], tokens: float) -> float:
 def typical_kernels(bytes_per_s: float, products_per_s: float) -> KernelRates:
     """For a host of which only these two are known. The proportions are an AVX2 processor's."""
 
-    def curve(read: float, unpacking: float, multiplying: float) -> tuple[float, ...]:
+    def curve(read: float, unpacking: float, multiplying: float) -> Any:
         """For a unit: its bytes, and its work once and for each token, in 2-bit products."""
         return tuple(
             n / max(read / (0.8 * bytes_per_s), (unpacking + n * multiplying) / products_per_s)

@@ -40,6 +40,7 @@ def test_doctor_writes_a_profile(run, tmp_path, monkeypatch):
     profile = load_hardware(tmp_path / "mine.toml")
     assert moejax.plan("kimi-k2", tmp_path / "mine.toml").footprint.gpus == 0
     assert profile.rates.host_products_per_s == result["host_products_per_s"]
+    assert list(profile.kernels.scattered_bytes_per_s) == result["scattered_bytes_per_s"]
     assert profile.latency.r_star == result["r_star"]
     assert profile.neuron_latency.r_star == result["neuron_r_star"]
     assert profile.rates.exchange_s == result["exchange_s"] and not profile.rates.device_bytes_per_s

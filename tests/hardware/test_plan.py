@@ -13,6 +13,7 @@ import moejax
 from host_ffi.memory import memory_limit
 from moejax.sizes import size
 from moejax.store.pool import stacks_to_preload
+from moejax.umia.latency import KernelRates, load_hardware, save_hardware
 
 SMALL = {"hidden_size": 256, "vocab_size": 8200, "intermediate_size": 300, "n_routed_experts": 32}
 SMALL |= {"moe_intermediate_size": 128, "num_attention_heads": 2, "q_lora_rank": 64}
@@ -67,15 +68,83 @@ def test_deepseek_v3_on_the_papers_machine(run):
     assert rates == sorted(set(rates))
 
 
-def test_an_estimate_on_the_host_is_bytes_over_bandwidth():
-    plan = moejax.plan("qwen3-235b", "paper", devices=0, gates=["top:2", "neurons:1"])
-    attention = 4096 * 128 * (64 + 4 + 4 + 64) * 6.125 / 8 + 128 * 4096 * 4
-    record = 4096 * (2 * 2.125 + 5.125) / 8
-    for gate, matrices, records in [("top:2", 8 * 2 + 6, 2), ("neurons:1", 8 * 3, 1)]:
-        experts = 1536 * (matrices * 4096 * 2.125 / 8 + records * record)
-        expected = (attention + experts) / (0.7 * 220e9)
-        assert plan.estimates[gate].decode_layer_s == pytest.approx(expected, rel=0.001)
+def seconds_with(tmp_path, model, gate="none", depth=0, **slow):
+    """Of a layer in decode and of a prompt, on a host where only some kernels take any time."""
+    instant = KernelRates(
+        **{
+            name: [1e30] * 4 if name.endswith(("bits", "bytes_per_s")) else 1e30
+            for name in KernelRates.model_fields
+        }
+    )
+    paper, kernels = (
+        load_hardware("paper-h100"),
+        instant.model_copy(update={"call_s": 1e-30} | slow),
+    )
+    rates = paper.rates.model_copy(update={"host_bytes_per_s": 1e30})
+    save_hardware(
+        tmp_path / "p.toml", paper.model_copy(update={"rates": rates, "kernels": kernels})
+    )
+    plan = moejax.plan(model, tmp_path / "p.toml", devices=0, gates=[gate], depth=depth)
+    return plan.estimates[gate].decode_layer_s, 512 / plan.estimates[gate].prefill_tokens_per_s
+
+
+def test_an_estimate_takes_the_rate_of_each_format_and_number_of_tokens(tmp_path):
+    def seconds(gate, **slow):
+        return seconds_with(tmp_path, "qwen3-235b", gate, **slow)
+
+    expert, attention, curve = 3 * 4096 * 1536, 4096 * 128 * (64 + 4 + 4 + 64), (1.0, 2.0, 4.0, 8.0)
+    assert seconds("none", products_per_s_6_bits=curve)[0] == pytest.approx(attention)
+    decode, prefill = seconds("none", products_per_s_2_bits=curve)
+    assert decode == pytest.approx(8 * expert)
+    assert prefill == pytest.approx(94 * 128 * expert * (4 + 4 / 3), rel=0.01)  # 32 tokens each.
+    assert seconds("top:2", products_per_s_2_bits=curve)[0] == pytest.approx((8 - 2 / 3) * expert)
+    records = 1536 * (4096 * (2 * 2.125 + 5.125) / 8 + 512)
+    assert seconds("neurons:1", scattered_bytes_per_s=curve)[0] == pytest.approx(records)
+    assert seconds("top:2", whole_bytes_per_s=curve)[0] == pytest.approx(2 * records)
     assert list(moejax.plan("qwen3-235b", "paper").estimates)[1:3] == ["neurons:2", "neurons:1"]
+
+
+def test_an_estimate_counts_only_the_positions_that_a_token_sees(tmp_path):
+    latent, seen = 128 * (576 + 512), 2**16
+    for model, products in {
+        "deepseek-v3": latent * seen,
+        "deepseek-v3.2": latent * 2048 + 64 * 128 * seen,
+        "gpt-oss-20b": 64 * 128 * (seen + 128) / 2,
+        "qwen3.8-flash-next": (24 * 512 * 2051 + 4 * 128 * seen / 4) / 4,
+        "deepseek-v4-flash": 64 * 1024 * (128 + (21 * 512 + 20 * seen / 128) / 43)
+        + 64 * 128 * seen / 4 * 21 / 43,
+    }.items():
+        found, _ = seconds_with(tmp_path, model, depth=seen - 65, attention_products_per_s=1.0)
+        assert found == pytest.approx(products), model
+    found, _ = seconds_with(tmp_path, "qwen3.5-35b", depth=seen, recurrent_values_per_s=1.0)
+    assert found == pytest.approx(32 * 128 * 128 * 3 / 4)
+
+
+def test_windows_and_strides_save_memory_and_a_table_takes_none():
+    def growth(model):
+        sizes = [
+            moejax.plan(model, "paper", devices=0, cache_tokens=tokens).footprint.cache_bytes
+            for tokens in (2**16, 2**17)
+        ]
+        return (sizes[1] - sizes[0]) / 2**16
+
+    assert growth("gpt-oss-20b") == 12 * 2 * 8 * 64 * 2
+    assert growth("deepseek-v4-flash") == 2 * (21 * (512 + 128) / 4 + 20 * 512 / 128)
+    plan = moejax.plan("qwen3.8-flash-next", "desktop", devices=0)
+    taken = plan.footprint
+    assert plan.fits and taken.table_bytes > 51e9 and taken.dense_bytes < 5e9
+    assert taken.disk_bytes + taken.cache_bytes + taken.working_bytes == (
+        taken.memory_bytes + taken.table_bytes
+    )
+
+
+def test_a_random_table_of_ngrams_is_small_unless_its_size_is_given(tmp_path):
+    narrow = {"hidden_size": 32, "ple_embed_dim": 32, "vocab_size": 64, "eos_token_id": 1}
+    narrow |= {"num_experts": 10, "moe_intermediate_size": 16, "linear_num_value_heads": 16}
+    for rows, more in [(2**16, {}), (70000, {"ngram_vocab_size_base": 70000})]:
+        folder = tmp_path / str(rows)
+        store = moejax.synthesize("qwen3.8-flash-next", folder, layers=2, changes=narrow | more)
+        assert store.architecture.ngrams[0][1].rows == pytest.approx(16 * rows, rel=0.01)
 
 
 def test_plans_say_what_does_not_fit(run, tmp_path):
@@ -105,6 +174,7 @@ def test_mistakes(run, random_store, tmp_path):
         ("needs [capacity]", "plan", "kimi-k2", "--hardware", old),
         ("the machine has 2", "plan", "kimi-k2", "--hardware=paper", "--devices=3"),
         ("stores neurons", "plan", "kimi-k2", "--gate=neurons:1", "--recipe=paper"),
+        ("outside the model's context", "plan", "gpt-oss-20b", "--depth=131072"),
         ("up to 8", "plan", "kimi-k2", "--gate=top:9"),
         ("has 58 layers", "synthesize", "deepseek-v3", "-o", tmp_path / "s", "--layers=59"),
         ("not a key", "synthesize", "deepseek-v3", "-o", tmp_path / "s", "--set=hiden_size=8"),

@@ -21,6 +21,7 @@ from test_kernels import (
 )
 
 from host_ffi import Host
+from host_ffi.timing import timed_stages
 from moejax import BASE, REFINE, SKIP
 from moejax.backends.cpu import cpu_backend
 from moejax.models.activation import SWIGLU, TANH_GELU, Activation
@@ -127,6 +128,20 @@ def test_no_batch_or_thread_changes_a_bit(tmp_path):
         for threads, rows in [(1, slice(0, 1)), (7, slice(3, 20)), (16, slice(None))]:
             other = cpu_backend(Host(backend.experts.host.isa, threads))
             np.testing.assert_array_equal(case.finish(other, rows), together[rows])
+
+
+@pytest.mark.parametrize("formats", [("4", "6"), ("1.5+2.5", "3")], ids=str)
+def test_records_that_a_prompt_shares_give_the_same_bits(tmp_path, formats):
+    """Rows have more groups than any vector has lanes."""
+    case = Neurons(tmp_path, 700, 2300, 70, formats)
+    for backend in BACKENDS:
+        with timed_stages() as stages:
+            together = np.asarray(case.finish(backend))
+        read = stages["residual gate and up"].bytes_read + stages["high down"].bytes_read
+        assert read <= case.stacks["neurons"].data.nbytes
+        for token in (0, 150, 699):
+            rows = slice(token, token + 1)
+            np.testing.assert_array_equal(case.finish(backend, rows), together[rows])
 
 
 def test_full_and_empty_masks_are_whole_experts_and_bases(tmp_path):
