@@ -25,7 +25,6 @@ from moejax.models.backend import ExpertPool
 from moejax.models.cache import empty_cache
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
-from moejax.models.families.base import with_text_settings
 from moejax.models.router import route
 from moejax.store import convert
 from moejax.store.checkpoint import Checkpoint
@@ -164,7 +163,8 @@ def test_fp8_blocks_and_prediction_layers(tmp_path, fused, scales):
 
 
 def architecture_of(folder, *dropped, **changes):
-    config = with_text_settings(json.loads((folder / "config.json").read_text()), changes)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(changes)
     config = {key: value for key, value in config.items() if key not in dropped}
     return family_of(config).architecture(config)
 
