@@ -15,7 +15,6 @@ from moejax.engine.context import Context
 from moejax.engine.requests import Request
 from moejax.errors import InputError
 from moejax.model import GateLike, Model
-from moejax.models.shapes import without_variant
 from moejax.progress import Progress, quietly
 
 
@@ -98,11 +97,11 @@ def breakdown(model: Model, run: Callable[[], Any], tokens: int) -> dict[str, St
         total = seconds(run)
     rest = total - sum(stage.seconds for stage in stages.values())
     stages["XLA: top-k, gate, residual stream, sampling"] = Stage(rest, 0)
-    labels: dict[str, dict[str, None]] = {}  # Stacks of one shape share a stage.
+    labels: dict[str, list[str]] = {}
     for name, stack in model.architecture.stacks.items():
         if stack.kind == "dense" and (name != "embedding" or model.architecture.tied_head):
-            label = "head" if name == "embedding" else without_variant(name).replace("_", " ")
-            labels.setdefault("linear {} {}".format(*stack.shape), {})[label] = None
+            label = "head" if name == "embedding" else name.replace("__", "/").replace("_", " ")
+            labels.setdefault("linear {} {}".format(*stack.shape), []).append(label)
     return {
         ", ".join(labels.get(name, [name])): Stage(time_taken / tokens, bytes_read / tokens)
         for name, (time_taken, bytes_read) in sorted(stages.items(), key=lambda s: -s[1].seconds)
