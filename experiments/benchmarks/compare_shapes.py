@@ -58,7 +58,8 @@ def peer_entries(bench: peers.Bench, kind: str, file: Path, threads: int) -> Ite
 
     @functools.cache
     def trial(measure: str, flags: tuple[str, ...]) -> float:
-        return bench.rate(file, threads, flags, *(size // 2 for size in MEASURES[measure]), 0)
+        prompt, decoded = MEASURES[measure]
+        return bench.rate(file, threads, flags, prompt // 2, decoded // 2, 0)
 
     for measure, sizes in MEASURES.items():
         best = functools.partial(max, key=functools.partial(trial, measure))
@@ -96,7 +97,8 @@ def main() -> None:
     options = parser.parse_args()
     work, name, threads = options.work.resolve(), options.model, options.threads
     work.mkdir(parents=True, exist_ok=True)
-    llama, entries = peers.LlamaCpp(work, threads, ["bench"]), []
+    llama = peers.LlamaCpp(work, threads, ["bench"])
+    entries: list[Entry] = []
     for recipe in options.recipes:
         model = cut_model(name, recipe, work, threads)
         experts = model.architecture.experts
