@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from host_ffi import Host
-from host_ffi.exchange import ADDING, DONE, FAILED, Job, Link
+from host_ffi.exchange import DONE, FAILED, Job, Link
 
 LINK = Link(Host.choose(threads=1), 60)
 TOKENS, CHOICES, WIDTH, ROWS = 5, 2, 24, 14
@@ -18,7 +18,7 @@ def job_of(actions):
     """It names no weights, so it fails if it reaches the host."""
     stack = np.zeros(1, np.int32), np.int32([ROWS, *[0] * 68])
     routing = jnp.arange(3), actions * 2, actions, actions > 1, actions * 0.5
-    return Job([stack, stack, None, None], ADDING, np.zeros(4, np.float32), *routing)
+    return Job([stack, stack, None, None], False, np.zeros(4, np.float32), *routing)
 
 
 def operands(action=0):
