@@ -118,6 +118,7 @@ def test_calibration(scored):
     assert np.mean(other["beta"]) == pytest.approx(1)
 
 
+@pytest.mark.exhaustive
 def test_batch(scored):
     rules = scored("batch", "--set", "quality_batches=[1, 2]")["quality"]["rules"]
     assert (
@@ -152,6 +153,7 @@ def test_workstation(experiment):
     assert found["layer_s_by_refined"] == sorted(found["layer_s_by_refined"])
 
 
+@pytest.mark.exhaustive
 def test_accuracy(scored, calibrated, monkeypatch):
     tasks = "--mmlu", "mmlu.jsonl", "--gsm8k", "gsm8k.jsonl"
     mmlu, gsm8k = scored("accuracy", *tasks)["tasks"].values()
@@ -243,6 +245,7 @@ def test_together(replayed):
     assert (fp8["slots"], base["slots"]) == (0, 1) and base["balance"] > fp8["balance"]
 
 
+@pytest.mark.exhaustive
 def test_processes(scored):
     [found] = scored("processes")["policies"].values()
     assert found["equals_replay"] and found["engine"]["devices"] == 2

@@ -246,7 +246,7 @@ def test_a_conversion_has_every_core(checkpoint, machine, cores, monkeypatch):
     monkeypatch.setattr("moejax.loading.cached_store", reached)
     with pytest.raises(Reached) as stop:
         moejax.load(checkpoint, "hybrid")
-    assert stop.value.args[2].threads == 16
+    assert stop.value.args[3].threads == 16
 
 
 def test_doctor_leaves_the_gpu_a_core(machine, cores):

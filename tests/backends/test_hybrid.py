@@ -72,6 +72,7 @@ def test_the_bound_notices_one_missing_residual_in_any_layer(store, twin):
     assert (np.median(errors[1::2], axis=1) > INT8).all() and (errors[::2] < INT8).all()
 
 
+@pytest.mark.exhaustive
 def test_dense_layers_and_a_long_prompt_on_two_devices(tmp_path):
     shape = {"num_hidden_layers": 6, "mlp_only_layers": [0, 3, 4], "initializer_range": 0.06}
     tiny_families.save(tmp_path / "source", "qwen3_moe", **shape)

@@ -67,11 +67,11 @@ def assert_loads_as_replayed(divided, policy, **options):
     ("options", "gate"),
     [
         ({"policy": "exact", "overlap": True}, IMPACT),
-        ({"policy": "eplb:1"}, Largest()),
-        ({"policy": "offload:1", "group": 3}, "skip:3"),
+        pytest.param({"policy": "eplb:1"}, Largest(), marks=pytest.mark.exhaustive),
+        pytest.param({"policy": "offload:1", "group": 3}, "skip:3", marks=pytest.mark.exhaustive),
         ({"policy": "vanilla", "slots": 0}, "all"),
         ({"policy": "waterfill", "overlap": True}, "neurons:1"),
-        ({"policy": "vanilla"}, Alternating()),
+        pytest.param({"policy": "vanilla"}, Alternating(), marks=pytest.mark.exhaustive),
     ],
     ids=["exact", "eplb", "offload", "vanilla", "neurons", "a mask"],
 )
@@ -89,6 +89,7 @@ def test_dense_layers_between_the_layers_of_a_group(tmp_path):
     assert_agree(parallel(single.folder, policy=restless, group=3), single, "top:2")
 
 
+@pytest.mark.exhaustive
 def test_many_prompts_of_unequal_length_compile_nothing_new(store, model, compilations):
     divided, prompts = parallel(store), [*PROMPTS * 6, tiny.tokens(40).tolist()]
     options = {"gate": "top:2", "max_tokens": 5, "temperature": 0.7, "seed": 3}

@@ -35,20 +35,20 @@ exhaustive = pytest.mark.exhaustive
 
 _UNBOUNDED = {"num_heads": 2, "head_dim": 10, "gate_lower_bound": None, "safe_gate": False}
 _OPTIONS = [
-    ("qwen3_next", {"num_hidden_layers": 8, "mlp_only_layers": [2], "attention_bias": True}),
     ("deepseek_v3", {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False}),
-    ("deepseek_v2", {"topk_method": "greedy", "first_k_dense_replace": 0, "attention_bias": True}),
-    ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "rope_parameters": YARN}),
     ("qwen3_moe", {"num_hidden_layers": 7, "decoder_sparse_step": 3, "attention_bias": True}),
-    ("qwen2_moe", {"qkv_bias": False, "norm_topk_prob": True, "max_window_layers": 1}),
     ("mixtral", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "head_dim": 14}),
-    ("olmoe", {"clip_qkv": None, "attention_bias": True, "tie_word_embeddings": True}),
     ("gemma4", {"attention_k_eq_v": False, "attention_bias": True}),
-    ("glm5_next", {"linear_attn_config": _UNBOUNDED, "attention_bias": True, "index_kpool": 2}),
-    ("qwen4_exp", {"ple_layer_ids": [1, 2], "ngram_size": 4, "ple_embed_dim": 45}),
     ("deepseek_v4", {"mlp_layer_types": ["moe", "hash_moe", "moe"], "index_topk": 2}),
 ]
 _MORE_OPTIONS = [
+    ("qwen3_next", {"num_hidden_layers": 8, "mlp_only_layers": [2], "attention_bias": True}),
+    ("deepseek_v2", {"topk_method": "greedy", "first_k_dense_replace": 0, "attention_bias": True}),
+    ("glm4_moe", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "rope_parameters": YARN}),
+    ("qwen2_moe", {"qkv_bias": False, "norm_topk_prob": True, "max_window_layers": 1}),
+    ("olmoe", {"clip_qkv": None, "attention_bias": True, "tie_word_embeddings": True}),
+    ("glm5_next", {"linear_attn_config": _UNBOUNDED, "attention_bias": True, "index_kpool": 2}),
+    ("qwen4_exp", {"ple_layer_ids": [1, 2], "ngram_size": 4, "ple_embed_dim": 45}),
     (
         "qwen3_next",
         {"linear_conv_kernel_dim": 2, "linear_num_key_heads": 4, "norm_topk_prob": False},
@@ -98,12 +98,11 @@ def test_prefill_matches_transformers_with_other_options(tmp_path, family, chang
     np.testing.assert_allclose(found, tiny.logits_of(theirs, IDS), atol=1e-3)
 
 
-# These three have between them all that the backends do differently for any family.
 @pytest.mark.parametrize(
     "family",
     [
         name
-        if name in ("deepseek_v3", "qwen2_moe", "qwen3_next")
+        if name == "glm5_next"  # It has the most mechanisms.
         else pytest.param(name, marks=exhaustive)
         for name in CONFIGS
     ],
@@ -284,7 +283,7 @@ def test_routers_keep_their_promises_to_gates(seed, size, score):
 
 @pytest.mark.parametrize(
     "family",
-    [name if name == "deepseek_v4" else pytest.param(name, marks=exhaustive) for name in CONFIGS],
+    [name if name == "gpt_oss" else pytest.param(name, marks=exhaustive) for name in CONFIGS],
 )
 def test_calibration_follows_the_original_through_every_layer(saved, tmp_path, monkeypatch, family):
     ids, seen = tiny.tokens(400), []

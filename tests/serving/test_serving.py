@@ -304,6 +304,7 @@ def test_a_failed_step_fails_only_its_requests(url, client, model, monkeypatch):
     assert client.completions.create(**ask).choices == expected
 
 
+@pytest.mark.exhaustive
 def test_a_thousand_mixed_requests(url):
     def ask(seed):
         generator = np.random.default_rng(seed)
@@ -402,6 +403,7 @@ def test_the_lm_eval_class_on_its_own(model):
     assert lm.tok_encode(lm.apply_chat_template(HI)) == model.encode(HI).tolist()
 
 
+@pytest.mark.exhaustive
 def test_the_hybrid_backend(store, model):
     hybrid = moejax.load(store, moejax.Hybrid(device="cpu", device_memory="25%"))
     body = {"prompt": [[1, 2, 3], [1, 2, 4]], "temperature": 0, "max_tokens": 4, "logprobs": 0}
