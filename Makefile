@@ -26,6 +26,7 @@ test-gpu-compile: $(GPU_ENVIRONMENTS)
 test-exhaustive: $(VENV)/.built $(VENV)/.test $(GPU_ENVIRONMENTS)
 	$(BIN)/pytest -n 2 --dist load -m exhaustive
 	tests/gpu/run $(VENV) exhaustive
+	PYTHON=$(abspath $(BIN))/python tests/native/run exhaustive
 
 gpu-kit: $(VENV)/.built
 	$(BIN)/python experiments/gpu_kit/pack.py

@@ -111,7 +111,8 @@ def test_a_store_agrees_between_backends(saved, tmp_path, family):
     store = moejax.convert(saved(family), tmp_path / "store").folder
     cpu, twin = moejax.load(store, "cpu"), moejax.load(store, ReferenceBackend(True))
     shape = len(cpu.architecture.sparse_layers), cpu.architecture.experts.count
-    gate = moejax.Impact(gains=np.ones(shape, np.float32), level=0.1)
+    gains = np.full(shape, cpu.architecture.embedding_multiplier, np.float32)
+    gate = moejax.Impact(gains=gains, level=0.1)
     for model in [
         cpu,
         moejax.load(store, moejax.Hybrid(device="cpu", device_memory="50%", devices=2)),
