@@ -52,7 +52,7 @@ def pool(
         handed = jnp.concatenate([empty[:, half:], sums[0, :, :half]], axis=1)
         begun = jnp.where(position == 0, empty, handed)
         peak, total, mixed = jnp.where(position % block == 0, begun, sums[0])
-        highest = jnp.maximum(peak, logit)
+        highest = jax.lax.stop_gradient(jnp.maximum(peak, logit))
         kept, added = jnp.exp(peak - highest), jnp.exp(logit - highest)
         total, mixed = total * kept + added, mixed * kept + value * added
         return jnp.stack([highest, total, mixed])[None], (mixed / total)[half:]

@@ -16,7 +16,8 @@ def stream_weights(
     count = math.isqrt(logits.shape[1] + 1) - 1
     read, write, matrix = jnp.split(logits, [count, 2 * count], axis=1)
     matrix = matrix.reshape(-1, count, count)
-    matrix = jnp.exp(matrix - matrix.max(axis=2, keepdims=True))
+    # A maximum's gradient is NaN if XLA computes its operand again, and rounds it otherwise.
+    matrix = jnp.exp(matrix - jax.lax.stop_gradient(matrix.max(axis=2, keepdims=True)))
 
     def normalised(matrix: Array, axis: int) -> Array:
         return matrix / (sum_in_turn(matrix, axis) + epsilon)

@@ -178,7 +178,7 @@ def check_the_loss_is_that_of_the_revised_store(model, original, gate, scratch):
     loss, gradients = jax.jit(jax.value_and_grad(mean_kl), static_argnums=2)(
         factors, student, backend, gate, ids, expected
     )
-    assert all(np.any(gradients[name]) for name in tuned)
+    assert all(np.any(gradients[name]) and np.isfinite(gradients[name]).all() for name in tuned)
 
     def experts(*entry):
         return distill_factors.revised_expert(store.manifest.experts, factors, *entry)
