@@ -132,7 +132,7 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
 
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
                   const float* inputs, int tokens, float* outputs) {
-  workspace.stopwatch.begin("routers and other float products");
+  workspace.stopwatch.begin("router");
   workspace.stopwatch.count_bytes(sizeof(float) * rows * columns);
   const int groups = ceil_div(tokens, kFloatTokens);
   const bool plenty = ceil_div(rows, kFloatRows) * groups >= 4 * workspace.pool().threads();

@@ -212,7 +212,11 @@ def test_every_recipe(original, recipe, tmp_path):
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", tiny_families.CONFIGS)
 def test_every_family(family, tmp_path):
-    source = tiny_families.save(tmp_path / "source", family, tie_word_embeddings="qwen" in family)
+    # At a clamp the slope jumps, so rounding alone would part the two gradients.
+    smooth = {"swiglu_limit": 100.0} if "swiglu_limit" in tiny_families.CONFIGS[family] else {}
+    source = tiny_families.save(
+        tmp_path / "source", family, tie_word_embeddings="qwen" in family, **smooth
+    )
     model = moejax.load(moejax.convert(source, tmp_path / "store").folder)
     check_the_loss_is_that_of_the_revised_store(model, moejax.load(source), Loudest(), tmp_path)
 
