@@ -15,6 +15,7 @@ from moejax.models.layer import Layer
 from moejax.models.router import Routed, Router, weigh
 from moejax.models.shapes import StackShape, vectors
 from moejax.models.streams import Reading
+from moejax.models.sums import plain_product, sum_in_turn
 from moejax.umia.base import SKIP, Candidates, Gate, decide
 from moejax.umia.gates import Top
 
@@ -129,8 +130,7 @@ class RoutedExperts:
                 task.choices.layer * self.count + task.choices.experts
             ]
             mixing = jnp.where(result.actions == SKIP, 0, task.mixing)
-            # One product to each sum, so that XLA has only one way to fuse the two.
-            mixed = sum((biases[:, k] * mixing[:, k, None] for k in range(self.per_token)), mixed)
+            mixed += sum_in_turn(plain_product(biases, mixing[..., None]), 1)[:, 0]
         if not self.apart:
             return mixed
         shared = self._shared(layer, layer.normed_inputs("shared_norm", stream)[0])
