@@ -209,7 +209,7 @@ def test_the_rehearsal(tmp_path):
     for name in findings["list of checks"]["checks"]:
         assert findings[f"check {name}"]["error"] <= findings[f"check {name}"]["limit"]
     refined = [findings[f"gate {gate}"]["prefill_refined"] for gate in plan.GATES]
-    assert refined == pytest.approx([3, 8, 0, 3, 3, 3], abs=0.5)
+    assert refined == pytest.approx([3, 1, 2, 8, 0, 3, 3, 3], abs=0.5)
     for model in plan.COMPARED:
         compared = findings[f"baselines {model}"]
         for name, (_, _, share) in plan.BASELINES.items():

@@ -150,7 +150,7 @@ def rates(system: System, prompt_tokens: int, decoded_tokens: int, repeats: int)
     times = [subject.prefill(prompt_tokens, seed) for seed in range(1 + repeats)]
     yield _rate("prefill", prompt_tokens, times)
     routing = subject.model.routing(_random_ids(subject.model, prompt_tokens), subject.gate)
-    yield {"prefill_refined": float(routing.refined.sum(axis=-1).mean())}
+    yield {"prefill_refined": float(routing.amounts.sum(axis=-1).mean())}
 
 
 def against_baselines(
