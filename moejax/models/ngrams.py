@@ -36,9 +36,7 @@ class Ngrams:
     taps: int
     streams: int
     width: int
-    separator: (
-        int  # The token that ends a text. It stands for those before it, or before the start.
-    )
+    separator: int  # Ends a text. It stands for the tokens before it, or before the start.
     variant: str = ""
 
     @property

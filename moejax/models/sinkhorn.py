@@ -1,4 +1,4 @@
-"""How a half of a layer reads, writes and mixes n streams (Xie et al., arXiv 2512.24880)."""
+"""How a half of a layer reads, writes and mixes n streams."""
 
 import math
 

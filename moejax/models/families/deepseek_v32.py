@@ -40,7 +40,7 @@ class IndexedConfig(Glm4MoeLiteConfig):
             self.index_n_heads, self.index_head_dim, self.index_topk // block, block
         )
         own = LatentIndexer(
-            selection, self.q_lora_rank, attention.rotary, self.indexer_rope_interleave
+            selection, attention.rotary, self.q_lora_rank, self.indexer_rope_interleave
         )
         counted = (
             max(n - self.index_skip_topk_offset + 1, 0) for n in range(self.num_hidden_layers)

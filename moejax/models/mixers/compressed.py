@@ -9,7 +9,7 @@ from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
-from moejax.models.mixers.indexers import Chosen, Selection
+from moejax.models.mixers.indexers import Chosen, Selection, pool
 from moejax.models.mixers.paged import attend, with_sinks
 from moejax.models.rotary import Rotary
 from moejax.models.shapes import PAGE, Fixed, Pages, StackShape, StateShape, vectors
@@ -118,11 +118,10 @@ class Compressed:
     ) -> tuple[Float[Array, "T 1 d"], Cache]:
         values, logits = jnp.split(layer.linear(f"{name}_values_and_logits", x), 2, axis=1)
         logits += layer.small_weight(f"{name}_places")[batch.position % self.block]
-        state, overlap = layer.state(cache, f"{name}_sums"), self.selection is not None
-        pooled, sums = layer.ops.pool(state, batch, values, logits, self.block, overlap)
+        state, overlap = f"{name}_sums", self.selection is not None
+        pooled, cache = pool(layer, cache, state, batch, values, logits, self.block, overlap)
         entry = layer.norm(f"{name}_norm", pooled)[:, None]
-        entry = layer.ops.turn_last_neighbours(entry, turns[1])
-        return entry, layer.with_state(cache, f"{name}_sums", sums)
+        return layer.ops.turn_last_neighbours(entry, turns[1]), cache
 
     def _choose(
         self, layer: Layer, x: Inputs, latent: Inputs, cache: Cache, batch: Batch, turns: Turns

@@ -23,6 +23,21 @@ Chosen = Int[Array, "T n"]  # Negative where there is none.
 _WIDEST = 512
 
 
+def pool(
+    layer: Layer,
+    cache: Cache,
+    name: str,
+    batch: Batch,
+    values: Array,
+    logits: Array,
+    block: int,
+    overlap: bool = False,
+) -> tuple[Float[Array, "T d"], Cache]:
+    """`Ops.pool` on one of a layer's states."""
+    pooled, sums = layer.ops.pool(layer.state(cache, name), batch, values, logits, block, overlap)
+    return pooled, layer.with_state(cache, name, sums)
+
+
 class Indexer(Protocol):
     """A frozen dataclass, and a part of a mixer."""
 
@@ -69,13 +84,6 @@ class Selection:
             )
         return None
 
-    def pool(
-        self, layer: Layer, cache: Cache, batch: Batch, values: Array, logits: Array
-    ) -> tuple[Float[Array, "T d"], Cache]:
-        state = layer.state(cache, "index_sums")
-        keys, sums = layer.ops.pool(state, batch, values, logits, self.block, False)
-        return keys, layer.with_state(cache, "index_sums", sums)
-
     def blocks(
         self, layer: Layer, cache: Cache, batch: Batch, *operands: Array
     ) -> tuple[Chosen, Cache]:
@@ -98,17 +106,29 @@ class Selection:
 
 
 @dataclasses.dataclass(frozen=True)
-class LatentIndexer:
-    """DeepSeek-V3.2's and GLM's. A block's key is a softmax over its keys, for each channel."""
+class _OwnChoice:
+    """An indexer that makes its selection itself."""
 
     selection: Selection
-    query_rank: int
     rotary: Rotary
-    interleaved: bool
 
     @property
     def most(self) -> int:
         return self.selection.most
+
+    def states(self) -> dict[str, StateShape]:
+        return self.selection.states()
+
+    def problem(self) -> str | None:
+        return self.selection.problem(self.rotary)
+
+
+@dataclasses.dataclass(frozen=True)
+class LatentIndexer(_OwnChoice):
+    """DeepSeek-V3.2's and GLM's. A block's key is a softmax over its keys, for each channel."""
+
+    query_rank: int
+    interleaved: bool
 
     def stacks(self, width: int) -> dict[str, StackShape]:
         heads, size, _, block = dataclasses.astuple(self.selection)
@@ -120,12 +140,6 @@ class LatentIndexer:
             **({"index_logits": StackShape("dense", (size,), width)} if block > 1 else {}),
             **({"index_places": StackShape("float", (block,), size)} if block > 1 else {}),
         }
-
-    def states(self) -> dict[str, StateShape]:
-        return self.selection.states()
-
-    def problem(self) -> str | None:
-        return self.selection.problem(self.rotary)
 
     def __call__(
         self, layer: Layer, x: Inputs, latent: Inputs, cache: Cache, batch: Batch
@@ -142,21 +156,14 @@ class LatentIndexer:
         if selection.block > 1:
             places = layer.small_weight("index_places")[batch.position % selection.block]
             logits = layer.linear("index_logits", x) + places
-            key, cache = selection.pool(layer, cache, batch, key, logits)
+            key, cache = pool(layer, cache, "index_sums", batch, key, logits, selection.block)
         weights = layer.linear("index_weights", x)
         return selection.positions(layer, cache, batch, key, queries, weights)
 
 
 @dataclasses.dataclass(frozen=True)
-class MeanIndexer:
+class MeanIndexer(_OwnChoice):
     """Qwen's. A block's key is the mean of its keys, turned to its first position."""
-
-    selection: Selection
-    rotary: Rotary
-
-    @property
-    def most(self) -> int:
-        return self.selection.most
 
     def stacks(self, width: int) -> dict[str, StackShape]:
         heads, size = self.selection.heads, self.selection.head_dim
@@ -165,12 +172,6 @@ class MeanIndexer:
             **vectors(index_query_norm=size, index_key_norm=size),
         }
 
-    def states(self) -> dict[str, StateShape]:
-        return self.selection.states()
-
-    def problem(self) -> str | None:
-        return self.selection.problem(self.rotary)
-
     def __call__(
         self, layer: Layer, x: Inputs, latent: Inputs, cache: Cache, batch: Batch
     ) -> tuple[Chosen, Cache]:
@@ -178,7 +179,8 @@ class MeanIndexer:
         heads = layer.linear("index_queries_and_key", x).reshape(len(x), -1, selection.head_dim)
         queries, key = layer.norm("index_query_norm", heads[:, :-1]), heads[:, -1]
         if selection.block > 1:
-            key, cache = selection.pool(layer, cache, batch, key, jnp.zeros_like(key))
+            equal = jnp.zeros_like(key)
+            key, cache = pool(layer, cache, "index_sums", batch, key, equal, selection.block)
         first = batch.position - batch.position % selection.block
         key = turn(layer.norm("index_key_norm", key)[:, None], self.rotary(first))[:, 0]
         queries = turn(queries, self.rotary(batch.position))
