@@ -30,6 +30,7 @@ PRESENT = {
     "scipy",
     "tensorstore",
     "tokenizers",
+    "transformers",
     "typer",
 }
 
