@@ -68,7 +68,7 @@ void linear(Workspace& workspace, const Stack& stack, int layer, const float* in
 }
 
 void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* offsets,
-                  const float* inputs, int tokens, float* outputs) {
+                  const float* inputs, const uint8_t* marks, int tokens, float* outputs) {
   constexpr int kPiece = kGatheredTiles * kTileRows;
   const int rows = matrix.base.rows, columns = matrix.base.columns, groups = matrix.base.groups;
   check(matrix.whole.rows == rows && matrix.whole.columns == columns, "a base differs in shape");
@@ -85,16 +85,16 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
   workspace.for_each(tokens, rows, [&](int64_t token) {
     float* const own = outputs + token * rows;
     const std::span sample = samples.subspan(token * sampled, sampled);
-    // NaN has no order.
-    for (int i = 0; i < sampled; ++i)
-      sample[i] = std::max(-INFINITY, own[int64_t{i} * matrix.stride]);
+    const uint8_t* const marked = marks + token * rows;
+    for (int i = 0, row = 0; i < sampled; ++i, row += matrix.stride)
+      sample[i] = marked[row] ? -INFINITY : std::max(-INFINITY, own[row]);  // NaN has no order.
     std::ranges::nth_element(sample, sample.begin() + matrix.rank - 1, std::greater());
     const float least = sample[matrix.rank - 1], offset = offsets[token];
     int32_t* const list = &lists[token * rows];
     int count = 0;
     for (int row = 0; row < rows; ++row) {
       list[count] = row;
-      count += own[row] >= least;
+      count += ((own[row] >= least) | ((marked[row] & kRaised) > 0)) & !(marked[row] & kBanned);
     }
     counts[token] = count;
     for (int row = 0; row < rows; ++row) own[row] += offset;

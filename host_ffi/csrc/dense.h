@@ -33,9 +33,13 @@ struct SplitMatrix {
   int stride, rank;
 };
 
+// A token may mark rows. None with a mark counts for that rank. A raised row is redone whatever its
+// product, and a banned one never.
+constexpr uint8_t kRaised = 2, kBanned = 4;
+
 // Writes whole products for those rows, and rough ones plus the token's offset for the others.
 void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* offsets,
-                  const float* inputs, int tokens, float* outputs);
+                  const float* inputs, const uint8_t* marks, int tokens, float* outputs);
 
 void float_linear(Workspace& workspace, const float* matrix, int rows, int columns,
                   const float* inputs, int tokens, float* outputs);

@@ -73,16 +73,16 @@ void Linear(Workspace& workspace, Bytes weights, Ints<0> layer, Floats<3> inputs
 
 // `base` and `rows` have one matrix each, and `offsets` is what the base lacks in every row.
 void SplitLinear(Workspace& workspace, Bytes base, ffi::Buffer<ffi::U8, 2> rows, Floats<1> offsets,
-                 Floats<2> inputs, Out<Floats<2>> outputs, Description base_format,
-                 Description format, int32_t stride, int32_t rank) {
+                 Floats<2> inputs, ffi::Buffer<ffi::U8, 2> marks, Out<Floats<2>> outputs,
+                 Description base_format, Description format, int32_t stride, int32_t rank) {
   const Stack stack = stack_of(base_format, span(base));
   const Layout whole({format.begin(), format.size()});
   const int tokens = size(inputs, 0);
   const int64_t row_size = round_up(row_bytes(whole.groups, whole.half_bits), 64);
   split_linear(workspace,
                {stack, whole, shaped(rows, {stack.rows, row_size}), row_size, stride, rank},
-               shaped(offsets, {tokens}), shaped(inputs, {tokens, stack.columns}), tokens,
-               shaped(*outputs, {tokens, stack.rows}));
+               shaped(offsets, {tokens}), shaped(inputs, {tokens, stack.columns}),
+               shaped(marks, {tokens, stack.rows}), tokens, shaped(*outputs, {tokens, stack.rows}));
 }
 
 void FloatLinear(Workspace& workspace, Floats<3> weights, Ints<0> layer, Floats<2> inputs,

@@ -26,7 +26,7 @@ from moejax.models.backend import (
 )
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
-from moejax.models.head import SHORTLIST, STRIDE, SplitHead
+from moejax.models.head import SHORTLIST, STRIDE, Marks, SplitHead
 from moejax.models.shapes import Fixed, StateShape
 from moejax.models.tables import Table
 from moejax.resplit.formats import Layout, Packed
@@ -145,11 +145,14 @@ class CpuOps(Ops):
             "choose_neurons", results, factors, *where, *inputs, activation=activation.describe()
         )
 
-    def likely_logits(self, head: SplitHead, offsets: Array, x: Array) -> Array:
+    def likely_logits(
+        self, head: SplitHead, offsets: Array, x: Array, marks: Marks | None = None
+    ) -> Array:
         return self.host.call(
             "split_linear",
             floats(len(x), head.whole.layout.rows),
             *(head.base.data, head.rows, offsets[:, 0], x),
+            jnp.zeros((len(x), head.whole.layout.rows), jnp.uint8) if marks is None else marks,
             base_format=head.base.layout.describe(),
             format=head.whole.layout.describe(),
             stride=np.int32(STRIDE),

@@ -104,6 +104,13 @@ class CacheAllocator:
                 entry = self._read(arrays[name], at(source))
                 arrays[name] = self._write(arrays[name], entry, at(target))
 
+    def place_rows(self, array: np.ndarray) -> Array:
+        """Each partition's device gets an equal share of the rows."""
+        if self._mesh is None:
+            return jax.device_put(array)
+        sharding = NamedSharding(self._mesh, jax.P(AXIS) if self.partitions > 1 else WHOLE)
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
     def _at(self, partition: int, entry: int) -> np.ndarray:
         return np.where(np.arange(self.partitions) == partition, entry, 0).astype(np.int32)
 

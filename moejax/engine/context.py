@@ -79,6 +79,7 @@ def _require_agreement(requests: Sequence[Request]) -> None:
     """Raises if other processes, which share the steps, were given other requests."""
     gates = {id(each.gate): each.gate for each in requests}.values()
     prompts = [(r.prompt.tolist(), r.max_tokens, sorted(r.stops), r.score_from) for r in requests]
-    facts = {"prompts": prompts, "sampling": [each.sampling for each in requests]}
+    facts: dict[str, Any] = {"prompts": prompts, "sampling": [each.sampling for each in requests]}
+    facts["grammars"] = [each.grammar and each.grammar.lark for each in requests]
     facts["gate"] = list(map(gate_digest, gates))
     job.require_agreement({name: digest(fact) for name, fact in facts.items()})

@@ -9,9 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from moejax.engine.steering import Steering, after_drawing
 from moejax.models.batch import Batch, Routing
 from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
+from moejax.models.head import Marks
 from moejax.umia.base import DECODE, Gate
 
 MAX_RUN = 32
@@ -24,6 +26,7 @@ class LoopInputs(NamedTuple):
 
     first: Int[np.ndarray, " S"]  # Each sequence's next token. A negative one marks padding.
     sampling: dict[str, np.ndarray]
+    steering: Steering
     stops: Int[np.ndarray, "S N"]
     limit: np.int32  # Steps.
 
@@ -40,27 +43,31 @@ class LoopState(NamedTuple):
     stopped: Bool[Array, ""]
 
 
+_Carried = tuple[LoopState, Steering]
+
+
 def decode_loop(
     forward: Callable[[Decoder, Cache, Batch, Gate], tuple[Array, Cache, Routing]],
-    head: Callable[[Decoder, Array, bool], Array],
-    draw: Callable[[Array, Array, dict[str, Any]], Array],
+    head: Callable[[Decoder, Array, bool, Marks], Array],
+    draw: Callable[[Array, Array, dict[str, Any], Steering], Array],
     params: Decoder,
     cache: Cache,
     rows: LoopInputs,
     gate: Gate,
 ) -> LoopState:
     """Runs up to the limit, or until a sequence draws one of its stops."""
-    first, sampling, stops, limit = rows
+    first, sampling, steering, stops, limit = rows
     architecture, count, live = params.architecture, len(first), first >= 0
     sequences = jnp.where(live, jnp.arange(count, dtype=jnp.int32), -1)
     amount = jnp.float32 if gate.needs_neurons else jnp.int32
 
-    def advance(state: LoopState) -> LoopState:
+    def advance(carried: _Carried) -> _Carried:
+        state, steering = carried
         ids = jnp.where(live, state.tokens[state.length], 0)
         batch = Batch(ids, sequences, state.cache.lengths, jnp.full_like(ids, DECODE))
         hidden, cache, routing = forward(params, state.cache, batch, gate)
-        drawn = draw(head(params, hidden, True), cache.lengths, sampling)
-        return LoopState(
+        drawn = draw(head(params, hidden, True, steering.marks), cache.lengths, sampling, steering)
+        state = LoopState(
             cache,
             hidden,
             state.length + 1,
@@ -69,6 +76,10 @@ def decode_loop(
             state.experts.at[state.length].set(routing.experts),
             jnp.any(live[:, None] & (drawn[:, None] == stops)),
         )
+        return state, after_drawing(steering, drawn, sampling)
+
+    def goes_on(carried: _Carried) -> Array:
+        return (carried[0].length < limit) & ~carried[0].stopped
 
     layers = len(architecture.sparse_layers)
     state = LoopState(
@@ -80,7 +91,7 @@ def decode_loop(
         jnp.zeros((MAX_RUN, layers, count, architecture.experts.per_token), jnp.int32),
         jnp.bool(False),
     )
-    return jax.lax.while_loop(lambda s: (s.length < limit) & ~s.stopped, advance, state)
+    return jax.lax.while_loop(goes_on, advance, (state, steering))[0]
 
 
 def stop_table(stops: Sequence[Collection[int]]) -> Int[np.ndarray, "S N"]:

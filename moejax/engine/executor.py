@@ -1,7 +1,8 @@
 """Compiles and calls the few programs that run a model, and holds the weights that they see."""
 
 import functools
-from collections.abc import Callable
+import secrets
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,11 +13,13 @@ from moejax.backends.hybrid.ops import DeviceOps
 from moejax.engine.caches import CacheAllocator
 from moejax.engine.decode_loop import LoopInputs, LoopState, decode_loop
 from moejax.engine.sampling import sample_at_once, sample_rows
+from moejax.engine.steering import DTYPES, Steering
 from moejax.errors import InputError
 from moejax.models.backend import Backend
 from moejax.models.batch import CHUNKS, Batch, Routing
 from moejax.models.cache import STATE_IS_GONE, Cache
 from moejax.models.decoder import Decoder
+from moejax.models.head import Marks
 from moejax.umia.base import Gate
 
 HEAD_SIZES = [1, 4, 16]
@@ -47,6 +50,7 @@ class Executor:
         self._draw: Callable[..., Array] = self.draw  # On a CPU, all models share its program.
         loop = functools.partial(decode_loop, self.forward, self.head, self.draw)
         self._decode = jax.jit(loop, donate_argnums=1)
+        self._zeros: dict[tuple[int, Any], Array] = {}
 
     def forward(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate
@@ -54,17 +58,21 @@ class Executor:
         return params(self.backend, cache, batch, gate)
 
     def head(
-        self, params: Decoder, hidden: Float[Array, "N D"], split: bool = False
+        self,
+        params: Decoder,
+        hidden: Float[Array, "N D"],
+        split: bool = False,
+        marks: Marks | None = None,
     ) -> Float[Array, "N V"]:
         """Tokens are drawn from the `split` head's logits, of which the likeliest are exact."""
-        return params.logits(self.backend, hidden, split=split)
+        return params.logits(self.backend, hidden, split=split, marks=marks)
 
     def draw(
-        self, logits: Float[Array, "N V"], positions: Array, settings: dict
+        self, logits: Float[Array, "N V"], positions: Array, settings: dict, steering: Steering
     ) -> Int[Array, " N"]:
         if isinstance(ops := self.backend.ops, DeviceOps):
-            return sample_at_once(ops.kernels.least_kept, logits, positions, settings)
-        return sample_rows(logits, positions, settings)
+            return sample_at_once(ops.kernels.least_kept, logits, positions, settings, steering)
+        return sample_rows(logits, positions, settings, steering)
 
     def step(
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate, split: bool = False
@@ -90,10 +98,30 @@ class Executor:
         return run._replace(tokens=tokens[1 : steps + 1], refined=refined[:steps])
 
     def sample(
-        self, hidden: np.ndarray, positions: np.ndarray, settings: dict
+        self, hidden: np.ndarray, positions: np.ndarray, settings: dict, steering: Steering
     ) -> Int[np.ndarray, " N"]:
         """The split head, and then `draw`."""
-        return np.asarray(self._draw(self._head(self.params, hidden, True), positions, settings))
+        logits = self._head(self.params, hidden, True, steering.marks)
+        return np.asarray(self._draw(logits, positions, settings, steering))
+
+    def steering(self, rows: Sequence[Steering]) -> Steering:
+        """Stacks them on the device. An array that no row has is zeros, which are already there."""
+
+        def stack(parts: tuple[np.ndarray | None, ...], dtype: Any) -> Array:
+            is_unused, key = all(each is None for each in parts), (len(parts), dtype)
+            if is_unused and key in self._zeros:
+                return self._zeros[key]
+            array = np.zeros((len(parts), self.architecture.vocabulary), dtype)
+            for row, part in enumerate(parts):
+                if part is not None:
+                    array[row] = part
+            placed = self.caches.place_rows(array)
+            return self._zeros.setdefault(key, placed) if is_unused else placed
+
+        return Steering(*map(stack, zip(*rows, strict=True), DTYPES))
+
+    def random_seed(self) -> int:
+        return secrets.randbits(64)
 
     def logits(
         self, hidden: Float[np.ndarray, "N D"], *, split: bool = False

@@ -28,6 +28,7 @@ from moejax.backends.hybrid.weights import DevicePool, arrange, partitioning, pl
 from moejax.distributed.job import AXIS
 from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
+from moejax.engine.steering import Steering
 from moejax.errors import HostError, InputError
 from moejax.models.architecture import Architecture
 from moejax.models.backend import Backend, ExpertPool
@@ -135,16 +136,18 @@ class HybridExecutor(Executor):
         )
         return run(params, cache, batch, gate)
 
-    def head(self, params: Decoder, hidden: Array, split: bool = False) -> Array:
+    def head(
+        self, params: Decoder, hidden: Array, split: bool = False, marks: Array | None = None
+    ) -> Array:
         """A device reads the whole head faster than it could choose rows of it."""
         if self.setup.mesh.size == 1:
             return super().head(params, hidden)
         return self._on_devices(super().head, (partitioning(params), WHOLE), WHOLE)(params, hidden)
 
-    def draw(self, logits: Array, positions: Array, settings: dict) -> Array:
+    def draw(self, logits: Array, positions: Array, settings: dict, steering: Steering) -> Array:
         if self.setup.mesh.size == 1:
-            return super().draw(logits, positions, settings)
-        return self._on_devices(super().draw, WHOLE, WHOLE)(logits, positions, settings)
+            return super().draw(logits, positions, settings, steering)
+        return self._on_devices(super().draw, WHOLE, WHOLE)(logits, positions, settings, steering)
 
     def refill_slots(self) -> None:
         spans = self.setup.plan.division.spans(self.architecture.sparse_layers)

@@ -20,7 +20,7 @@ from moejax.distributed import job
 from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
 from moejax.engine.placements import Replanner
-from moejax.engine.sampling import Sampling
+from moejax.engine.steering import Steering
 from moejax.errors import HostError
 from moejax.models.backend import Backend
 from moejax.models.batch import CHUNKS, Batch, Routing
@@ -61,9 +61,12 @@ class MeshExecutor(Executor):
     ) -> tuple[Array, Cache, Routing]:
         return self._forward(params, cache, batch, gate)[:3]
 
-    def head(self, params: Decoder, hidden: Array, split: bool = False) -> Array:
+    def head(
+        self, params: Decoder, hidden: Array, split: bool = False, marks: Array | None = None
+    ) -> Array:
+        head = super().head
         return program.by_rows(
-            self.mesh, functools.partial(super().head, split=split), params, hidden
+            self.mesh, lambda p, x, m: head(p, x, split, m), params, hidden, marks
         )
 
     def run(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[np.ndarray, Cache, Routing]:
@@ -83,10 +86,15 @@ class MeshExecutor(Executor):
             self.placements.observe(self._counts(routing), report.loads.T)
         return hidden, cache, routing
 
-    def sample(self, hidden: np.ndarray, positions: np.ndarray, settings: dict) -> np.ndarray:
+    def sample(
+        self, hidden: np.ndarray, positions: np.ndarray, settings: dict, steering: Steering
+    ) -> np.ndarray:
         """Each device samples its share of the rows, so no logits travel."""
         with self._turn, job.current().watchdog.waiting():
-            return np.asarray(self._sample(self.params, hidden, positions, *settings.values()))
+            return np.asarray(self._sample(self.params, hidden, positions, settings, steering))
+
+    def random_seed(self) -> int:
+        return job.gather(super().random_seed())[0]
 
     def logits(
         self, hidden: Float[np.ndarray, "N D"], *, split: bool = False
@@ -103,9 +111,10 @@ class MeshExecutor(Executor):
     def _failure(self, status: int) -> Exception:
         return HostError(self._link.explain(status))
 
-    def _sample_own(self, params: Decoder, hidden: Array, at: Array, *settings: Array) -> Array:
-        named = dict(zip(Sampling().arrays(), settings, strict=True))
-        return self.draw(params.logits(self.backend, hidden, split=True), at, named)
+    def _sample_own(
+        self, params: Decoder, hidden: Array, at: Array, settings: dict, steering: Steering
+    ) -> Array:
+        return self.draw(super().head(params, hidden, True, steering.marks), at, settings, steering)
 
     def _counts(self, routing: Routing) -> Int[np.ndarray, "L E"]:
         """Of the choices that were sent. A late gate skips only after that."""

@@ -3,13 +3,16 @@
 import dataclasses
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
 from moejax.engine.sampling import Sampling
 from moejax.umia.base import Gate
+
+if TYPE_CHECKING:
+    from moejax.text.grammar import Grammar
 
 _GREEDY = Sampling()
 
@@ -29,6 +32,11 @@ class Request:
     runs_final_token: bool = (
         False  # Its last token runs too, and an update without a token follows.
     )
+    grammar: "Grammar | None" = None  # Its stop tokens join `stops`, since nothing can follow them.
+
+    def __post_init__(self) -> None:
+        if self.grammar:
+            object.__setattr__(self, "stops", self.grammar.vocabulary.stops.union(self.stops))
 
     @property
     def length(self) -> int:

@@ -16,6 +16,7 @@ from moejax.engine.pools import Copy, Partition
 from moejax.engine.requests import Score
 from moejax.engine.sampling import Sampling, stacked
 from moejax.engine.sequence import Sequence
+from moejax.engine.steering import UNSTEERED, Steering
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.shapes import FIXED, PAGE
@@ -104,7 +105,7 @@ class Runner:
             run({}, gate, size)
         hidden = np.zeros((1, self._executor.architecture.width), np.float32)
         for size in self._head_sizes:
-            self._choose(hidden, [0], [_GREEDY], size)
+            self._choose(hidden, [0], [None], size)
             self._executor.logits(np.repeat(hidden, size, axis=0))
         self.copy(0, *((window, 0, 0) for window in self.partitions[0].pools))
         progress("Warming up", len(programs), len(programs))
@@ -113,8 +114,9 @@ class Runner:
         """Steps for about that long, but not past any sequence's last token or its page's end."""
         limit = int(np.clip(seconds / self._step_seconds, 1, MAX_RUN))
         for each in sequences:
-            is_scored = each.request.score_from is not None  # The loop keeps one step's state.
-            room = 1 if is_scored else PAGE - each.lease.length % PAGE
+            # The loop keeps only its last step's state, and has one mask of a grammar.
+            needs_python = each.request.score_from is not None or each.request.grammar
+            room = 1 if needs_python else PAGE - each.lease.length % PAGE
             limit = min(limit, room, each.steps_left)
         size = next(size for size in self.decode_sizes if size >= len(sequences))
         started = time.perf_counter()
@@ -167,7 +169,7 @@ class Runner:
         padding = size - len(sequences)
         rows = LoopInputs(
             np.array([each.ids[-1] for each in sequences] + [-1] * padding, np.int32),
-            stacked([each.settings for each in sequences] + [_GREEDY] * padding),
+            *self._settings([*sequences, *[None] * padding]),
             stop_table([each.request.stops for each in sequences] + [()] * padding),
             np.int32(limit),
         )
@@ -196,7 +198,7 @@ class Runner:
         tokens = self._choose(
             hidden[rows],
             [position + 1 for _, _, position in block],
-            [each.settings if at + 1 == len(each.ids) else _GREEDY for _, each, at in block],
+            [each if at + 1 == len(each.ids) else None for _, each, at in block],
             next(size for size in self._head_sizes if size >= len(block)),
         )
         logits = self._scored_logits([each for _, each, _ in block], hidden[rows])
@@ -207,14 +209,19 @@ class Runner:
         self,
         hidden: np.ndarray,
         positions: list[int],
-        settings: list[dict[str, np.ndarray]],
+        sequences: list[Sequence | None],
         size: int,
     ) -> np.ndarray:
         padding = size - len(hidden)
         padded = np.zeros((size, hidden.shape[1]), hidden.dtype)
         padded[: len(hidden)] = hidden
         at = np.array(positions + [0] * padding, np.int32)
-        return self._executor.sample(padded, at, stacked(settings + [_GREEDY] * padding))
+        return self._executor.sample(padded, at, *self._settings(sequences + [None] * padding))
+
+    def _settings(self, rows: list[Sequence | None]) -> tuple[dict[str, np.ndarray], Steering]:
+        """A row without a sequence is greedy."""
+        steering = self._executor.steering([each.steering if each else UNSTEERED for each in rows])
+        return stacked([each.settings if each else _GREEDY for each in rows]), steering
 
     def _scored_logits(self, sequences: list[Sequence], hidden: Any) -> np.ndarray | None:
         """From the whole head, if any of the sequences wants scores."""

@@ -2,46 +2,85 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from moejax.engine.steering import PENALTIES, Steering, steered
 from moejax.errors import InputError
 
+RANDOM = -1  # As a seed.
 _COLDEST = 1e-30  # A lower temperature is greedy.
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """Temperature 0 is greedy. Filters apply after it, in the order top-k, top-p, min-p."""
+    """They apply in the order bias, repetition, frequency and presence, temperature, and then the
+    filters top-k, top-p and min-p. A temperature or a top-p of 0 is greedy.
+    """
 
     temperature: float = 0.0
     top_k: int = 0  # 0 keeps all.
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
+    presence_penalty: float = 0.0  # Taken from the logit of a token that is in the reply,
+    frequency_penalty: float = 0.0  # and this once for each time that it is there.
+    # Divides the logit of a token in the prompt or the reply, or multiplies it if it is negative.
+    repetition_penalty: float = 1.0
+    # Added to logits. Its keys are token ids, as numbers or, as in JSON, as text.
+    logit_bias: Mapping[Any, float] | None = dataclasses.field(default=None, hash=False)
 
     def __post_init__(self) -> None:
         for name, valid, wanted in [
             ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
             ("top_k", 0 <= self.top_k < 2**31, "0 (no limit) or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0 and at most 1"),
+            ("top_p", 0 <= self.top_p <= 1, "from 0 to 1"),
             ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("seed", 0 <= self.seed < 2**64, "from 0 to 2^64 - 1"),
+            ("seed", RANDOM <= self.seed < 2**64, "from 0 to 2^64 - 1, or -1 for a random one"),
+            ("presence_penalty", -2 <= self.presence_penalty <= 2, "from -2 to 2"),
+            ("frequency_penalty", -2 <= self.frequency_penalty <= 2, "from -2 to 2"),
+            ("repetition_penalty", 0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
         ]:
             if not valid:
                 raise InputError(f"{name} must be {wanted}, not {getattr(self, name)}")
+        object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+
+    def check(self, vocabulary: int) -> None:
+        """Raises if a model with so many tokens lacks one that has a bias."""
+        if (token := max(self.logit_bias or [0])) >= vocabulary:
+            raise InputError(
+                f"logit_bias has the token id {token}, outside the vocabulary, which runs from 0"
+                f" to {vocabulary - 1}"
+            )
 
     def arrays(self) -> dict[str, np.ndarray]:
         """The settings as arguments of `sample`, so that changing one does not recompile."""
-        floats = {name: getattr(self, name) for name in ("temperature", "top_p", "min_p")}
+        assert self.seed != RANDOM
+        floats = {name: getattr(self, name) for name in ("top_p", "min_p", *PENALTIES)}
+        floats["temperature"] = self.temperature if self.top_p else 0
         return {name: np.array(value, np.float32) for name, value in floats.items()} | {
             "top_k": np.array(self.top_k, np.int32),
             "seed": np.array(divmod(self.seed, 2**32), np.uint32),
+            "steers": np.array(False),  # Whether its row of `Steering` is to be read.
         }
+
+
+def _checked_bias(bias: Any) -> dict[int, float] | None:
+    if not isinstance(bias, Mapping | None):
+        raise InputError("logit_bias must map token ids to numbers")
+    for token, amount in (bias or {}).items():
+        if not re.fullmatch("[0-9]{1,10}", str(token)):
+            raise InputError(f"the keys of logit_bias must be token ids, not {token!r:.40}")
+        if not (isinstance(amount, numbers.Real) and -100 <= float(amount) <= 100):
+            raise InputError(f"logit_bias must be from -100 to 100, not {amount!r:.40}")
+    return {int(token): float(amount) for token, amount in bias.items()} if bias else None
 
 
 def stacked(settings: Sequence[dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
@@ -85,10 +124,23 @@ def sample(
 
 @jax.jit
 def sample_rows(
-    logits: Float[Array, "N V"], positions: Int[Array, " N"], settings: dict[str, Array]
+    logits: Float[Array, "N V"],
+    positions: Int[Array, " N"],
+    settings: dict[str, Array],
+    steering: Steering,
 ) -> Int[Array, " N"]:
     """Each row has settings of its own. One whose logits are not finite gives -1."""
-    tokens = jax.lax.map(lambda row: sample(*row), (logits, positions, settings))
+
+    def of_row(row: Array) -> Array:
+        own = {name: each[row] for name, each in settings.items()}
+        adjusted = jax.lax.cond(
+            own["steers"],
+            lambda: steered(logits[row], own, Steering(*(each[row] for each in steering))),
+            lambda: logits[row],
+        )
+        return sample(adjusted, positions[row], own)
+
+    tokens = jax.lax.map(of_row, jnp.arange(len(logits)))
     return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
 
 
@@ -97,11 +149,14 @@ def sample_at_once(
     logits: Float[Array, "N V"],
     positions: Int[Array, " N"],
     settings: dict[str, Array],
+    steering: Steering,
 ) -> Int[Array, " N"]:
     """`sample_rows` for a GPU, which waits for the host at each branch and loop of a program.
 
     It has neither. `least_kept` is the kernel that finds where top-k and top-p cut.
     """
+    are_finite = jnp.isfinite(logits).all(axis=1)
+    logits = jax.vmap(steered)(logits, settings, steering)
     greedy = settings["temperature"] < _COLDEST
     temperature = jnp.where(greedy, 1, settings["temperature"])[:, None]
     odds = jnp.exp((logits - logits.max(axis=1, keepdims=True)) / temperature)
@@ -111,7 +166,7 @@ def sample_at_once(
     keys = jax.vmap(jax.random.fold_in)(keys, positions)
     drawn = jax.vmap(_pick)(keys, jnp.where(odds >= least, odds, 0))
     tokens = jnp.where(greedy, jnp.argmax(logits, axis=1).astype(jnp.int32), drawn)
-    return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
+    return jnp.where(are_finite, tokens, -1)
 
 
 def _pick(key: Array, odds: Float[Array, " V"]) -> Int[Array, ""]:

@@ -154,7 +154,7 @@ class Scheduler:
         places = 0 if self._cache_is_full else self.sequences * len(self._partitions) - before
         for request, sequence in list(itertools.islice(self.waiting.items(), places)):
             try:
-                sequence = sequence or Sequence(request, self._executor.architecture)
+                sequence = sequence or Sequence(request, self._executor)
             except Exception as error:  # A user's gate can raise anything.
                 del self.waiting[request]
                 failures.append(Update(request, last=True, error=error))

@@ -1,21 +1,35 @@
 """A request's progress."""
 
+import dataclasses
+
 import numpy as np
 from jaxtyping import Int
 
+from moejax.engine.executor import Executor
 from moejax.engine.gate_keys import gate_key, reads_phase
 from moejax.engine.pools import Lease, TokenKeys
 from moejax.engine.requests import Request, Score, Update
-from moejax.models.architecture import Architecture
+from moejax.engine.sampling import RANDOM
+from moejax.engine.steering import UNSTEERED, Steering, Tally
+from moejax.errors import InputError
 from moejax.umia.base import DECODE, PREFILL
 
 
 class Sequence:
     """It can lose its state at any time: running its tokens again gives the same."""
 
-    def __init__(self, request: Request, architecture: Architecture) -> None:
+    def __init__(self, request: Request, executor: Executor) -> None:
+        architecture, sampling = executor.architecture, request.sampling
+        sampling.check(architecture.vocabulary)
+        if sampling.seed == RANDOM:
+            sampling = dataclasses.replace(sampling, seed=executor.random_seed())
         self.request, self.ids = request, request.prompt.tolist()
-        self.gate_key, self.settings = gate_key(request.gate), request.sampling.arrays()
+        self.gate_key, self.settings = gate_key(request.gate), sampling.arrays()
+        self._tally = Tally(
+            self.settings, sampling.logit_bias, request.prompt, architecture.vocabulary
+        )
+        self._matcher = request.grammar and request.grammar.matcher()
+        self.settings["steers"] |= self._tally.is_needed or bool(self._matcher)
         self._keyed_by_phase = reads_phase(request.gate, architecture)
         self.lease = Lease(self.gate_key, self.keys)
         self.snapshot_lengths: set[int] = set()  # Where its fixed-size state is worth a snapshot.
@@ -48,6 +62,13 @@ class Sequence:
         return 1 if self._is_closing else self.request.length - len(self.ids)
 
     @property
+    def steering(self) -> Steering:
+        """For its next token."""
+        if not self.settings["steers"]:
+            return UNSTEERED
+        return self._tally.steering(self._matcher.allowed if self._matcher else None)
+
+    @property
     def first_output(self) -> int:
         """The first position whose logits are still wanted. It and all after it must run."""
         if (start := self.request.score_from) is None:
@@ -72,6 +93,13 @@ class Sequence:
             return Update(request, last=True, refined=refined, prompt_scores=scores, cached=cached)
         self.ids.append(token)
         self._is_closing = token in request.stops or len(self.ids) == request.length
+        self._tally.add(token)
+        if self._matcher and not self._is_closing:
+            try:
+                self._matcher.advance(token)
+            except InputError as error:
+                self.has_ended = True
+                return Update(request, last=True, error=error)
         self.has_ended = self._is_closing and not request.runs_final_token
         return Update(request, self.has_ended, token, refined, score, scores, cached)
 

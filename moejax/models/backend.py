@@ -18,7 +18,7 @@ from kernels_pallas.heads import HeadNorms
 from moejax.models.activation import SWIGLU, Activation
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
-from moejax.models.head import SplitHead, likeliest
+from moejax.models.head import Marks, SplitHead, likeliest
 from moejax.models.neuron_errors import Factors, neuron_errors
 from moejax.models.rotary import turn_last_neighbours
 from moejax.models.router import Routed, Router, route
@@ -166,11 +166,15 @@ class Ops(Protocol):
         return (marks := errors >= bounds[..., None]), marks.sum(axis=2, dtype=jnp.int32)
 
     def likely_logits(
-        self, head: SplitHead, offsets: Float[Array, "N 1"], x: Float[Array, "N D"]
+        self,
+        head: SplitHead,
+        offsets: Float[Array, "N 1"],
+        x: Float[Array, "N D"],
+        marks: Marks | None = None,
     ) -> Float[Array, "N V"]:
         """The whole head's products for the likeliest rows, and else the base's plus an offset."""
         rough = self.linear(head.base, 0, x)
-        return jnp.where(likeliest(rough), self.linear(head.whole, 0, x), rough + offsets)
+        return jnp.where(likeliest(rough, marks), self.linear(head.whole, 0, x), rough + offsets)
 
     def attend_normed(
         self,

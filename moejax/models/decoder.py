@@ -14,7 +14,7 @@ from moejax.models.architecture import Architecture, LayerKind
 from moejax.models.backend import Backend, ExpertPool, Weights
 from moejax.models.batch import Batch, Index, Routing
 from moejax.models.cache import Cache
-from moejax.models.head import SplitHead
+from moejax.models.head import Marks, SplitHead
 from moejax.models.layer import Layer
 from moejax.models.streams import Stream
 from moejax.models.walker import Visit, walk
@@ -82,13 +82,19 @@ class Decoder(nnx.Module):
         return self.architecture.streams.final(outside, stream)
 
     def logits(
-        self, backend: Backend, hidden: Float[Array, "N D"], *, split: bool = False
+        self,
+        backend: Backend,
+        hidden: Float[Array, "N D"],
+        *,
+        split: bool = False,
+        marks: Marks | None = None,
     ) -> Float[Array, "N V"]:
         """With `split`, only the likeliest are exact, if the weights have a split head."""
         ops, weights, whole = backend.ops, self.weights, self.weights[self.architecture.head]
         if split and "head_base" in weights:
             head = SplitHead(whole, weights["head_rows"], weights["head_base"])
-            products = ops.likely_logits(head, ops.linear(weights["head_mean"], 0, hidden), hidden)
+            offsets = ops.linear(weights["head_mean"], 0, hidden)
+            products = ops.likely_logits(head, offsets, hidden, marks)
         else:
             products = ops.linear(whole, 0, hidden)
         logits, cap = products / self.architecture.logits_divisor, self.architecture.logits_cap

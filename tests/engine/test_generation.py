@@ -10,10 +10,18 @@ from hypothesis import strategies as st
 import moejax
 from kernels_pallas.odds import least_kept_plainly
 from moejax.engine.sampling import Sampling, sample_at_once, sample_rows, stacked
+from moejax.engine.steering import DTYPES, Steering
+
+
+def unsteered(sampler):
+    return lambda rows, *rest: sampler(
+        rows, *rest, Steering(*(np.zeros_like(rows, t) for t in DTYPES))
+    )
+
 
 SAMPLERS = {
-    "cpu": sample_rows,
-    "gpu": jax.jit(functools.partial(sample_at_once, least_kept_plainly)),
+    "cpu": unsteered(sample_rows),
+    "gpu": unsteered(jax.jit(functools.partial(sample_at_once, least_kept_plainly))),
 }
 
 
@@ -59,7 +67,7 @@ def test_both_samplers_give_each_row_its_own_settings():
 
 @pytest.mark.parametrize(
     "bad",
-    [{"temperature": -1}, {"temperature": np.nan}, {"top_p": 0}, {"top_k": -1}, {"min_p": 2}],
+    [{"temperature": -1}, {"temperature": np.nan}, {"top_p": 2}, {"top_k": -1}, {"min_p": 2}],
 )
 def test_bad_sampling_settings(model, bad):
     with pytest.raises(moejax.InputError, match=next(iter(bad))):

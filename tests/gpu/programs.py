@@ -24,6 +24,7 @@ from moejax.engine.executor import Executor
 from moejax.engine.hybrid import HybridExecutor, Setup
 from moejax.engine.mesh_loading import mesh_parts
 from moejax.engine.sampling import Sampling, stacked
+from moejax.engine.steering import DTYPES, Steering
 from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts, Router
 from moejax.models.backend import EXPERT_STACKS, ExpertPool
 from moejax.models.batch import Batch
@@ -121,7 +122,9 @@ class Programs:
     def decode(self, gate):
         count = len(self.cache.lengths)
         settings, stops = stacked([Sampling().arrays()] * count), stop_table([()] * count)
-        rows = LoopInputs(np.zeros(count, np.int32), settings, stops, np.int32(1))
+        shape = count, self.params.architecture.vocabulary
+        steering = Steering(*(np.zeros(shape, dtype) for dtype in DTYPES))
+        rows = LoopInputs(np.zeros(count, np.int32), settings, steering, stops, np.int32(1))
         return self._executor._decode, self.params, self.cache, *self._whole([rows, gate])
 
     def refill(self):

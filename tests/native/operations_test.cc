@@ -121,6 +121,7 @@ void test_split_head() {
     rows.resize(round_up(rows.size(), 64));
   }
   const Floats inputs = gaussian(kTokens * kColumns, 1), offsets(kTokens);
+  const std::vector<uint8_t> marks(kTokens * kRows);
   for (const InstructionSet& set : instruction_sets()) {
     Floats rough(kTokens * kRows), exact(rough), found(rough);
     Workspace workspace(set.name, 3);
@@ -128,7 +129,7 @@ void test_split_head() {
     linear(workspace, whole.stack(), 0, inputs.data(), kTokens, 1, exact.data());
     split_linear(workspace,
                  {base.stack(), whole.stack(), rows.data(), int64_t(rows.size() / kRows), 1, 99},
-                 offsets.data(), inputs.data(), kTokens, found.data());
+                 offsets.data(), inputs.data(), marks.data(), kTokens, found.data());
     bool right = true;
     for (int i = 0; i < kTokens * kRows; ++i) {
       const std::span own(&rough[i / kRows * kRows], kRows);

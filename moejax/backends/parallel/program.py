@@ -104,12 +104,12 @@ def _merged(tree: Any) -> Any:
     )
 
 
-def by_rows(mesh: Mesh, function: Callable[..., Array], params: Decoder, *arrays: Array) -> Array:
+def by_rows(mesh: Mesh, function: Callable[..., Array], params: Decoder, *arrays: Any) -> Array:
     """`function(params, *arrays)`, with each device taking a share of the arrays' rows."""
     count = len(arrays[0])
-    padded = [
-        jnp.pad(each, [(0, -count % mesh.size)] + [(0, 0)] * (each.ndim - 1)) for each in arrays
-    ]
+    padded = jax.tree.map(
+        lambda each: jnp.pad(each, [(0, -count % mesh.size)] + [(0, 0)] * (each.ndim - 1)), arrays
+    )
     return jax.shard_map(
         lambda *own: jax.lax.all_gather(function(*own), AXIS, tiled=True),
         mesh=mesh,
