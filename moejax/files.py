@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import tomllib
@@ -16,7 +17,7 @@ import pydantic
 from moejax.errors import InputError, validated
 
 T = TypeVar("T")
-MAX_TEXT_BYTES = 256 * 2**20
+MAX_TEXT_BYTES, MAX_SETTINGS_BYTES = 256 * 2**20, 2**20
 
 
 def cache_folder() -> Path:
@@ -30,46 +31,77 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-def read_text(path: Path) -> str:
-    """UTF-8 text, without a byte-order mark, and with every line ending in LF."""
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[io.BufferedReader]:
+    """A user's file. It may be a pipe, which can be read only once."""
     try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise InputError(f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB")
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+        with path.open("rb") as file:
+            yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_bytes(file: BinaryIO, name: object, limit: int) -> bytes:
+    """The rest of a file. Of an endless pipe, no more than the limit is read."""
+    data, size = io.BytesIO(), 0
+    with contextlib.suppress(io.UnsupportedOperation):  # A stream in memory has no descriptor.
+        size = os.fstat(file.fileno()).st_size
+    while size <= limit and (chunk := file.read(2**20)):
+        data.write(chunk)
+        size = data.tell()
+    if size > limit:
+        raise InputError(f"{name} is larger than the limit of {limit >> 20:,} MiB")
+    return data.getvalue()
+
+
+def text_of(file: BinaryIO, name: object, limit: int = MAX_TEXT_BYTES) -> str:
+    """UTF-8 text, without a byte-order mark, and with every line ending in LF."""
+    try:
+        text = read_bytes(file, name, limit).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{name} is not UTF-8 (byte {error.start}); save it as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    with opened(path) as file:
+        return text_of(file, path, limit)
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    return json_object(read_text(path), path)
+
+
+def json_object(text: str, name: object) -> dict[str, Any]:
     try:
         parsed = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+        raise InputError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(parsed, dict):
-        raise InputError(f"{path} must hold a JSON object")
+        raise InputError(f"{name} must hold a JSON object")
     return parsed
 
 
 def read_settings(kind: type[T], folder: str, name: str | Path) -> T:
+    return validated(kind, read_toml(folder, name), name)
+
+
+def read_toml(folder: str, name: str | Path) -> dict[str, Any]:
     """A TOML file: one shipped in a folder of configs/, by its name, or a user's, by its path."""
     files = (resources.files("moejax.configs") / folder).iterdir()
     shipped = {file.name.removesuffix(".toml"): file for file in files}
     if str(name).lower() in shipped:
         text = shipped[str(name).lower()].read_text(encoding="utf-8")
     elif Path(name).exists():
-        text = read_text(Path(name))
+        text = read_text(Path(name), MAX_SETTINGS_BYTES)
     else:
         raise InputError(
             f"{str(name)!r} is neither a TOML file nor one of {', '.join(sorted(shipped))}"
         )
     try:
-        settings = tomllib.loads(text)
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{name} is not valid TOML: {error}") from None
-    return validated(kind, settings, name)
 
 
 @contextlib.contextmanager

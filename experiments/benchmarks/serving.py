@@ -23,7 +23,7 @@ import numpy as np
 
 import moejax
 from moejax.evaluation.speed import Workload, seconds
-from moejax.text.corpus import read_prompts
+from moejax.text.prompt_files import read_prompts
 
 BENCH_TOKENS = 128
 ROUND = 5  # Prompts for each client, between two runs of the decode loop.

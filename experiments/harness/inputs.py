@@ -12,7 +12,8 @@ from moejax import InputError
 from moejax.files import digest, replacing
 from moejax.loading import default_backend
 from moejax.store.manifest import read_manifest
-from moejax.text.corpus import read_corpus, read_prompts
+from moejax.text.corpus import read_corpus
+from moejax.text.prompt_files import read_prompts
 
 HUB = "hub:"
 

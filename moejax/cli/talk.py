@@ -67,7 +67,8 @@ def generate(
     """Answer a prompt. A checkpoint is converted on first use, and kept in the cache."""
     from moejax.cli import replies
     from moejax.engine.sampling import Sampling
-    from moejax.text.corpus import parse_token_ids, read_prompts
+    from moejax.text.corpus import parse_token_ids
+    from moejax.text.prompt_files import read_prompts
 
     options = vars(Sampling(temperature, top_k, top_p, min_p, seed))
     options |= {"gate": gate, "chat": not raw, "max_tokens": max_tokens}

@@ -15,7 +15,7 @@ from parallel_case import PROMPTS, restless
 
 import moejax
 from host_ffi.exchange import Link
-from moejax.text.corpus import read_prompts
+from moejax.text.prompt_files import read_prompts
 from moejax.vexpert.dispatch import count_choices, destinations, pack_slots
 
 IDS = tiny.tokens(30)
