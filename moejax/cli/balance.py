@@ -64,7 +64,7 @@ def balance(
     nodes: Annotated[int, typer.Option(help="For hierarchical EPLB.")] = 1,
     expert_groups: Annotated[int, typer.Option(help="The router's, for hierarchical EPLB.")] = 1,
     experts: Annotated[
-        int | None, typer.Option(help="Default: as many as the traces name.")
+        int | None, typer.Option(help="The model's. Default: as many as the traces name.")
     ] = None,
     order: Annotated[
         Literal["drawn", "recorded"],
@@ -112,7 +112,7 @@ def balance(
         if output and output.resolve() in [path.resolve() for path in traces]:
             raise InputError(f"{output} is one of the traces; write to another file")
     figure = balance_figure.new_figure(plot) if plot else None
-    cost, loaded = CostModel.load(cluster), load_traces(traces)
+    cost, loaded = CostModel.load(cluster), load_traces(traces, experts)
     counts = make_steps(
         loaded, experts=experts, order=order, steps=steps, tokens=tokens, top_k=top_k, seed=seed
     )

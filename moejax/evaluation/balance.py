@@ -43,9 +43,12 @@ def record(
     return trace
 
 
-def load_traces(sources: Source | Sequence[Source]) -> list[Trace]:
+def load_traces(sources: Source | Sequence[Source], experts: int | None = None) -> list[Trace]:
     listed = [sources] if isinstance(sources, str | os.PathLike | Trace) else sources
-    return [t for s in listed for t in ([s] if isinstance(s, Trace) else read_traces(Path(s)))]
+    read = (
+        [each] if isinstance(each, Trace) else read_traces(Path(each), experts) for each in listed
+    )
+    return [trace for traces in read for trace in traces]
 
 
 def replay(
@@ -70,7 +73,7 @@ def replay(
     if isinstance(trace, np.ndarray):
         trace, order = Trace(counts=trace), "recorded"
     counts = make_steps(
-        load_traces(trace),
+        load_traces(trace, experts),
         experts=experts,
         order=order,
         steps=steps,

@@ -29,13 +29,13 @@ class Trace:
             raise InputError("a trace has either topk_ids or counts")
         self.name, self.sized = name or "the trace", experts is not None or topk_ids is None
         if topk_ids is None:
-            table = _numbers("logical_count", counts, "[steps, layers, experts]", (2, 3))
+            table = numbers("logical_count", counts, "[steps, layers, experts]", (2, 3))
             if table.max() > 2**53:
                 raise InputError(f"logical_count has {table.max()}, above the limit of 2^53")
             self.counts = table.reshape(-1, *table.shape[-2:])
             self.layers, self.experts = table.shape[-2:]
         else:
-            self.topk_ids = _numbers("topk_ids", topk_ids, "[tokens, layers, choices]", (3,))
+            self.topk_ids = numbers("topk_ids", topk_ids, "[tokens, layers, choices]", (3,))
             if self.topk_ids.dtype.kind == "f" and (self.topk_ids % 1).any():
                 raise InputError("topk_ids must be whole numbers")
             require_whole("a token's number of experts", self.topk_ids.shape[2], 1, MAX_CHOICES)
@@ -138,7 +138,7 @@ def _within_limit(step: Float[np.ndarray, "L E"]) -> Int[np.ndarray, "L E"]:
     return np.rint(step * (room / max(step.sum(axis=1).max(), room))).astype(int)
 
 
-def _numbers(name: str, value: Any, shape: str, ranks: tuple[int, ...]) -> np.ndarray:
+def numbers(name: str, value: Any, shape: str, ranks: tuple[int, ...]) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError:

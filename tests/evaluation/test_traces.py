@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import threading
 import zipfile
 
 import numpy as np
@@ -51,11 +52,54 @@ def test_our_files_keep_the_number_of_experts_and_idle_steps(tmp_path):
     assert np.array_equal(recorded(tmp_path / "counts"), counts)
 
 
+@pytest.mark.filterwarnings("ignore:.*a token repeats an expert")
 def test_an_archive_of_several_arrays_is_several_workloads(tmp_path):
     np.savez(tmp_path / "a.npz", maths=IDS, code=IDS[:9])
     np.save(tmp_path / "b.npy", IDS[:4])
     traces = read_traces(tmp_path / "a.npz") + read_traces(tmp_path / "b.npy")
     assert [(t.name, len(t.topk_ids)) for t in traces] == [("maths", 50), ("code", 9), ("b", 4)]
+
+
+@given(st.integers(0, 999), st.sampled_from([(8, 2), (64, 6), (256, 8)]), st.integers(1, 4096))
+def test_an_array_without_a_name_is_read_rightly_or_refused(tmp_path_factory, seed, sizes, tokens):
+    path, random, (experts, top_k) = (
+        tmp_path_factory.getbasetemp() / "a.npy",
+        np.random.default_rng(seed),
+        sizes,
+    )
+    ids = random.random((200, 3, experts)).argsort()[..., :top_k]
+    np.save(path, ids)
+    assert np.array_equal(read_traces(path)[0].topk_ids, ids)
+    even = random.multinomial(tokens * top_k, random.dirichlet(np.ones(experts)), (5, 3))
+    for counts in (even, even[0], 1 + random.integers(tokens, size=(5, 3, experts))):
+        np.save(path, counts)
+        steps = counts.reshape(-1, 3, experts)
+        assert np.array_equal(read_traces(path, experts)[0].counts, steps)
+        try:
+            assert np.array_equal(read_traces(path)[0].counts, steps)
+        except InputError as refusal:
+            assert f"--experts {experts} if these are loads" in str(refusal)
+            assert counts is not even or experts == 8  # So few counts may all differ.
+
+
+def test_doubts_about_a_trace_are_said(tmp_path):
+    np.savez(path := tmp_path / "a.npz", topk_ids=IDS.swapaxes(0, 1), code=IDS, seq_lens=[50])
+    with pytest.warns(UserWarning) as said:
+        read_traces(path)
+    assert str(said[0].message).endswith("not replayed: code")
+    assert "2 tokens and 50 layers" in str(said[1].message)
+    np.savez(path, topk_ids=np.tile(IDS, (9, 1, 1)).swapaxes(0, 1))
+    with pytest.raises(InputError, match="swap its first two axes"):
+        read_traces(path)
+
+
+def test_a_trace_may_come_through_a_pipe(tmp_path):
+    write_trace(tmp_path / "a.npz", Trace(counts=COUNTS))
+    text = json.dumps({"logical_count": COUNTS.tolist()})
+    os.mkfifo(pipe := tmp_path / "pipe")
+    for data in ((tmp_path / "a.npz").read_bytes(), text.encode()):
+        threading.Thread(target=pipe.write_bytes, args=[data], daemon=True).start()
+        assert np.array_equal(recorded(pipe), COUNTS)
 
 
 def test_pickled_code_is_not_run(tmp_path):
@@ -87,6 +131,7 @@ def test_pickled_code_is_not_run(tmp_path):
         ('{"topk_ids": [[[4096]]]}', "number of experts"),
         ('{"topk_ids": [[[4]]], "experts": 4}', "names expert 4"),
         ('{"topk_ids": [[[0]]], "version": 2}', "version is 2"),
+        ('{"logical_count": [[1, 2]], "experts": 4}', "counts for 2"),
         ('{"records": []}', "stat mode"),
         ("", "not valid JSON"),
         ("PK", "damaged"),
