@@ -5,6 +5,7 @@ import contextlib
 import functools
 import json
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,9 @@ def calibrate(
     if not 0 <= beta_exponent <= 4:
         raise InputError(f"the exponent of beta must be from 0 to 4, not {beta_exponent}")
     profile, asked = load_hardware(hardware), (prefill_latency, decode_latency)
+    if lacking := [each for each in profile.borrowed if each.startswith("latency")]:
+        message = f"{hardware} lacks {', '.join(lacking)}, so the desktop's figures are used"
+        warnings.warn(message, stacklevel=2)
     limits = Limits(*(math.inf if limit is None else limit for limit in asked))
     check_limits(latency := profile.latency, limits)
     cut = model.windows(

@@ -113,6 +113,8 @@ def plan(
     notes = _about_state(architecture, settings, taken)
     notes += _about_gpus(taken, usable) if taken.gpus else []
     notes += [FOUR_BIT_NOTE] * (suited != asked and not converted)
+    if known and (lacking := [each for each in known.borrowed if not each.startswith("latency")]):
+        notes.append(f"The profile lacks {', '.join(lacking)}, so the desktop's figures are used.")
     return Plan(
         "this machine" if hardware is None else str(hardware),
         not obstacles,
@@ -127,8 +129,8 @@ def plan(
 
 def _profile(hardware: str | Path) -> HardwareProfile:
     profile = load_hardware(hardware)
-    if profile.capacity is None or profile.rates is None:
-        raise InputError(f"{hardware} needs [capacity] and [rates]; `moejax doctor` writes both")
+    if {"capacity", "rates"}.issubset(profile.borrowed) and not profile.kernels:
+        raise InputError(f"{hardware} needs [capacity] or [rates]; `moejax doctor` writes both")
     return profile
 
 
@@ -140,7 +142,7 @@ def _rates(known: HardwareProfile | None, gpus: int) -> tuple[Rates, KernelRates
     typical, threads, factor = _profile("desktop").rates, default_threads(gpus), 1.0
     assert typical and typical.host_products_per_s
     own = load_hardware(own_profile_path()) if not known and own_profile_path().exists() else None
-    if (profile := known or own) and profile.rates:
+    if (profile := known or own) and profile.rates and (known or "rates" not in profile.borrowed):
         figures, kernels = profile.rates.model_dump(exclude_none=True), profile.kernels
         source = "from the profile's figures" if known else "from what `moejax doctor` measured"
         if not known and profile.rates.host_products_per_s:  # That was beside one GPU, or none.

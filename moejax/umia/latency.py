@@ -9,11 +9,16 @@ import pydantic
 import scipy
 import tomli_w
 
-from moejax.errors import InputError
-from moejax.files import read_settings, replacing
+from moejax.errors import InputError, validated
+from moejax.files import read_toml, replacing
 
 Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
 Share = Annotated[float, pydantic.Field(ge=0, lt=1)]
+_NEEDED: dict[str, tuple[str, ...]] = {
+    "latency": ("sigma", "eta", "r_star"),
+    "capacity": ("memory_bytes",),
+    "rates": ("host_bytes_per_s", "exchange_s"),
+}
 
 
 class LatencyModel(pydantic.BaseModel, frozen=True, extra="forbid"):
@@ -112,11 +117,25 @@ class HardwareProfile(pydantic.BaseModel, frozen=True, extra="forbid"):
     capacity: Capacity | None = None
     rates: Rates | None = None
     kernels: KernelRates | None = None
+    # The tables and figures that its file lacks, and that are the desktop's.
+    borrowed: tuple[str, ...] = pydantic.Field(default=(), exclude=True)
 
 
 def load_hardware(name: str | Path) -> HardwareProfile:
     """A shipped profile by its name, or a user's by the path of its TOML file."""
-    return read_settings(HardwareProfile, "hardware", name)
+    given, desktop = read_toml("hardware", name), read_toml("hardware", "desktop")
+    borrowed = []
+    for table, keys in _NEEDED.items():
+        if table not in given:
+            given[table] = desktop[table]
+            borrowed.append(table)
+        elif isinstance(own := given[table], dict):
+            has_gpu = table == "capacity" and own.get("gpus", own.get("gpu_bytes"))
+            for key in keys + ("gpus", "gpu_bytes") * bool(has_gpu):
+                if key not in own:
+                    own[key] = desktop[table][key]
+                    borrowed.append(f"{table}.{key}")
+    return validated(HardwareProfile, given | {"borrowed": borrowed}, name)
 
 
 def check_destination(path: Path) -> None:

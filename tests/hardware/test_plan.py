@@ -167,6 +167,28 @@ def test_plans_say_how_they_count_a_gpus_cache_and_experts(run):
     assert "give up" not in run("plan", "qwen3-235b", "--hardware", "paper")
 
 
+@pytest.mark.parametrize(
+    ("text", "lacking"),
+    [
+        ("[capacity]\nmemory_bytes = 137e9\ngpus = 1\ngpu_bytes = 23.3e9", "rates"),
+        ("[capacity]\ngpus = 1", "capacity.memory_bytes, capacity.gpu_bytes, rates"),
+        ("[capacity]\nmemory_bytes = 137e9\ngpu_bytes = 23.3e9", "capacity.gpus, rates"),
+        ("[rates]\nhost_bytes_per_s = 70e9", "capacity, rates.exchange_s"),
+    ],
+)
+def test_what_a_profile_lacks_is_the_desktops_and_is_named(tmp_path, text, lacking):
+    (tmp_path / "mine.toml").write_text(text)
+    mine, desktop = (moejax.plan("qwen3-235b", h) for h in (tmp_path / "mine.toml", "desktop"))
+    assert (mine.estimates, mine.footprint) == (desktop.estimates, desktop.footprint)
+    [note] = set(mine.notes) - set(desktop.notes)
+    assert f"lacks {lacking}, so" in note
+
+
+def test_a_capacity_that_names_no_gpu_has_none(tmp_path):
+    (tmp_path / "mine.toml").write_text("[capacity]\nmemory_bytes = 500e9")
+    assert moejax.plan("qwen3-235b", tmp_path / "mine.toml").footprint.gpus == 0
+
+
 def test_mistakes(run, random_store, tmp_path):
     (old := tmp_path / "old.toml").write_text("[latency]\nsigma=0.1\neta=0.1\nr_star=2")
     for message, *arguments in [
