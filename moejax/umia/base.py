@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar, cast, dataclass_transform
 
@@ -11,10 +12,15 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from moejax.errors import InputError
+from moejax.umia.values import possible_values
 
 T = TypeVar("T")
 SKIP, BASE, REFINE = 0, 1, 2
 PREFILL, DECODE = 0, 1
+
+
+class GateError(InputError, TypeError):
+    """A gate or a modulator returned something that has no meaning."""
 
 
 @dataclass_transform(frozen_default=True)
@@ -194,19 +200,40 @@ def as_pytree(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def decide(gate: Gate, candidates: Candidates) -> Decision:
     """Runs a gate. The actions are int8, and padding is skipped."""
-    actions, each_neuron = jnp.asarray(gate(candidates)), candidates.activations
+    actions, each_neuron = _result_of(gate, candidates), candidates.activations
     live = jnp.broadcast_to(candidates.sequence[:, None] >= 0, candidates.experts.shape)
-    if each_neuron is not None and (actions.dtype, actions.shape) == (bool, each_neuron.shape):
+    if actions.ndim == 3:
         return Decision.of_neurons(actions, actions.sum(axis=2), live)
     if actions.dtype == bool:
         actions = jnp.where(actions, REFINE, BASE)
-    if actions.shape != candidates.experts.shape or not jnp.issubdtype(actions.dtype, jnp.integer):
-        raise TypeError(
-            f"a gate must return booleans or actions of shape {candidates.experts.shape},"
-            f" not {actions.dtype} of shape {actions.shape}; a mask of neurons takes"
-            " needs_neurons, and has the shape of the activations"
-        )
     decision = Decision(jnp.where(live, actions, SKIP).astype(jnp.int8))
     if each_neuron is None:
         return decision
     return decision._replace(shares=decision.amounts.astype(jnp.float32))
+
+
+def _result_of(gate: Gate, candidates: Candidates) -> Array:
+    """What the gate returns, once that is known to be a mask or actions."""
+    result, shape, neurons = gate(candidates), candidates.experts.shape, candidates.activations
+    expected = f"a gate must return a mask of booleans, or SKIP, BASE and REFINE, of shape {shape}"
+    if neurons is not None:
+        expected += f", or a mask of booleans of shape {neurons.shape}"
+    try:
+        array = jnp.asarray(result)
+    except (TypeError, ValueError):
+        raise GateError(f"{expected}, not {type(result).__name__}") from None
+    if array.dtype == bool and array.shape in (shape, getattr(neurons, "shape", None)):
+        return array
+    if array.shape != shape or not jnp.issubdtype(array.dtype, jnp.integer):
+        advice = "; a mask of neurons takes needs_neurons" * (array.ndim == 3 and neurons is None)
+        raise GateError(f"{expected}, not {array.dtype} of shape {array.shape}{advice}")
+    values, is_cast = possible_values(lambda: jnp.asarray(gate(candidates)))
+    meaning = "0 and 1 mean SKIP and BASE, and so refine nothing"
+    if is_cast:
+        raise GateError(f"{expected}, not a mask of {array.dtype}, in which {meaning}")
+    if values and (strange := values - {SKIP, BASE, REFINE}):
+        warnings.warn(f"{expected}, and this one can return {min(strange)}", stacklevel=2)
+    if values == {SKIP, BASE}:
+        message = f"a gate returns only 0 and 1; for a mask return booleans, since {meaning}"
+        warnings.warn(message, stacklevel=2)
+    return array

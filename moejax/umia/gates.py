@@ -12,7 +12,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from moejax.errors import InputError
-from moejax.umia.base import BASE, DECODE, REFINE, Candidates, Gate, as_gate, as_pytree, measured
+from moejax.umia.base import (
+    BASE,
+    DECODE,
+    REFINE,
+    Candidates,
+    Gate,
+    GateError,
+    as_gate,
+    as_pytree,
+    measured,
+)
 
 Modulator = Callable[[Candidates], Array]
 
@@ -21,7 +31,14 @@ def _factor(modulators: tuple[Modulator, ...], candidates: Candidates) -> Float[
     product = jnp.ones(candidates.weights.shape)
     for modulator in modulators:
         factor = jnp.asarray(modulator(candidates))
-        product *= factor[:, None] if factor.ndim == 1 else factor
+        spread = factor[:, None] if factor.ndim == 1 else factor
+        sizes = zip(spread.shape, product.shape, strict=False)
+        if spread.ndim > 2 or any(size not in (1, whole) for size, whole in sizes):
+            raise GateError(
+                f"a modulator must return a number, or factors of shape {product.shape[:1]} or"
+                f" {product.shape}, not of shape {factor.shape}"
+            )
+        product *= spread
     return product
 
 

@@ -22,7 +22,7 @@ from moejax import (
     Threshold,
     Top,
 )
-from moejax.umia.base import decide
+from moejax.umia.base import as_gate, decide
 
 WEIGHTS = np.array([[0.7, 0.2, 0.06, 0.04], [0.4, 0.3, 0.2, 0.1], [0.3, 0.26, 0.24, 0.2]])
 
@@ -192,6 +192,61 @@ def test_a_gate_must_return_actions(model):
     with pytest.raises(TypeError, match=r"shape \(32, 4\)"):
         model.logits([1], lambda candidates: candidates.weights)
     assert jax.tree.leaves(model.gate(near_the_best)) == [1.0]
+
+
+def traced_actions(rule):
+    gate = as_gate(lambda each: rule(each.weights > 0.25))
+    return jax.jit(decide)(gate, candidates()).actions
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda heavy: heavy.astype(jnp.int32), "not a mask of int32, in which 0 and 1 mean SKIP"),
+        (lambda heavy: jax.jit(jnp.uint8)(heavy.T).T, "not a mask of uint8"),
+        (lambda heavy: heavy * 1.0, r"not float32 of shape \(3, 4\)"),
+        (lambda heavy: heavy[0], r"not bool of shape \(4,\)"),
+        (lambda _: None, "not NoneType"),
+        (lambda heavy: {"mask": heavy}, "not dict"),
+    ],
+)
+def test_a_gates_wrong_result_is_refused_with_what_was_expected(rule, message):
+    with pytest.raises(InputError, match=rf"mask of booleans.* of shape \(3, 4\), {message}"):
+        traced_actions(rule)
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [
+        (lambda heavy: jnp.where(heavy, 1, 0), "only 0 and 1"),
+        (lambda heavy: 1 - heavy * 1, "only 0 and 1"),
+        (lambda heavy: jnp.zeros(heavy.shape, int).at[:, :2].set(1), "only 0 and 1"),
+        (lambda heavy: np.tile([1, 1, 0, 0], (len(heavy), 1)), "only 0 and 1"),
+        (lambda heavy: jnp.where(heavy, 1, -1), "can return -1"),
+    ],
+)
+def test_doubtful_actions_run_with_a_warning(rule, message):
+    with pytest.warns(UserWarning, match=message):
+        assert np.array_equal(traced_actions(rule), rule(jnp.array(WEIGHTS > 0.25)))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda heavy: heavy.astype(jnp.int32) + BASE,
+        lambda heavy: REFINE * heavy + BASE * ~heavy,
+        lambda heavy: jnp.where(heavy, REFINE, SKIP),
+        lambda heavy: jnp.full(heavy.shape, BASE),
+    ],
+)
+def test_actions_may_be_computed_from_a_mask(rule):
+    assert np.array_equal(traced_actions(rule), rule(WEIGHTS > 0.25))
+
+
+def test_a_modulator_must_return_factors_for_the_tokens():
+    with pytest.raises(InputError, match=r"\(3,\) or \(3, 4\), not of shape \(4,\)"):
+        counts(Threshold(lambda each: each.weights[0]))
 
 
 def test_gates_as_people_write_them(model):
