@@ -151,7 +151,8 @@ class Model:
         return self.executor.step(params, cache, batch, self.gate(gate), split_head)
 
     def check(self, cache: Cache) -> None:
-        """Raises `HostError` if the host failed in a step on this cache; its logits were NaN."""
+        """Raises if a step on this cache failed, or if its sequences overwrite each other."""
+        cache.require_own_entries()
         self.executor.check(cache)
 
     def prefill(
@@ -168,6 +169,7 @@ class Model:
                 f"{longest} tokens do not fit: the cache's capacity is {cache.capacity}, and the"
                 f" model's context {self.architecture.context}"
             )
+        cache.require_own_entries()
         self.executor.refill_slots()
         logits = []
         for index, ids in enumerate(encoded):

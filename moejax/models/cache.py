@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from moejax.errors import InputError
 from moejax.models.batch import Batch, Index
 from moejax.models.shapes import FIXED, PAGE, UNLIMITED, StateShape
 
@@ -55,6 +56,27 @@ class Cache:
         if status is None:
             return self
         return self.replace(status=jnp.where(self.status, self.status, status))
+
+    def require_own_entries(self) -> None:
+        """Raises if a sequence's next tokens go to an entry that another has, or have gone there.
+
+        Sequences may share the full pages of a prefix, as long as the pages after those differ.
+        """
+        lengths = np.asarray(self.lengths)
+        for window, held in self.tables.items():
+            table = np.asarray(held)
+            owners = np.broadcast_to(np.arange(len(table))[:, None], table.shape)
+            full = np.minimum(lengths // PAGE, table.shape[1] - 1) * (window == UNLIMITED)
+            written = np.arange(table.shape[1])[None] >= full[:, None]
+            writer = np.full(table.max() + 1, -1)
+            writer[table[written]] = owners[written]
+            if (clash := (writer[table] >= 0) & (writer[table] != owners)).any():
+                pair = sorted([int(owners[clash][0]), int(writer[table][clash][0])])
+                raise InputError(
+                    f"sequences {pair[0]} and {pair[1]} share an entry of the cache, and overwrite"
+                    " each other. Reordering a cache's rows copies no state, so it must not repeat"
+                    " one; prefill each copy into a sequence of its own"
+                )
 
     def partition_specs(self, spec: jax.P) -> "Cache":
         """Partition specs for a cache whose arrays are divided so, and whose rest is everywhere."""

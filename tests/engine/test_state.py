@@ -184,3 +184,28 @@ def test_a_users_step_cannot_go_back_in_fixed_size_state(recurrent):
     assert np.isnan(logits).all()
     with pytest.raises(moejax.InputError, match="no longer has"):
         recurrent.check(cache)
+
+
+@pytest.mark.parametrize("name", ["model", "recurrent"])
+def test_a_cache_whose_sequences_overwrite_each_other_is_refused(request, name):
+    model = request.getfixturevalue(name)
+    cache = model.new_cache(3, 256)
+
+    def reordered(rows, length):
+        tables = {window: table[np.array(rows)] for window, table in cache.tables.items()}
+        return cache.replace(tables=tables, lengths=np.full(3, length, np.int32))
+
+    for length in (0, 128, 256):
+        model.check(reordered([2, 0, 1], length))
+        with pytest.raises(moejax.InputError, match="sequences 0 and 2 share an entry"):
+            model.check(reordered([1, 0, 1], length))
+    with pytest.raises(moejax.InputError, match="share an entry"):
+        model.prefill(reordered([1, 0, 1], 0), [[1]] * 3)
+
+
+def test_sequences_may_share_only_the_full_pages_of_a_prefix(model):
+    cache = model.new_cache(2, 256)
+    shared = cache.replace(tables=jax.tree.map(lambda table: table.at[1, 0].set(0), cache.tables))
+    model.check(shared.replace(lengths=np.array([128, 200])))
+    with pytest.raises(moejax.InputError, match="share an entry"):
+        model.check(shared.replace(lengths=np.array([127, 200])))
