@@ -9,6 +9,10 @@ class InputError(ValueError):
     """Something given to moejax cannot be used. The message names the cause."""
 
 
+class TooLongError(InputError):
+    """A text has more tokens than its limit allows."""
+
+
 class HostError(RuntimeError):
     """A job that a device gave the host failed, or did not end in time."""
 

@@ -33,8 +33,6 @@ TokenIds = Sequence[int] | np.ndarray | Array
 Prompt = str | Messages | TokenIds
 
 DEFAULT_MAX_TOKENS = 512
-# No tokenizer packs more characters than this into a token, on average.
-_MAX_CHARACTERS_PER_TOKEN = 256
 
 
 class Model:
@@ -198,7 +196,7 @@ class Model:
         """The backend and, with a device or a mesh, what it holds and the balance so far."""
         return self.executor.describe()
 
-    def tokenize(self, text: str, *, chat: bool = False) -> list[int]:
+    def tokenize(self, text: str, *, chat: bool = False, limit: int | None = None) -> list[int]:
         """With `chat`, the text is a user's message in the model's template, if it has one.
 
         A model without a tokenizer reads the text as token ids, such as "1,2,3".
@@ -208,20 +206,17 @@ class Model:
         if not text:
             return []
         if chat and self.tokenizer.template is not None:
-            return self.tokenizer.encode_chat([{"role": "user", "content": text}])
-        return self.tokenizer.encode(text)
+            return self.tokenizer.encode_chat([{"role": "user", "content": text}], limit=limit)
+        return self.tokenizer.encode(text, limit=limit)
 
     def encode(self, prompt: Prompt, *, chat: bool = True) -> Int[np.ndarray, " T"]:
         """The token ids of a prompt, checked against the vocabulary and the context."""
         if isinstance(prompt, str):
-            if len(prompt) > self.architecture.context * _MAX_CHARACTERS_PER_TOKEN:
-                raise InputError(
-                    f"the prompt's {len(prompt)} characters are more than the model's context of"
-                    f" {self.architecture.context} tokens can hold"
-                )
-            prompt = self.tokenize(prompt, chat=chat)
+            prompt = self.tokenize(prompt, chat=chat, limit=self.architecture.context)
         elif _is_messages(prompt):
-            prompt = self.tokenizer.encode_chat(cast(Messages, prompt))
+            prompt = self.tokenizer.encode_chat(
+                cast(Messages, prompt), limit=self.architecture.context
+            )
         return checked_ids(self.architecture, cast(TokenIds, prompt))
 
     def windows(
@@ -327,8 +322,8 @@ class Model:
         self, request: Request, stop: str | Sequence[str] | None, steps: Iterable[Step] = ()
     ) -> Completion:
         """Makes text of a request's tokens: of `steps`, or of those that are pushed into it."""
-        tail = request.prompt[-1:].tolist()
-        decode = self.tokenizer.decoder(tail) if self.has_tokenizer else lambda _: ""
+        prompt = request.prompt.tolist()
+        decode = self.tokenizer.decoder(prompt) if self.has_tokenizer else lambda _: ""
         return Completion(request.stops, decode, stop_strings(stop), steps)
 
     def _require_neurons(self) -> None:
@@ -380,6 +375,8 @@ def checked_windows(
     """`Model.windows`, for when the weights are not loaded."""
     encode = tokenizer.encode if tokenizer else None
     cut = cut_windows(text, encode, count, min(size, architecture.context), spread=spread)
+    if tokenizer and isinstance(text, str):  # As in llama.cpp, they replace a window's first.
+        cut[:, : len(tokenizer.first_tokens)] = tokenizer.first_tokens
     return np.stack([checked_ids(architecture, ids) for ids in cut])
 
 

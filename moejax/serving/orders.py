@@ -12,7 +12,7 @@ import numpy as np
 from moejax.engine.feeding import checked_ids
 from moejax.engine.requests import Request
 from moejax.engine.sampling import Sampling
-from moejax.errors import InputError
+from moejax.errors import InputError, TooLongError
 from moejax.model import Model
 from moejax.serving.errors import ApiError
 from moejax.serving.schema import ChatBody, Generation, TextBody
@@ -22,7 +22,6 @@ from moejax.umia.base import Gate
 from moejax.umia.names import split_gate_name
 
 _TEXT_TOKENS = 16  # OpenAI's default for a completion.
-_CHARACTERS_PER_TOKEN = 8  # More than in most text.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,9 +78,9 @@ class Desk:
         if body.top_logprobs and not body.logprobs:
             raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
         messages = [message.for_template() for message in body.messages]
-        with blaming("messages"):
-            self._check_length(self._model.tokenizer.render(messages), "messages")
-            ids = self._checked(self._model.tokenizer.encode_chat(messages), "messages")
+        with blaming("messages"), self._fitting("these messages", "messages"):
+            encoded = self._model.tokenizer.encode_chat(messages, limit=self.context)
+            ids = self._checked(encoded, "messages")
         alternatives = body.top_logprobs if body.logprobs else None
         requests = self._requests(body, [ids], asked, self.context, alternatives, False)
         return Order(body, requests, [None] * body.n)
@@ -138,8 +137,8 @@ class Desk:
 
     def _encode(self, prompt: Any) -> np.ndarray:
         if isinstance(prompt, str):
-            self._check_length(prompt, "prompt")
-            prompt = self._model.tokenize(prompt)
+            with self._fitting(f"a prompt of {len(prompt)} characters", "prompt"):
+                prompt = self._model.tokenize(prompt, limit=self.context)
         elif not isinstance(prompt, list) or any(type(token) is not int for token in prompt):
             raise InputError("a prompt is text or a list of token ids; give one, or a list of them")
         return self._checked(prompt, "prompt")
@@ -149,13 +148,12 @@ class Desk:
             raise self._too_long(f"{len(ids)} in the prompt", param)
         return checked_ids(self._model.architecture, ids)
 
-    def _check_length(self, text: str, param: str) -> None:
-        """Refuses a far too long text by its start, so that the rest is never tokenized."""
-        start = self.context * _CHARACTERS_PER_TOKEN
-        while start < len(text):
-            if len(self._model.tokenize(text[:start])) > 2 * self.context:
-                raise self._too_long(f"a prompt of {len(text)} characters", param)
-            start *= 2
+    @contextlib.contextmanager
+    def _fitting(self, what: str, param: str) -> Iterator[None]:
+        try:
+            yield
+        except TooLongError:
+            raise self._too_long(what, param) from None
 
     def _check_count(self, choices: int) -> None:
         if choices > (most := self._settings.sequences + self._settings.max_queue):

@@ -1,5 +1,6 @@
 """Turns a reply's tokens into text, and ends it at a stop token or a stop string."""
 
+import collections
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Self
 
@@ -7,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.errors import InputError
+from moejax.text.vocabulary import Decoder, Hidden
 
 # A token, or None after the last, and how many experts each layer refined for the token before.
 Step = tuple[int | None, Int[np.ndarray, " L"]]
@@ -19,10 +21,32 @@ def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
     return tuple(filter(None, strings))
 
 
+class _Search:
+    """Looks for a string in a stream, in constant time a character (Knuth, Morris and Pratt)."""
+
+    def __init__(self, string: str) -> None:
+        self.string = string
+        self.matched = 0  # The stream ends with this many of the string's first characters.
+        self._fallbacks = [0, 0]  # For each such count, the next smaller one that also holds.
+
+    def take(self, character: str) -> bool:
+        """Whether the string is now whole."""
+        self.matched = self._after(self.matched, character)
+        if self.matched == len(self._fallbacks):
+            self._fallbacks.append(self._after(self._fallbacks[-1], character))
+        return self.matched == len(self.string)
+
+    def _after(self, matched: int, character: str) -> int:
+        while matched and self.string[matched] != character:
+            matched = self._fallbacks[matched]
+        return matched + (self.string[matched] == character)
+
+
 class Completion:
     """A reply in the making. Iterating it generates, and yields text in whole characters.
 
-    Text that may be the start of a stop string is held back until that is known.
+    Text that may be the start of a stop string is held back until that is known. A stop string may
+    name a special token that the text leaves out.
     """
 
     def __init__(
@@ -32,10 +56,12 @@ class Completion:
         strings: Sequence[str] = (),
         steps: Iterable[Step] = (),
     ) -> None:
-        self._stops, self._decode, self._strings, self._steps = stops, decode, strings, iter(steps)
+        self._stops, self._decode, self._steps = stops, decode, iter(steps)
+        self._searches = [_Search(each) for each in strings]
         self._refined: list[np.ndarray] = []
-        self._held = ""
-        self.text = ""
+        self._pieces: list[str] = []
+        self._held: collections.deque[str] = collections.deque()  # "" for a hidden character.
+        self.characters = 0  # Of the text so far, with what is held back.
         self.token_ids: list[int] = []  # Without the stop token.
         self.stopped = False  # By a stop token or string, rather than at the length limit.
 
@@ -64,28 +90,24 @@ class Completion:
             self.stopped = True
             return self.flush()
         self.token_ids.append(token)
-        text = self._held + self._decode(token)
-        if found := [start for each in self._strings if (start := text.find(each)) >= 0]:
-            self.stopped, text = True, text[: min(found)]
-        end = len(text) if found else self._first_doubtful(text)
-        self._held, self.text = text[end:], self.text + text[:end]
-        return text[:end]
+        return self._take(self._decode(token))
 
     def flush(self) -> str:
         """No more tokens will come. Returns the text that was held back."""
-        piece, self._held = self._held, ""
-        self.text += piece
-        return piece
+        unfinished = self._decode.finish() if isinstance(self._decode, Decoder) else ""
+        text = self._take(unfinished) + self._release(len(self._held))
+        self._searches = []
+        return text
+
+    @property
+    def text(self) -> str:
+        self._pieces = ["".join(self._pieces)]
+        return self._pieces[0]
 
     @property
     def length(self) -> int:
         """Tokens generated, a stop token included."""
         return len(self._refined)
-
-    @property
-    def characters(self) -> int:
-        """Of the text so far, with what is held back."""
-        return len(self.text) + len(self._held)
 
     @property
     def refined(self) -> Int[np.ndarray, "steps L"]:
@@ -96,9 +118,32 @@ class Completion:
     def mean_refined(self) -> float:
         return float(self.refined.mean()) if self._refined else 0.0
 
-    def _first_doubtful(self, text: str) -> int:
-        for start in range(len(text) if self._strings else 0):
-            tail = text[start:]
-            if any(each.startswith(tail) for each in self._strings):
-                return start
-        return len(text)
+    def _take(self, piece: str) -> str:
+        if not isinstance(piece, Hidden):
+            characters = piece
+            self._held += piece
+            self.characters += len(piece)
+        elif any(piece.name in each.string for each in self._searches):
+            characters = piece.name
+            self._held += [""] * len(characters)
+        else:
+            return ""
+        starts, first = [], len(self._held) - len(characters)
+        for search in self._searches:
+            for end, character in enumerate(characters, first + 1):
+                if search.take(character):
+                    starts.append(end - len(search.string))
+                    break
+        if not starts:
+            doubtful = max((each.matched for each in self._searches), default=0)
+            return self._release(len(self._held) - doubtful)
+        text = self._release(min(starts))
+        self.characters -= sum(map(len, self._held))
+        self._held.clear()
+        self._searches, self._decode, self.stopped = [], lambda _: "", True
+        return text
+
+    def _release(self, count: int) -> str:
+        text = "".join([self._held.popleft() for _ in range(count)])
+        self._pieces.append(text)
+        return text

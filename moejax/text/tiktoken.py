@@ -1,18 +1,17 @@
 """Kimi's vocabulary, which is published as tiktoken ranks and a Python file that is never run."""
 
 import base64
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pydantic
-import tokenizers
-from tokenizers import decoders, pre_tokenizers
 
 from moejax.errors import InputError, validated
 from moejax.files import read_text
 
-_MAX_TOKEN_BYTES, _MAX_ADDED_TOKENS = 1024, 65536
+_MAX_TOKEN_BYTES, MAX_ADDED_TOKENS = 1024, 65536
 
 # Kimi cuts text as o200k does, but that a run of Han characters is a piece of its own.
 _UPPER, _LOWER = (
@@ -43,8 +42,15 @@ class _Settings(pydantic.BaseModel):
     added_tokens_decoder: dict[int, _Added]
 
 
-def from_tiktoken(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """A tokenizer that gives the ids that tiktoken would. `settings` name the added tokens."""
+def reserved_name(index: int) -> str:
+    return f"<|reserved_token_{index}|>"
+
+
+def from_tiktoken(path: Path, settings: Mapping[str, Any]) -> str:
+    """A tokenizer.json that gives the ids that tiktoken would. `settings` name the added tokens.
+
+    transformers' converter needs the tiktoken package, and cuts text by another model's pattern.
+    """
     ranks = _read_ranks(path)
     # tiktoken joins whichever neighbours make the token of the lowest rank.
     merges = [
@@ -53,27 +59,33 @@ def from_tiktoken(path: Path, settings: Mapping[str, Any]) -> tokenizers.Tokeniz
         for cut in range(1, len(token))
         if token[:cut] in ranks and token[cut:] in ranks
     ]
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ranks, merges, ignore_merges=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(PATTERN), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-
     origin = path.with_name("tokenizer_config.json")
     named = validated(_Settings, settings, origin).added_tokens_decoder
-    if not all(0 <= index - len(ranks) < _MAX_ADDED_TOKENS for index in named):
+    if not all(0 <= index - len(ranks) < MAX_ADDED_TOKENS for index in named):
         raise InputError(f"{origin}: added tokens must follow the {len(ranks)} of {path.name}")
     # The library numbers added tokens in turn, so the gaps between them need names too.
+    added: dict[str, dict[str, Any]] = {}
+    exact = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     for index in range(len(ranks), max(named, default=0) + 1):
-        token = named.get(index) or _Added(content=f"<|reserved_token_{index}|>")
-        added = tokenizers.AddedToken(token.content, special=token.special, normalized=False)
-        tokenizer.add_tokens([added])
-        if tokenizer.token_to_id(token.content) != index:
+        token = named.get(index) or _Added(content=reserved_name(index))
+        if token.content in added or token.content in ranks:
             raise InputError(f"{origin}: the token {token.content} has two ids")
-    return tokenizer
+        added[token.content] = {"id": index} | token.model_dump() | exact
+    split = {"type": "Split", "pattern": {"Regex": PATTERN}, "behavior": "Isolated"}
+    bytewise = {"type": "ByteLevel"}
+    steps = [
+        split | {"invert": False},
+        bytewise | dict.fromkeys(["add_prefix_space", "trim_offsets", "use_regex"], False),
+    ]
+    return json.dumps(
+        {
+            "version": "1.0",
+            "added_tokens": list(added.values()),
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": steps},
+            "decoder": steps[1],
+            "model": {"type": "BPE", "vocab": ranks, "merges": merges, "ignore_merges": True},
+        }
+    )
 
 
 def _read_ranks(path: Path) -> dict[str, int]:
@@ -88,7 +100,7 @@ def _read_ranks(path: Path) -> dict[str, int]:
                 raise InputError(f"{path}, line {number}: expected base64 and a rank") from None
             if len(token) > _MAX_TOKEN_BYTES:
                 raise InputError(f"{path}, line {number}: a token is over {_MAX_TOKEN_BYTES} bytes")
-    whole = set(pre_tokenizers.ByteLevel.alphabet()) <= ranks.keys()
+    whole = BYTES.keys() <= ranks.keys()
     if not whole or sorted(ranks.values()) != list(range(len(ranks))):
         raise InputError(f"{path} must have a token for each byte, and ranks that count from 0")
     return ranks

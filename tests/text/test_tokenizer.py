@@ -7,7 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moejax import InputError
-from moejax.text.template import render_chat
 from moejax.text.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "¿Qué? 你好"}]
@@ -33,16 +32,22 @@ def test_a_message_stays_text(model, text):
     assert model.tokenizer.decode(ids) == f"user\n{text}assistant\n"
 
 
-def test_templates_are_sandboxed():
+def rendered(folder, template):
+    tiny.add_tokenizer(folder)
+    (folder / "chat_template.jinja").write_text(template)
+    return Tokenizer(folder).render(MESSAGES)
+
+
+def test_templates_are_sandboxed(tmp_path):
     with pytest.raises(InputError, match="unsafe"):
-        render_chat("{{ messages.__class__.__mro__ }}", MESSAGES, {})
+        rendered(tmp_path, "{{ messages.__class__.__mro__ }}")
     with pytest.raises(InputError, match="No system role"):
-        render_chat("{{ raise_exception('No system role') }}", MESSAGES, {})
+        rendered(tmp_path, "{{ raise_exception('No system role') }}")
 
 
-def test_the_extras_that_published_templates_use():
+def test_the_extras_that_published_templates_use(tmp_path):
     template = "{% generation %}{{ '<é>' | tojson }}{% endgeneration %}{{ strftime_now('%%') }}"
-    assert render_chat(template, MESSAGES, {}) == '"<é>"%'
+    assert rendered(tmp_path, template) == '"<é>"%'
 
 
 @pytest.mark.parametrize(
