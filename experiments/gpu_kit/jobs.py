@@ -118,7 +118,7 @@ def agreement(store: str, hybrid: dict[str, Any]) -> Findings:
     """
 
     def logits(model: moejax.Model) -> dict[str, np.ndarray]:
-        ids, gate, rows = _random_ids(model, 48), model.gate("top:3"), []
+        ids, gate, rows = _random_ids(model, 150), model.gate("top:3"), []
         step, cache = jax.jit(model.step), model.new_cache(1, 256)
         for token in ids[:16, None]:
             row, cache, _ = step(model.params, cache, token, gate)

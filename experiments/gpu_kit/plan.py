@@ -25,6 +25,16 @@ COMPARED: dict[str, tuple[dict[str, int], int]] = {
     "qwen3-235b": ({}, 151936 // 94),
     "deepseek-v3": ({"first_k_dense_replace": 0, "n_routed_experts": 64}, 129280 // 61),
 }
+# Models that between them have every mechanism: the layers that take, and changes that save room.
+FAMILIES: dict[str, tuple[int, dict[str, int]]] = {
+    "deepseek-v4-flash": (4, {"n_routed_experts": 16}),
+    "glm-5.3-flash": (4, {"n_routed_experts": 16}),
+    "glm-5.2": (4, {"n_routed_experts": 16}),
+    "qwen3.8-flash-next": (4, {"num_experts": 16, "ngram_vocab_size_base": 1000}),
+    "qwen3.5-35b": (4, {"num_experts": 16}),
+    "gemma-4-26b": (6, {"num_experts": 16}),
+    "gpt-oss-20b": (2, {"num_local_experts": 8}),
+}
 STORE_BYTES_PER_LAYER = 7 * 10**9  # In all the stores, rounded up.
 
 
@@ -34,6 +44,7 @@ class Scale:
     layers: int
     changes: dict[str, dict[str, int]]  # To each model's config.json.
     widths: dict[str, tuple[int, int]]  # Of each model, and of its experts.
+    families: tuple[str, ...]  # Of `FAMILIES`.
     prompt_tokens: int
     long_prompt: int
     decoded_tokens: int
@@ -50,6 +61,7 @@ FULL = Scale(
     layers=4,
     changes={},
     widths={"qwen3-235b": (4096, 1536), "deepseek-v3": (7168, 2048)},
+    families=tuple(FAMILIES),
     prompt_tokens=512,
     long_prompt=2048,
     decoded_tokens=256,
@@ -72,8 +84,10 @@ REHEARSAL = Scale(
     changes={
         "qwen3-235b": _SMALL | {"num_key_value_heads": 1, "head_dim": 32, "num_experts": 16},
         "deepseek-v3": _SMALL | {"q_lora_rank": 64, "kv_lora_rank": 64, "n_routed_experts": 16},
+        "qwen3.5-35b": _SMALL | {"shared_expert_intermediate_size": 64, "head_dim": 32},
     },
     widths={"qwen3-235b": (128, 64), "deepseek-v3": (64, 32)},
+    families=("qwen3.5-35b",),
     prompt_tokens=512,  # As many as the adaptive gates are fitted on.
     long_prompt=64,
     decoded_tokens=16,
@@ -110,9 +124,15 @@ class Plan:
         """These share the machine."""
         device, few = self.scale.device, max(1, self.scale.layers // 2)
         jobs = [self._synthesize("default", "qwen3-235b", "default", self.scale.layers, {})]
-        jobs += [self._job(f"check {x}", 90, "check", check=x, device=device) for x in checks]
         name = "agreement with the cpu backend"
         jobs.append(self._job(name, 120, "agreement", "store default", **self._system()))
+        jobs += [self._job(f"check {x}", 90, "check", check=x, device=device) for x in checks]
+        for model in self.scale.families:
+            layers, changes = FAMILIES[model]
+            changes = changes | {"vocab_size": 4096}
+            jobs.append(self._synthesize(model, model, "default", layers, changes))
+            system = self._system(model, device_memory="50%")
+            jobs.append(self._job(f"family {model}", 150, "agreement", f"store {model}", **system))
         for (model, (changes, vocabulary)), recipe in itertools.product(COMPARED.items(), RECIPES):
             changes = changes | {"vocab_size": few * vocabulary}
             jobs.append(self._synthesize(f"{model} {recipe}", model, recipe, few, changes))
