@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 Layers = tuple[int | None, ...]  # (None,) for a weight outside the layers.
 PAGE = 128  # Positions.
@@ -76,6 +76,17 @@ class Fixed:
     layers: Layers = ()
 
     window: ClassVar[int] = FIXED
+
+
+class Scan(NamedTuple):
+    """A pass over pages, in which a token sees up to `most` entries."""
+
+    products: int  # For each entry,
+    width: int  # which has so many values.
+    most: int = UNLIMITED
+    stride: int = 1
+    # What it holds for each token and entry: an indexer's score, or a place in a list.
+    keeps: Literal["scores", "places"] | None = None
 
 
 StateShape = Pages | Fixed

@@ -18,8 +18,7 @@ from moejax.models.architecture import Architecture
 from moejax.models.backend import EXPERT_STACKS
 from moejax.models.batch import CHUNKS, Index, capacity_for
 from moejax.models.cache import entries_needed
-from moejax.models.mixers.compressed import Compressed
-from moejax.models.shapes import FIXED, PAGE, Fixed, Layers, Pages, StateShape
+from moejax.models.shapes import FIXED, PAGE, UNLIMITED, Fixed, Layers, StateShape
 from moejax.sizes import size
 from moejax.store.contents import Stored, derived
 
@@ -222,17 +221,12 @@ def _chunks(long_prompt: int) -> tuple[int, ...]:
 
 def _choice_bytes(architecture: Architecture, tokens: int, context: int) -> int:
     """For sparse attention: the keys' scores, and a few copies of each token's list of entries."""
-    scores = listed = 0
-    for mixer in dict.fromkeys(architecture.mixers):
-        if isinstance(keys := mixer.states().get("index_keys"), Pages):
-            scores = min(tokens * context // keys.stride, MOST_SCORES)
-        if mixer.indexer:
-            listed = max(listed, mixer.indexer.most)
-        elif isinstance(mixer, Compressed) and mixer.block:
-            listed = max(
-                listed, mixer.selection.count if mixer.selection else context // mixer.block
-            )
-    return 4 * (scores + 3 * tokens * listed)
+    entries = {"scores": 0, "places": 0}
+    for scan in (scan for mixer in architecture.mixers for scan in mixer.scans()):
+        if scan.keeps:
+            seen = context // scan.stride if scan.most == UNLIMITED else scan.most
+            entries[scan.keeps] = max(entries[scan.keeps], tokens * seen)
+    return 4 * (min(entries["scores"], MOST_SCORES) + 3 * entries["places"])
 
 
 def _activation_bytes(architecture: Architecture, tokens: int) -> int:

@@ -22,7 +22,7 @@ from moejax.models.backend import Attended, Ops
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import LayerState
 from moejax.models.router import Routed, Router
-from moejax.models.shapes import PAGE, Pages
+from moejax.models.shapes import Pages
 from moejax.models.tables import Table, decode_rows, row_words
 
 
@@ -106,7 +106,8 @@ class DeviceOps(Ops):
     ) -> tuple[Array, Array]:
         heads = jnp.concatenate([queries, keys[:, None]], axis=1)
         job = self._store(None, state, batch, heads, jnp.zeros((len(keys), 2, 0)), 1.0)
-        return self.kernels.choose(job, weights, PAGE // job.pages.shape[4], count), job.pages
+        assert isinstance(state.shape, Pages)
+        return self.kernels.choose(job, weights, state.shape.stride, count), job.pages
 
     def look_up(self, table: Table, rows: Array) -> tuple[Array, Array]:
         buffer, wanted = (

@@ -9,7 +9,7 @@ from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
 from moejax.models.mixers.indexers import Indexer
-from moejax.models.shapes import StackShape, StateShape
+from moejax.models.shapes import Scan, StackShape, StateShape
 
 
 class Mixer(Protocol):
@@ -28,6 +28,9 @@ class Mixer(Protocol):
 
     def states(self) -> dict[str, StateShape]:
         """What it keeps for each sequence."""
+
+    def scans(self) -> list[Scan]:
+        """How it reads its pages, from which time and memory are planned."""
 
     def problem(self) -> str | None:
         """Why it cannot run with these sizes, if it cannot."""

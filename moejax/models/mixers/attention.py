@@ -12,10 +12,10 @@ from kernels_pallas.heads import HeadNorms
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
-from moejax.models.mixers.indexers import Indexer
+from moejax.models.mixers.indexers import Indexer, narrowed
 from moejax.models.mixers.paged import attend, with_sinks
 from moejax.models.rotary import Rotary
-from moejax.models.shapes import UNLIMITED, Pages, StackShape, StateShape, vectors
+from moejax.models.shapes import UNLIMITED, Pages, Scan, StackShape, StateShape, vectors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +63,10 @@ class GroupedQuery:
     def states(self) -> dict[str, StateShape]:
         pages = Pages(self.kv_heads, 2, (self.head_dim,), self.window)
         return {self._pages: pages, **(self.indexer.states() if self.indexer else {})}
+
+    def scans(self) -> list[Scan]:
+        both = 2 * self.head_dim
+        return narrowed(Scan(self.heads * both, self.kv_heads * both, self.window), self.indexer)
 
     def problem(self) -> str | None:
         if self.heads % self.kv_heads:

@@ -12,7 +12,16 @@ from moejax.models.layer import Layer
 from moejax.models.mixers.indexers import Chosen, Selection, pool
 from moejax.models.mixers.paged import attend, with_sinks
 from moejax.models.rotary import Rotary
-from moejax.models.shapes import PAGE, Fixed, Pages, StackShape, StateShape, vectors
+from moejax.models.shapes import (
+    PAGE,
+    UNLIMITED,
+    Fixed,
+    Pages,
+    Scan,
+    StackShape,
+    StateShape,
+    vectors,
+)
 
 Turns = tuple[Float[Array, "T 2 half"], Float[Array, "T 2 half"]]  # The token's, and its block's.
 
@@ -60,6 +69,13 @@ class Compressed:
             states["entries"] = Pages(1, 1, (self.head_dim,), stride=self.block)
             states["entry_sums"] = Fixed(1, (3, self._pooled_blocks * self.head_dim))
         return states | (self.selection.states(self._pooled_blocks) if self.selection else {})
+
+    def scans(self) -> list[Scan]:
+        window = Scan(2 * self.heads * self.head_dim, self.head_dim, self.window)
+        entries = window._replace(most=UNLIMITED, stride=self.block, keeps="places")
+        if self.selection:
+            return [*self.selection.scans(), window, entries._replace(most=self.selection.count)]
+        return [window, entries] if self.block else [window]
 
     def problem(self) -> str | None:
         if self.heads * self.head_dim % self.groups:

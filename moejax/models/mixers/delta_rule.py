@@ -10,7 +10,7 @@ from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
-from moejax.models.shapes import Fixed, StackShape, StateShape, vectors
+from moejax.models.shapes import Fixed, Scan, StackShape, StateShape, vectors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +63,9 @@ class DeltaRule:
             "delta_inputs": Fixed(1, (self.taps - 1, sum(self._channels))),
             "delta_matrices": Fixed(self.value_heads, (self.key_dim, self.value_dim)),
         }
+
+    def scans(self) -> list[Scan]:
+        return []
 
     def problem(self) -> str | None:
         if self.value_heads % self.key_heads:

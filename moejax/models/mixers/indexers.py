@@ -16,7 +16,7 @@ from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
 from moejax.models.rotary import Rotary, pairs_apart, turn
-from moejax.models.shapes import PAGE, Fixed, Pages, StackShape, StateShape, vectors
+from moejax.models.shapes import PAGE, Fixed, Pages, Scan, StackShape, StateShape, vectors
 from moejax.models.sums import sum_by_halves
 
 Chosen = Int[Array, "T n"]  # Negative where there is none.
@@ -49,12 +49,21 @@ class Indexer(Protocol):
 
     def states(self) -> dict[str, StateShape]: ...
 
+    def scans(self) -> list[Scan]: ...
+
     def problem(self) -> str | None: ...
 
     def __call__(
         self, layer: Layer, x: Inputs, latent: Inputs, cache: Cache, batch: Batch
     ) -> tuple[Chosen, Cache]:
         """`latent` is what the mixer makes its queries from."""
+
+
+def narrowed(scan: Scan, indexer: Indexer | None) -> list[Scan]:
+    """The scans of attention that sees only what its indexer chooses, if it has one."""
+    if indexer is None:
+        return [scan]
+    return [*indexer.scans(), scan._replace(most=min(scan.most, indexer.most), keeps="places")]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +83,9 @@ class Selection:
         sums = {"index_sums": Fixed(1, (3, pooled_blocks * self.head_dim))}
         keys = Pages(1, 1, (self.head_dim,), stride=self.block)
         return {"index_keys": keys, **(sums if self.block > 1 else {})}
+
+    def scans(self) -> list[Scan]:
+        return [Scan(self.heads * self.head_dim, self.head_dim, stride=self.block, keeps="scores")]
 
     def problem(self, rotary: Rotary) -> str | None:
         if PAGE % self.block:
@@ -118,6 +130,9 @@ class _OwnChoice:
 
     def states(self) -> dict[str, StateShape]:
         return self.selection.states()
+
+    def scans(self) -> list[Scan]:
+        return self.selection.scans()
 
     def problem(self) -> str | None:
         return self.selection.problem(self.rotary)
@@ -198,6 +213,9 @@ class EarlierChoice:
 
     def states(self) -> dict[str, StateShape]:
         return {}
+
+    def scans(self) -> list[Scan]:
+        return []
 
     def problem(self) -> None:
         return None

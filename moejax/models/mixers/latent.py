@@ -9,10 +9,10 @@ from kernels_pallas.activations import Inputs
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
 from moejax.models.layer import Layer
-from moejax.models.mixers.indexers import Indexer
+from moejax.models.mixers.indexers import Indexer, narrowed
 from moejax.models.mixers.paged import attend
 from moejax.models.rotary import Rotary, pairs_apart
-from moejax.models.shapes import Pages, StackShape, StateShape, vectors
+from moejax.models.shapes import Pages, Scan, StackShape, StateShape, vectors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,6 +61,10 @@ class Latent:
     def states(self) -> dict[str, StateShape]:
         pages = Pages(1, 1, tuple(filter(None, (self.rank, self.rotary.width))))
         return {"latents": pages, **(self.indexer.states() if self.indexer else {})}
+
+    def scans(self) -> list[Scan]:
+        width = self.rank + self.rotary.width
+        return narrowed(Scan(self.heads * (width + self.rank), width), self.indexer)
 
     def problem(self) -> str | None:
         rotary = self.rotary.problem() if self.rotary.width else None
