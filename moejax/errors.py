@@ -1,5 +1,7 @@
 """The exceptions that moejax raises."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -15,6 +17,29 @@ class TooLongError(InputError):
 
 class HostError(RuntimeError):
     """A job that a device gave the host failed, or did not end in time."""
+
+
+class OptionError(InputError):
+    """`option` names the part of a request that is at fault, such as "messages" or "top_p"."""
+
+    def __init__(self, message: str, option: str = "prompt") -> None:
+        super().__init__(message)
+        self.option = option
+
+
+class ContextError(OptionError):
+    """A prompt leaves no room in the context."""
+
+
+@contextlib.contextmanager
+def blaming(option: str) -> Iterator[None]:
+    """Makes an `OptionError` of an `InputError` that names no option yet."""
+    try:
+        yield
+    except OptionError:
+        raise
+    except InputError as error:
+        raise OptionError(str(error), option) from None
 
 
 def validated(kind: type[T], data: Any, origin: object) -> T:

@@ -1,11 +1,10 @@
 """A loaded model: what `moejax.load` returns."""
 
-import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -14,23 +13,23 @@ from moejax.engine.context import Context
 from moejax.engine.executor import Executor
 from moejax.engine.feeding import checked_ids, feed, run_sequence
 from moejax.engine.requests import Request, Score
-from moejax.engine.sampling import Sampling
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.batch import Batch, Routing
 from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
+from moejax.prompting import Options, Prepared, Prompt, Prompter, TokenIds, is_messages
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.text.completion import Completion, Step, stop_strings
-from moejax.text.corpus import NO_TOKENIZER, cut_windows, parse_token_ids
-from moejax.text.tokenizer import Messages, Tokenizer, has_tokenizer, stop_tokens
+from moejax.text.corpus import cut_windows
+from moejax.text.reply import Reply
+from moejax.text.tokenizer import Messages, Tokenizer
+from moejax.text.tools import ToolLike
 from moejax.umia.base import Gate, as_gate, with_measurements, with_plain_numbers
 from moejax.umia.calibration import Calibration, NeuronLevels
 from moejax.umia.names import parse_gate, split_gate_name
 
 GateLike = str | Gate | Callable[..., Array] | None
-TokenIds = Sequence[int] | np.ndarray | Array
-Prompt = str | Messages | TokenIds
 
 DEFAULT_MAX_TOKENS = 512
 
@@ -49,6 +48,7 @@ class Model:
         self.identity = identity  # Differs between models whose weights do.
         self.executor = executor
         self.architecture = executor.architecture
+        self.prompter = Prompter(folder, self.architecture)
         self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by the text.
 
     @property
@@ -62,17 +62,15 @@ class Model:
 
     @property
     def has_tokenizer(self) -> bool:
-        return has_tokenizer(self.folder)
+        return self.prompter.has_tokenizer
 
-    @functools.cached_property
+    @property
     def tokenizer(self) -> Tokenizer:
-        if not self.has_tokenizer:
-            raise InputError(f"{self.folder} has no tokenizer.json, so it runs only on token ids")
-        return Tokenizer(self.folder)
+        return self.prompter.tokenizer
 
-    @functools.cached_property
+    @property
     def stop_tokens(self) -> frozenset[int]:
-        return stop_tokens(self.folder, self.tokenizer if self.has_tokenizer else None)
+        return self.prompter.stop_tokens
 
     @property
     def is_split(self) -> bool:
@@ -201,23 +199,11 @@ class Model:
 
         A model without a tokenizer reads the text as token ids, such as "1,2,3".
         """
-        if not self.has_tokenizer:
-            return parse_token_ids(text, required_by=NO_TOKENIZER)
-        if not text:
-            return []
-        if chat and self.tokenizer.template is not None:
-            return self.tokenizer.encode_chat([{"role": "user", "content": text}], limit=limit)
-        return self.tokenizer.encode(text, limit=limit)
+        return self.prompter.tokenize(text, chat=chat, limit=limit)
 
     def encode(self, prompt: Prompt, *, chat: bool = True) -> Int[np.ndarray, " T"]:
         """The token ids of a prompt, checked against the vocabulary and the context."""
-        if isinstance(prompt, str):
-            prompt = self.tokenize(prompt, chat=chat, limit=self.architecture.context)
-        elif _is_messages(prompt):
-            prompt = self.tokenizer.encode_chat(
-                cast(Messages, prompt), limit=self.architecture.context
-            )
-        return checked_ids(self.architecture, cast(TokenIds, prompt))
+        return self.prompter.encode(prompt, chat=chat)
 
     def windows(
         self, text: str | TokenIds, count: int, size: int, *, spread: bool = False
@@ -239,22 +225,22 @@ class Model:
         chat: bool = True,
         ignore_stop: bool = False,
         stop: str | Sequence[str] | None = None,
-        **sampling: Any,
-    ) -> Completion:
+        **options: Any,
+    ) -> Reply:
         """Starts a reply. It ends at a stop token or string, at `max_tokens` or with the context.
 
-        `sampling` is `temperature`, `top_k`, `top_p`, `min_p` and `seed`; the default is greedy.
+        `options` are those of `Options`, such as `tools`, and of `Sampling`; the default is greedy.
         """
         context = (
             gate
             if isinstance(gate, Context)
             else Context(self.executor, self.gate(gate), snapshots=0)
         )
-        stops = self.ending_tokens(ignore_stop, stop)
-        request = self._request(prompt, context.gate, max_tokens, chat, stops, sampling)
-        updates = context.run([dataclasses.replace(request, runs_final_token=True)])
+        asked = Options.of(max_tokens, chat=chat, ignore_stop=ignore_stop, stop=stop, **options)
+        [prepared] = self.prompter.prepare([prompt], context.gate, asked)
+        updates = context.run([prepared.replace(runs_final_token=True).request])
         steps: Any = ((update.token, update.refined) for _, update in updates)
-        return self.completion(request, stop, steps)
+        return prepared.reply(steps)
 
     def complete(
         self,
@@ -265,16 +251,16 @@ class Model:
         chat: bool = True,
         ignore_stop: bool = False,
         stop: str | Sequence[str] | None = None,
-        **sampling: Any,
-    ) -> Iterator[tuple[int, Completion]]:
+        **options: Any,
+    ) -> Iterator[tuple[int, Reply]]:
         """Yields each prompt's index and whole reply, as it ends. The options are `stream`'s.
 
         The prompts run together, and a prefix that several have is computed once.
         """
         if isinstance(prompts, str) or not len(prompts):
             raise InputError("give a list of one or more prompts")
-        options = self.gate(gate), max_tokens, chat, self.ending_tokens(ignore_stop, stop), sampling
-        return self._replies([self._request(each, *options) for each in prompts], stop)
+        asked = Options.of(max_tokens, chat=chat, ignore_stop=ignore_stop, stop=stop, **options)
+        return self._replies(self.prompter.prepare(prompts, self.gate(gate), asked))
 
     def score(
         self, pairs: Sequence[tuple[TokenIds, TokenIds]], gate: GateLike = None
@@ -292,6 +278,8 @@ class Model:
         return ((index, update.prompt_scores) for index, update in run)
 
     @overload
+    def generate(self, prompt: Any, *, tools: Sequence[ToolLike], **options: Any) -> Any: ...
+    @overload
     def generate(self, prompt: str | Messages, **options: Any) -> str: ...
     @overload
     def generate(self, prompt: TokenIds, **options: Any) -> list[int]: ...
@@ -300,12 +288,16 @@ class Model:
     def generate(self, prompt: Any, **options: Any) -> Any:
         """A whole reply: text for text or messages, ids for ids, and a list for a list of those.
 
-        `stream` has the options.
+        `stream` has the options. With `tools` a reply is the assistant's message, and with a
+        `response_format` its text is the answer alone.
         """
 
-        def reply(prompt: Prompt, completion: Completion) -> str | list[int]:
-            is_text = isinstance(prompt, str) or _is_messages(prompt)
-            return completion.text if is_text else completion.token_ids
+        def reply(prompt: Prompt, finished: Reply) -> Any:
+            if not (isinstance(prompt, str) or is_messages(prompt)):
+                return finished.token_ids
+            if options.get("tools") is not None:
+                return finished.message
+            return finished.answer if options.get("response_format") else finished.text
 
         if isinstance(prompt, list | tuple) and prompt and all(map(_is_prompt, prompt)):
             finished = dict(self.complete(prompt, **options))
@@ -333,29 +325,12 @@ class Model:
                 " needs a store from `moejax convert`, of version 2 and a recipe such as default"
             )
 
-    def _request(
-        self,
-        prompt: Prompt,
-        gate: Gate,
-        max_tokens: int,
-        chat: bool,
-        stops: frozenset[int],
-        sampling: dict[str, Any],
-    ) -> Request:
-        if max_tokens < 1:
-            raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
-        ids = self.encode(prompt, chat=chat)
-        if not (room := self.architecture.context - len(ids)):
-            raise InputError(f"the prompt fills the model's context of {len(ids)} tokens")
-        return Request(ids, gate, min(max_tokens, room), Sampling(**sampling), stops)
-
-    def _replies(
-        self, requests: list[Request], stop: str | Sequence[str] | None
-    ) -> Iterator[tuple[int, Completion]]:
+    def _replies(self, prepared: list[Prepared]) -> Iterator[tuple[int, Reply]]:
+        requests = [each.request for each in prepared]
         context, unfinished = Context.sized_for(self.executor, requests), {}
         for index, update in context.run(requests):
             if index not in unfinished:
-                unfinished[index] = self.completion(update.request, stop)
+                unfinished[index] = prepared[index].reply()
             assert update.token is not None and update.refined is not None
             unfinished[index].push(update.token, update.refined)
             if update.last or unfinished[index].stopped:
@@ -378,10 +353,6 @@ def checked_windows(
     if tokenizer and isinstance(text, str):  # As in llama.cpp, they replace a window's first.
         cut[:, : len(tokenizer.first_tokens)] = tokenizer.first_tokens
     return np.stack([checked_ids(architecture, ids) for ids in cut])
-
-
-def _is_messages(prompt: Prompt) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
 
 
 def _is_prompt(value: Any) -> bool:

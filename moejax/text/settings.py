@@ -35,6 +35,7 @@ class _Config(pydantic.BaseModel):
     extra_special_tokens: list[str | _Token] | dict[str, str | _Token] | None = None
     chat_template: str | list[_Named] | dict[str, str] | None = None
     add_bos_token: bool | None = None
+    response_template: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Saved:
     special_tokens: dict[str, str]  # Such as `eos_token`.
     templates: dict[str, str]  # Such as `default` and `tool_use`.
     adds_bos: bool  # DeepSeek asks for its first token here, and not in tokenizer.json.
+    response_template: dict[str, Any] | None
 
 
 def optional_json(path: Path) -> dict[str, Any]:
@@ -74,7 +76,8 @@ def read_saved(folder: Path) -> Saved:
         "extra_special_tokens": [each for each in [*named.values(), *special] if len(each) > 1],
     }
     vocabulary = library.configured(vocabulary, settings).backend_tokenizer
-    return Saved(vocabulary, named, _templates(folder, config), bool(config.add_bos_token))
+    templates, adds_bos = _templates(folder, config), bool(config.add_bos_token)
+    return Saved(vocabulary, named, templates, adds_bos, config.response_template)
 
 
 def _parsed(folder: Path, fields: Mapping[str, Any]) -> tokenizers.Tokenizer:

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from moejax.errors import InputError
+from moejax.errors import InputError, blaming
 from moejax.text import library
 from moejax.text.history import CallShape, as_tool, sample_round, to_json, written_out
 from moejax.text.marks import Marks
@@ -55,7 +55,8 @@ class Template:
         """The chat, with its marks under their aliases. Messages are never template source."""
         copy, marks = Copier(), self._marks
         chat, offered = checked_messages(messages, copy), checked_tools(tools, copy)
-        variables = (_KEEPING_THOUGHTS if offered else {}) | self._checked(copy(options or {}))
+        with blaming("chat_template_kwargs"):
+            variables = (_KEEPING_THOUGHTS if offered else {}) | self._checked(copy(options or {}))
         if continues and (not chat or "tool_calls" in chat[-1]):
             raise InputError("continue_final_message needs a last message without tool calls")
         for message in chat:

@@ -31,6 +31,7 @@ class Tokenizer:
         self.vocabulary = Vocabulary(saved.vocabulary)
         self.special_tokens = saved.special_tokens
         self.template = saved.templates.get("default")
+        self.response_template = saved.response_template
         self._tool_template = saved.templates.get("tool_use")
         self._marks = Marks(self.vocabulary, saved.templates.values())
         self._compiled = functools.cache(

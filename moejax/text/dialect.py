@@ -1,0 +1,104 @@
+"""How a model sets its reasoning and calls apart, as its template and vocabulary show."""
+
+import dataclasses
+from collections.abc import Container, Iterable
+from typing import Any
+
+import numpy as np
+import regex
+from jaxtyping import Int
+
+from moejax.errors import InputError
+from moejax.text.call_formats import FORMATS, CallFormat
+from moejax.text.response_template import ResponseTemplate
+from moejax.text.tokenizer import Tokenizer
+
+
+@dataclasses.dataclass(frozen=True)
+class Thinking:
+    """A reply with reasoning is `opening`, the reasoning, `closing`, `resuming` and the rest."""
+
+    opening: str
+    closing: str
+    resuming: str = ""
+    answer: str = ""  # What every answer begins with.
+    silent: str | None = None  # The pattern of the marks that are no part of an answer.
+
+
+_TAGS = Thinking("<think>", "</think>")
+_CHANNELS = {
+    "<|channel|>": Thinking(
+        "<|channel|>analysis<|message|>",
+        "<|end|>",
+        "<|start|>assistant",
+        "<|channel|>final<|message|>",
+        r"<\|start\|>assistant|<\|(?:end|call|return)\|>"
+        r"|<\|channel\|>(?:final|commentary) ?(?:<\|constrain\|>\w*|json)?<\|message\|>",
+    ),
+    "<|channel>": Thinking("<|channel>thought", "<channel|>"),
+    "[THINK]": Thinking("[THINK]", "[/THINK]"),
+}
+_LONGEST_MARK = 64  # In tokens.
+_PROBE = {"type": "function", "function": {"name": "probe"}}
+_QUESTION = {"role": "user", "content": "?"}
+
+
+class Dialect:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer, self._refusal = tokenizer, None
+        self.tokens = {token.content: index for index, token in tokenizer.vocabulary.added.items()}
+        shown = tokenizer.template or ""
+        try:
+            shown += tokenizer.template_for([_PROBE]) + tokenizer.render(
+                [_QUESTION], tools=[_PROBE]
+            )
+        except InputError as error:
+            self._refusal = str(error)
+        self.calls = _format_with(shown) or _format_with(self.tokens)
+        given = tokenizer.response_template
+        self.own = own = None if given is None else ResponseTemplate(given)
+        tags = Thinking(*own.thought_tags) if own and own.thought_tags else _TAGS
+        self.thinking = next((each for sign, each in _CHANNELS.items() if sign in shown), tags)
+        opening, closing = own.thought if own else (None, None)
+        self.thought_opening = _either([opening, regex.escape(self.thinking.opening)])
+        self.thought_closing = _either([closing, regex.escape(self.thinking.closing)])
+        self.silent = _either([self.thinking.silent, *(own.silent if own else ())])
+        self.call_opening = _either([self.calls and self.calls.start, own and own.call_opening])
+
+    def require_tools(self) -> None:
+        if self._refusal:
+            raise InputError(self._refusal)
+        if not (self.calls or (self.own and self.own.call_opening)):
+            raise InputError(
+                "the model writes tool calls in a format that moejax does not know; describe it"
+                " with a response_template in tokenizer_config.json"
+            )
+
+    def is_thinking_after(self, prompt: Int[np.ndarray, " T"], begun: Any = None) -> bool | None:
+        """Whether a prompt leaves reasoning open, or None if it neither opens nor closes any.
+
+        `begun` is the content of a message that the reply is to continue.
+        """
+        if begun:
+            parts = begun if isinstance(begun, list) else [begun]
+            text = "".join(
+                each if isinstance(each, str) else each.get("text", "") for each in parts
+            )
+        else:
+            text = self.tokenizer.decode(prompt[-_LONGEST_MARK:].tolist(), special=True)
+        ends = {
+            max((found.end() for found in pattern.finditer(text)), default=0): is_open
+            for pattern, is_open in [(self.thought_opening, True), (self.thought_closing, False)]
+        }
+        if (last := max(ends)) and (begun or not text[last:].strip()):
+            return ends[last]
+        return False if begun else None
+
+
+def _format_with(shown: Container[str]) -> CallFormat | None:
+    fitting = (form for form in FORMATS.values() if all(sign in shown for sign in form.signs))
+    return next(fitting, None)
+
+
+def _either(patterns: Iterable[str | None]) -> regex.Pattern:
+    return regex.compile("|".join(f"(?:{each})" for each in patterns if each) or "(?!)", regex.S)
