@@ -22,6 +22,8 @@ class HostError(RuntimeError):
 class OptionError(InputError):
     """`option` names the part of a request that is at fault, such as "messages" or "top_p"."""
 
+    index: int | None = None  # Of the prompt, if the fault is one prompt's.
+
     def __init__(self, message: str, option: str = "prompt") -> None:
         super().__init__(message)
         self.option = option

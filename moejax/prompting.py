@@ -134,6 +134,7 @@ class Prompter:
                     message = f"the prompt fills the model's context of {context} tokens"
                     raise ContextError(message, _name_of(prompt))
             except OptionError as error:
+                error.index = index
                 if len(prompts) > 1:
                     error.args = (f"prompt {index} (counting from 0): {error}",)
                 raise

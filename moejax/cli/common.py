@@ -1,9 +1,11 @@
 """Options and output that commands share."""
 
 import contextlib
+import functools
+import inspect
 import json
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -37,6 +39,34 @@ Threads = Annotated[
     int | None, typer.Option(help="Host threads. Default: every core but one for each GPU in use.")
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def with_options(
+    name: str,
+    build: Callable[..., Any],
+    options: Collection[inspect.Parameter],
+    command: Callable[..., None],
+) -> Callable[..., None]:
+    """Gives a command options in place of its parameter `name`, which `build` makes of them."""
+
+    @functools.wraps(command)
+    def extended(**arguments: Any) -> None:
+        built = build(**{each.name: arguments.pop(each.name) for each in options})
+        command(**arguments | {name: built})
+
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != name]
+    own += [each.replace(kind=each.KEYWORD_ONLY) for each in options]
+    vars(extended)["__signature__"] = inspect.Signature(own)
+    extended.__annotations__ = {each.name: each.annotation for each in own}
+    return extended
+
+
+def key_and_json(text: str, option: str, example: str) -> tuple[str, Any]:
+    key, _, value = text.partition("=")
+    try:
+        return key.strip(), json.loads(value)
+    except (ValueError, RecursionError):
+        raise InputError(f"{option} takes a key and JSON, as in {example}: {text:.60}") from None
 
 
 def check_output(path: Path | None) -> Path | None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import moejax
-from moejax.cli.common import Threads, stay_on_host
+from moejax.cli.common import Threads, stay_on_host, with_options
 from moejax.cli.processes import NODES_HELP, TIMEOUT_HELP
 from moejax.errors import InputError
 from moejax.progress import Progress
@@ -120,20 +120,11 @@ def _make_cpu_devices(count: int) -> None:
 
 def _with_options(options: dict[str, Any], command: Callable[..., None]) -> Callable[..., None]:
     """Gives a command some options in place of its parameter `load`, which gets a `Loader`."""
-
-    @functools.wraps(command)
-    def with_options(**arguments: Any) -> None:
-        load = Loader(**{name: arguments.pop(name) for name in options})
-        command(load=load, **arguments)
-
-    own = [each for each in inspect.signature(command).parameters.values() if each.name != "load"]
-    own += [
+    parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
         for name, option in options.items()
     ]
-    vars(with_options)["__signature__"] = inspect.Signature(own)
-    with_options.__annotations__ = {each.name: each.annotation for each in own}
-    return with_options
+    return with_options("load", Loader, parameters, command)
 
 
 loads_a_model = functools.partial(_with_options, _OPTIONS)

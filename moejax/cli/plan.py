@@ -1,8 +1,7 @@
 """`plan` and `synthesize`, which need only a model's shape."""
 
-import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -12,12 +11,12 @@ from moejax.cli.common import (
     AsJson,
     cell,
     check_gates,
+    key_and_json,
     print_table,
     progress_bar,
     report,
     stay_on_host,
 )
-from moejax.errors import InputError
 from moejax.sizes import size
 
 Shape = Annotated[
@@ -97,16 +96,8 @@ def synthesize(
     """Write a store of a model's shape with random weights, for benchmarks."""
     stay_on_host()
     with progress_bar() as progress:
-        parsed = dict(map(_change, changes or ()))
+        parsed = dict(key_and_json(each, "--set", "vocab_size=256") for each in changes or ())
         store = moejax.synthesize(
             model, output, recipe, layers=layers, changes=parsed, progress=progress
         )
     report(store.summary(), as_json)
-
-
-def _change(text: str) -> tuple[str, Any]:
-    key, _, value = text.partition("=")
-    try:
-        return key.strip(), json.loads(value)
-    except (ValueError, RecursionError):
-        raise InputError(f"--set takes a key and JSON, as in vocab_size=256: {text:.60}") from None

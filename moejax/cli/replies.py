@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ import numpy as np
 
 from moejax.cli.common import is_first_process, report
 from moejax.cli.loading import Loader
-from moejax.errors import InputError
+from moejax.errors import InputError, OptionError
 from moejax.evaluation.trace_files import write_trace
 from moejax.evaluation.traces import Trace
 from moejax.model import Model
-from moejax.text.completion import Completion
+from moejax.text.reply import Reply
 
 
 def check_options(
@@ -36,23 +36,36 @@ def check_options(
         raise InputError(f"{output} exists; name a new file")
 
 
-def fields(completion: Completion) -> dict[str, Any]:
+@contextlib.contextmanager
+def naming_lines(path: Path, lines: Sequence[int]) -> Iterator[None]:
+    """Adds its place in the file to the refusal of one prompt."""
+    try:
+        yield
+    except OptionError as error:
+        if error.index is None:
+            raise
+        raise InputError(f"{path}, line {lines[error.index]}: {error}") from None
+
+
+def fields(reply: Reply) -> dict[str, Any]:
     return {
-        "text": completion.text,
-        "token_ids": completion.token_ids,
-        "finish_reason": "stop" if completion.stopped else "length",
-        "mean_refined": completion.mean_refined,
+        "text": reply.text,
+        "reasoning": reply.reasoning,
+        "answer": reply.answer,
+        "token_ids": reply.token_ids,
+        "finish_reason": reply.finish_reason,
+        "mean_refined": reply.mean_refined,
     }
 
 
 def answer_all(
-    model: Model, finished: Iterator[tuple[int, Completion]], output: Path | None, as_json: bool
+    model: Model, finished: Iterator[tuple[int, Reply]], output: Path | None, as_json: bool
 ) -> None:
     """Each reply is a line of JSON as soon as it ends, so a failure loses none that had."""
     rows, reports = [], is_first_process()
     with (output if output and reports else Path(os.devnull)).open("w", encoding="utf-8") as file:
-        for index, completion in finished:
-            rows.append({"index": index} | fields(completion))
+        for index, reply in finished:
+            rows.append({"index": index} | fields(reply))
             print(line := json.dumps(rows[-1]), file=file, flush=True)
             if reports and not (output or as_json):
                 print(line, flush=True)

@@ -13,6 +13,8 @@ Fields = dict[str, Any]
 MAX_MESSAGES, MAX_DEPTH, MAX_VALUES = 10_000, 100, 200_000
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read one or another.
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
+_ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant")
 
 
 class Copier:
@@ -82,11 +84,17 @@ def checked_tools(tools: Tools | None, copy: Copier) -> list[Fields]:
     ]
 
 
+def usual_role(role: str) -> str:
+    """For one in any case, or as ShareGPT names it. Other roles are kept as they are."""
+    return _ROLES.get(role.strip().lower(), role)
+
+
 def _message(given: Any, copy: Copier) -> Fields:
     if not isinstance(given, dict) or not isinstance(given.get("role"), str):
         raise InputError("each message needs a role and a content, both text")
     message = {key: value for key, value in given.items() if value is not None}
-    role, content = message["role"], message.get("content")
+    message["role"] = role = usual_role(message["role"])
+    content = message.get("content")
     thoughts = [message.pop(key, "") for key in REASONING]
     calls = message.pop("tool_calls", None)
     if isinstance(content, list) and (role != "tool" or all(map(_is_part, content))):

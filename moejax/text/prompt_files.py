@@ -9,6 +9,7 @@ from typing import Any
 
 from moejax.errors import InputError
 from moejax.files import read_text
+from moejax.text.messages import usual_role
 from moejax.text.rows import is_id, is_json, json_rows, lines, warn_of_fields
 
 MAX_PROMPTS = 1_000_000
@@ -28,7 +29,6 @@ _CONTENT = {
     *("question", "choices", "options", "image", "images", "audio", "video"),
     *_MATERIAL,
 }
-_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant")
 
 
 def read_prompts(path: Path) -> list[Any]:
@@ -138,8 +138,7 @@ def _message(given: dict[str, Any]) -> dict[str, Any]:
             message[ours] = message.pop(theirs)
     if not isinstance(message.get("role"), str) or not message.keys() & {"content", "tool_calls"}:
         raise InputError("has a message that lacks 'role' and 'content', or 'from' and 'value'")
-    role = message["role"].strip().lower()
-    return message | {"role": _ROLES.get(role, role)}
+    return message | {"role": usual_role(message["role"])}
 
 
 def _with_system(system: str, prompt: Any) -> list[dict[str, Any]]:
