@@ -14,7 +14,7 @@ class Conversation:
     def __init__(
         self, model: Model, gate: str | None, system: str | None, options: dict[str, Any]
     ) -> None:
-        self._model, self._options = model, options | {"gate": model.new_context(gate)}
+        self._model, self._options, self._context = model, options, model.new_context(gate)
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages: list[dict[str, Any]] = self._opening
         self._reply: Reply | None = None
@@ -38,7 +38,7 @@ class Conversation:
         self._reply, self._is_stopping = None, False
         try:
             self._is_replying = True
-            self._reply = self._model.stream(asked, **self._options)
+            self._reply = self._model.stream(asked, gate=self._context, **self._options)
             terminal.show(self._reply, lambda: self._is_stopping)
             self._is_replying = False
         except KeyboardInterrupt:
