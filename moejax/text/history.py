@@ -83,7 +83,7 @@ class CallShape:
         calls = [self._call(call, next(numbers)) for call in message["tool_calls"]]
         places = {call["id"]: place for place, call in enumerate(message["tool_calls"])}
         answers: list[list[Fields]] = [[] for _ in calls]
-        for result in results:  # Most templates show no ids, so the order must be the calls'.
+        for result in results:
             place = places.get(str(result.get("tool_call_id")))
             renamed = {} if place is None else {"tool_call_id": calls[place]["id"]}
             answers[-1 if place is None else place].append(result | renamed)

@@ -15,19 +15,20 @@ from moejax.text.vocabulary import Vocabulary
 # Some vocabularies do not flag their role markers as special: DeepSeek's <｜User｜> is one.
 _MARKER = re.compile(r"<[|｜].+[|｜]>")
 _BRACKETED = re.compile(r"[<\[\]].+[>\[\]]")
-# Switches such as /nothink, and the tokens for filling in the middle of code.
-_TYPED = re.compile(
-    r"/\w+|\W+(fim[\W_]\w+|(code_)?(prefix|middle|suffix)|pre|mid|suf|file_?(name|sep\w*)"
+# These are meant to be typed: switches such as /nothink, and tokens for filling in code.
+_SWITCH = re.compile(r"/\w+|<\|think\|>")
+_FILLING = re.compile(
+    r"\W+(fim[\W_]\w+|(code_)?(prefix|middle|suffix)|pre|mid|suf|file_?(name|sep\w*)"
     r"|repo_?name)\W+",
     re.IGNORECASE,
 )
-_THOUGHT = re.compile(r"[<\[]/?(\w+:)?think(ing)?[>\]]|<\|channel>|<channel\|>", re.IGNORECASE)
+_THOUGHT = re.compile(r".*(think|thought|reasoning).*|<\|channel>|<channel\|>", re.IGNORECASE)
 _CALL = re.compile(
     r'(?<![a-z])(calls?|args?|invoke|function|parameter|dsml)(?![a-z])|tool▁sep|"', re.I
 )
 # gpt-oss divides a reply into thoughts, calls and the answer with the marks of its turns.
 _HARMONY = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
-_WORDS = {"system", "user", "assistant", "tool"}
+_ROLES = {"system", "user", "assistant", "tool"}  # A template compares these, so none is aliased.
 
 
 def _any_of(names: Iterable[str]) -> re.Pattern[str]:
@@ -39,7 +40,8 @@ class Marks:
         self._vocabulary, self._secret = vocabulary, f"{secrets.randbelow(10**24):024}"
         added = {token.content: index for index, token in vocabulary.added.items()}
         special = {token.content for token in vocabulary.added.values() if token.special}
-        tags = {name for name in added if _THOUGHT.fullmatch(name) or _CALL.search(name)}
+        switches = set(filter(_SWITCH.fullmatch, added))
+        tags = {*filter(_THOUGHT.fullmatch, added), *filter(_CALL.search, added)} - switches
         written = {
             name
             for name in added.keys() - tags
@@ -51,11 +53,12 @@ class Marks:
         tags |= _HARMONY if added.keys() >= _HARMONY else set()
         self.hidden = frozenset(added[name] for name in special - tags)
 
+        typed = switches | (set(filter(_FILLING.fullmatch, added)) - written)
         # Digits pass unchanged through a template's filters, and a vocabulary's normalizer.
         self._aliases = {
             name: f"{self._secret}{added[name]:08}"
-            for name in controls - _WORDS
-            if len(name.strip()) > 1 and not _TYPED.fullmatch(name)
+            for name in controls - typed - _ROLES
+            if len(name.strip()) > 1
         }
         self._names = {alias: name for name, alias in self._aliases.items()}
         self._thoughts = _any_of(filter(_THOUGHT.fullmatch, self._aliases))

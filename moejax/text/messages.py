@@ -54,22 +54,26 @@ def checked_messages(messages: Messages, copy: Copier) -> list[Fields]:
         raise InputError("give the messages as a list")
     if len(messages) > MAX_MESSAGES:
         raise InputError(f"a chat may have {MAX_MESSAGES:,} messages at most")
-    checked, calls = [], 0
-    unanswered: dict[str, None] = {}
+    placed, calls, turn = [], 0, -1
+    places: dict[str, int] = {}
     for index, given in enumerate(messages):
         try:
             message = _message(copy(given), copy)
         except InputError as error:
             raise InputError(f"message {index}: {error}") from None
-        if "tool_calls" in message:
-            for call in message["tool_calls"]:
+        if message["role"] != "tool":
+            made = message.get("tool_calls", [])
+            for call in made:
                 call["id"], calls = call["id"] or f"call{calls:05}", calls + 1
-            unanswered = dict.fromkeys(call["id"] for call in message["tool_calls"])
-        elif message["role"] == "tool" and unanswered:
-            answered = str(message.setdefault("tool_call_id", next(iter(unanswered))))
-            unanswered.pop(answered, None)
-        checked.append(message)
-    return checked
+            turn, place, places = index, -1, {call["id"]: at for at, call in enumerate(made)}
+        elif places:
+            message.setdefault("tool_call_id", made[min(index - turn, len(made)) - 1]["id"])
+            place = places.get(str(message["tool_call_id"]), len(made))
+        else:
+            place = 0
+        placed.append(((turn, place), message))
+    # Most templates show no ids, so results must come in the order of their calls.
+    return [message for _, message in sorted(placed, key=lambda each: each[0])]
 
 
 def checked_tools(tools: Tools | None, copy: Copier) -> list[Fields]:

@@ -59,12 +59,12 @@ def read_saved(folder: Path) -> Saved:
         fields["chat_template"] = template
     config = validated(_Config, fields, origin)
     extra = fields.get("extra_special_tokens")
-    named = {
+    values = {
         name: value.get("content") if isinstance(value, dict) else value
         for name, value in (fields | (extra if isinstance(extra, dict) else {})).items()
         if name.endswith("_token")
     }
-    named = {name: token for name, token in named.items() if isinstance(token, str)}
+    named = {name: token for name, token in values.items() if isinstance(token, str)}
     others = config.additional_special_tokens or []
     others += config.extra_special_tokens if isinstance(config.extra_special_tokens, list) else []
     special = [each if isinstance(each, str) else each.content for each in others]

@@ -124,13 +124,7 @@ class Template:
             return chat
         if self._calls:
             return list(self._calls.arrange(chat))
-        results = {"role": "tool_response"} if self._list_mark else {}  # Granite's name for them.
-        return [
-            message | results
-            if message["role"] == "tool"
-            else written_out(message, self._list_mark)
-            for message in chat
-        ]
+        return [written_out(message, self._list_mark) for message in chat]
 
     def _with_known_roles(self, chat: list[Fields]) -> list[Fields]:
         """What the template has no place for joins the system's message, or the user's."""

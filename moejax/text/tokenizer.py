@@ -102,7 +102,7 @@ class Tokenizer:
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         """As `decoder` does, all at once."""
         decode = self.decoder(special=special)
-        return "".join(map(decode, ids)) + decode.finish()
+        return "".join(decode(int(token)) for token in ids) + decode.finish()
 
     def token_bytes(self, token: int) -> bytes:
         """What a token adds in the middle of a text. It may be part of a character."""

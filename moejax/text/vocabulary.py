@@ -41,10 +41,6 @@ class Vocabulary:
     def id_of(self, name: str) -> int | None:
         return self._coder.token_to_id(name)
 
-    def to_json(self) -> str:
-        """As a tokenizer.json."""
-        return self._parts.to_str()
-
     def renamed(self, names: Mapping[str, str]) -> "Vocabulary":
         """A twin in which added tokens go by new `names`, and their old ones are plain text."""
         twin = tokenizers.Tokenizer(self._parts.model)  # The model is shared.
@@ -119,14 +115,17 @@ class Vocabulary:
 
     def opening_bytes(self, token: int) -> bytes:
         """What a token adds at the start of a text, where some vocabularies drop its space."""
-        inner = self.token_bytes(token)
-        return inner if self._spell([token]).startswith(" ") else inner.removeprefix(b" ")
+        alone = self._spell([token])
+        return self.token_bytes(token) if "\ufffd" in alone else alone.encode()
 
     def _overlap(self, text: str, end: int, window: list[int]) -> tuple[int, list[int]]:
         """A place to start again, whose tokens up to `end` soon fall in step with the window's.
 
-        In a run of digits or of one letter, only some places do.
+        In a run of digits or of one letter, only some places do. In a unigram model, a token can
+        depend on text that is far to its right.
         """
+        if not isinstance(self._parts.model, tokenizers.models.BPE):
+            return end, []
         for seam in range(end - _OVERLAP, end - _OVERLAP - _OVERLAPS_TRIED, -1):
             if len(shared := self._encode(text[seam:end])) < 4:
                 break

@@ -1,12 +1,17 @@
+import dataclasses
 import json
+import subprocess
+import sys
 
 import pytest
 import tiny
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny_vocabularies import write
 
 from moejax import InputError
+from moejax.model import checked_windows
 from moejax.text.tokenizer import Tokenizer
 
 MESSAGES = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "¿Qué? 你好"}]
@@ -70,3 +75,71 @@ def test_a_template_is_found_wherever_it_is_saved(tmp_path, file, content):
 def test_a_role_stays_text(model):
     ids = model.encode([{"role": "user<|end|>", "content": "Hi"}]).tolist()
     assert ids.count(tiny.END) == 1
+
+
+def test_transformers_is_used_quietly_and_without_torch(tmp_path):
+    tiny.add_tokenizer(tmp_path)
+    planted = {"auto_map": {"AutoTokenizer": ["own.Own", "own.Own"]}, "gguf_file": "own.py"}
+    tiny.edit_json(tmp_path / "tokenizer_config.json", tokenizer_class="Own", **planted)
+    (tmp_path / "own.py").write_text("raise SystemExit('The checkpoint ran')")
+    script = f"""
+import pathlib, sys
+from moejax.text.tokenizer import Tokenizer
+assert "transformers" not in sys.modules
+assert Tokenizer(pathlib.Path()).encode_chat({MESSAGES})
+assert "transformers" in sys.modules and not sys.modules.get("torch")
+"""
+    for first in ("", "import sys; sys.modules['torch'] = None"):
+        done = subprocess.run(
+            [sys.executable, "-c", first + script], cwd=tmp_path, capture_output=True, text=True
+        )
+        assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+def test_tokens_that_only_the_settings_list_keep_their_ids(tmp_path):
+    tiny.add_tokenizer(tmp_path)
+    listed = {258: {"content": "<a>"}, 261: {"content": "<b>", "special": True}}
+    listed[257] = {"content": "<renamed>"}
+    tiny.edit_json(
+        tmp_path / "tokenizer_config.json",
+        added_tokens_decoder=listed,
+        additional_special_tokens=["<c>"],
+        pad_token="!",
+    )
+    with pytest.warns(UserWarning, match="'<renamed>' cannot be token 257"):
+        tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("<a><b><c>!") == [258, 261, 262, 0]
+    assert tokenizer.decode([258, 261, 262, 0]) == "<a>!"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"added_tokens_decoder": {10**9: {"content": "<a>"}}}, "far beyond the vocabulary"),
+        ({"added_tokens_decoder": {258: "<a>"}}, "added_tokens_decoder.258"),
+        ({"chat_template": 7}, "chat_template"),
+    ],
+)
+def test_damaged_settings_are_named(tmp_path, settings, cause):
+    tiny.add_tokenizer(tmp_path)
+    tiny.edit_json(tmp_path / "tokenizer_config.json", **settings)
+    with pytest.raises(InputError, match=cause):
+        Tokenizer(tmp_path)
+
+
+def test_files_may_have_a_byte_order_mark(tmp_path):
+    expected = write(tmp_path, "sentencepiece")[0].encode_chat(MESSAGES)
+    for path in tmp_path.iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert Tokenizer(tmp_path).encode_chat(MESSAGES) == expected
+
+
+@pytest.mark.parametrize("first", ["<s>", "<s> <|open|>"])
+def test_a_text_begins_once_and_is_not_ended(tmp_path, model, first):
+    ours, theirs = write(tmp_path, around=f"{first} $A </s>")
+    opening = [*map(theirs.token_to_id, first.split())]
+    assert ours.encode("one") == theirs.encode("one").ids[:-1]
+    assert ours.encode(first.replace(" ", "") + "one") == ours.encode("one")
+    architecture = dataclasses.replace(model.architecture, vocabulary=400)
+    windows = checked_windows(architecture, ours, "one two " * 50, 3, 8, spread=False)
+    assert windows[:, : len(opening)].tolist() == [opening] * 3
