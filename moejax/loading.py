@@ -18,19 +18,19 @@ from moejax.distributed import job
 from moejax.engine.caches import CacheAllocator
 from moejax.engine.executor import Executor, Limits
 from moejax.errors import InputError
-from moejax.files import cache_folder, digest
+from moejax.files import cache_folder
 from moejax.model import Model
 from moejax.models.backend import Backend
 from moejax.models.decoder import Decoder
 from moejax.neuron_levels import own_levels
 from moejax.progress import Progress, quietly
-from moejax.resplit.recipe import load_recipe
 from moejax.store.cached import cached_store
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import locate
 from moejax.store.manifest import is_store, stored_layouts
-from moejax.store.recipe_choice import suited_recipe
+from moejax.store.model_config import note_adapter
+from moejax.store.recipe_choice import choose_recipe
 from moejax.store.split import SplitStore, again_if_revised
 from moejax.umia.calibration import NeuronLevels
 
@@ -41,11 +41,12 @@ def load(
     backend: str | Hybrid | Backend | None = None,
     *,
     threads: int | None = None,
+    revision: str | None = None,
     progress: Progress = quietly,
     mesh: Mesh | None = None,
     **parallel: Any,
 ) -> Model:
-    """Loads a split store, a Hugging Face folder or a hub id.
+    """Loads a split store, a Hugging Face folder or a hub id, which may have a `revision`.
 
     A store runs by default on `hybrid` if JAX has a GPU, and otherwise on `cpu`. A checkpoint runs
     unquantized on `reference`; on any other backend it is first converted, into the cache.
@@ -69,20 +70,21 @@ def load(
     elif hybrid:
         hybrid.find_devices()
     recipe = hybrid.recipe if hybrid else "default"
-    folder = locate(model, (recipe, cache_folder()) if converts else None)
+    folder = locate(model, (recipe, cache_folder()) if converts else None, revision)
     cache_programs_on_disk()
     if not is_store(folder):
-        checkpoint = Checkpoint(folder)
+        checkpoint = Checkpoint(folder, progress=progress)
         if not converts:
             reference: Any = chosen or ReferenceBackend()
             return Model(folder, checkpoint.fingerprint, host_executor(reference, checkpoint.load))
+        choice = choose_recipe(recipe, checkpoint.config)
         if hybrid and mesh is None:  # Before a conversion.
             from moejax.engine.hybrid import prepare
 
-            suited = load_recipe(suited_recipe(recipe, checkpoint.config))
-            layouts = stored_layouts(checkpoint.architecture, suited)
+            layouts = stored_layouts(checkpoint.architecture, choice.recipe)
             prepare(hybrid, choose_host(threads), checkpoint.architecture, layouts)
-        folder = cached_store(model, checkpoint, recipe, choose_host(threads), progress)
+        folder = cached_store(model, checkpoint, choice, choose_host(threads), progress, revision)
+    note_adapter(folder)
     store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
     executor: Executor
     if mesh is not None:
@@ -92,7 +94,7 @@ def load(
     else:
         executor = host_executor(chosen, lambda: store.load(chosen))
     levels = functools.partial(_own_levels, threads=threads, progress=progress)
-    return Model(folder, digest(store.manifest, store.architecture), executor, levels)
+    return Model(folder, store.identity, executor, levels)
 
 
 def default_backend() -> str:

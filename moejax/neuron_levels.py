@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,8 @@ import pydantic
 from jaxtyping import Array, Float, Int
 
 from moejax.distributed import job
-from moejax.errors import InputError
-from moejax.files import cache_folder, write_json
+from moejax.errors import InputError, validated
+from moejax.files import cache_folder, read_json, write_json
 from moejax.model import Model
 from moejax.models.backend import Backend, ExpertPool, ExpertResult, Experts, ExpertTask
 from moejax.models.batch import Batch
@@ -29,8 +29,8 @@ _OWN_WINDOWS, _OWN_SIZE = 4, 256
 
 class _Saved(pydantic.BaseModel):
     version: Literal[1] = 1
-    gains: list[float]
-    curve: list[float]
+    gains: list[pydantic.FiniteFloat]
+    curve: Annotated[list[pydantic.FiniteFloat], pydantic.Field(min_length=2)]
 
 
 def measure_levels(
@@ -72,8 +72,10 @@ def own_levels(model: Model, on_cpu: Callable[[], Model], progress: Progress) ->
         return _Saved(gains=gains.tolist(), curve=curve.tolist())
 
     try:
-        saved = _Saved.model_validate_json(path.read_bytes())
-    except (OSError, pydantic.ValidationError):
+        saved = validated(_Saved, read_json(path), path)
+        if len(saved.gains) != len(model.architecture.sparse_layers):
+            raise InputError(f"{path} is of another model")
+    except InputError:
         with jax.core.eval_context():  # The caller may be tracing a program.
             saved = measure()
         with contextlib.suppress(OSError):  # Without a cache the next start is only slower.

@@ -18,7 +18,8 @@ import moejax
 from moejax.files import read_json, read_text
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import locate
-from moejax.store.shard_index import INDEX, needed_shards
+from moejax.store.model_config import SIDE_FILES, copy_side_file
+from moejax.store.shard_index import INDEX, read_index
 from moejax.store.shards import open_shard, whole
 
 GROUP = 32
@@ -48,15 +49,15 @@ def write_source(original: Path, kind: str, folder: Path) -> None:
     layers = checkpoint.architecture.sparse_layers
     experts = {name for layer in layers for name in checkpoint.tensors_of(layer, "gate_up", "down")}
     folder.mkdir()
-    for shard in needed_shards(original):
+    for shard in read_index(original, checkpoint.config).needed:
         tensors: dict[str, np.ndarray] = {}
         for name, tensor in open_shard(original / shard).items():
             parts = pack(kind, whole(tensor)) if name in experts else {"": whole(tensor)}
             tensors |= {name + ending: values for ending, values in parts.items()}
         safetensors.numpy.save_file(tensors, folder / shard)
         places |= dict.fromkeys(tensors, shard)
-    for path in checkpoint.side_files:
-        shutil.copyfile(path, folder / path.name)
+    for name in SIDE_FILES:
+        copy_side_file(original, folder, name)
     packing, number = FORMATS[kind]
     groups = {"experts": {"weights": {"num_bits": 4, "type": number, "group_size": GROUP}}}
     settings = {"quant_method": "compressed-tensors", "format": packing, "config_groups": groups}

@@ -23,6 +23,7 @@ from moejax.loading import load
 from moejax.model import Model, TokenIds
 from moejax.neuron_levels import measure_levels
 from moejax.progress import Progress, quietly
+from moejax.store.cached import origin_of
 from moejax.store.calibration import JOURNAL, write_calibration
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.hub import find_locally
@@ -149,8 +150,8 @@ def _neuron_budget(model: Model, profile: HardwareProfile, limits: Limits) -> np
 def source_at_hand(model: Model) -> Model | None:
     origin = read_manifest(model.folder).origin
     with contextlib.suppress(InputError):
-        folder = find_locally(origin.source)
-        if folder and Checkpoint(folder).fingerprint == origin.fingerprint:
+        folder = find_locally(origin.source, origin.hub_revision)
+        if folder and origin.has_weights_of(origin_of(folder, Checkpoint(folder), origin.recipe)):
             return load(folder)
     return None
 

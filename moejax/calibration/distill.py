@@ -95,7 +95,7 @@ def distill(
 
 def _on_host(model: Model, store: SplitStore) -> Model:
     """The store's present weights, on `cpu`."""
-    is_current = model.identity == digest(store.manifest, store.architecture)
+    is_current = model.identity == store.identity
     if model.backend != "cpu" or type(model.executor) is not Executor:
         return load(model.folder, "cpu")
     return model if is_current else load(model.folder, model.executor.backend)

@@ -19,6 +19,10 @@ from moejax.progress import Progress
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A hub id, a Hugging Face folder or a split store.")
 ]
+Revision = Annotated[
+    str | None, typer.Option(help="Of a hub id: a branch, a tag or a commit. Default: main.")
+]
+ReferenceRevision = Annotated[str | None, typer.Option(help="Of a reference on the hub.")]
 GATE_HELP = (
     "neurons:R (refine R experts' worth of neurons), all, none, top:R (refine R experts), skip:R"
     " (and drop the rest) or, once calibrated, impact:R or umia:R (R on average)."

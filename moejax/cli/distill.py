@@ -7,7 +7,16 @@ from typing import Annotated
 import typer
 
 import moejax
-from moejax.cli.common import AsJson, Threads, check_gates, progress_bar, report, stay_on_host
+from moejax.cli.common import (
+    AsJson,
+    ReferenceRevision,
+    Threads,
+    check_gates,
+    progress_bar,
+    report,
+    stay_on_host,
+)
+from moejax.cli.loading import load_reference, own_store
 
 
 def distill(
@@ -16,6 +25,7 @@ def distill(
     reference: Annotated[
         str | None, typer.Option(help="The original model. Default: the source, if it is at hand.")
     ] = None,
+    reference_revision: ReferenceRevision = None,
     gate: Annotated[
         list[str] | None,
         typer.Option(
@@ -32,17 +42,16 @@ def distill(
     as_json: AsJson = False,
 ) -> None:
     """Tune a store toward the original's predictions. Run it again to resume."""
-    from moejax.store.manifest import require_store
     from moejax.text.corpus import read_corpus
 
     stay_on_host()
-    require_store(store)
+    store = own_store(store)
     corpus = read_corpus(text)
     with progress_bar() as progress:
         summary = moejax.distill(
             moejax.load(store, threads=threads),
             corpus,
-            reference=None if reference is None else moejax.load(reference, threads=threads),
+            reference=load_reference(reference, reference_revision, threads),
             gates=gate,
             windows=windows,
             passes=passes,

@@ -5,12 +5,13 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import moejax
-from moejax.cli.common import Threads, stay_on_host, with_options
+from moejax.cli.common import Revision, Threads, stay_on_host, with_options
 from moejax.cli.processes import NODES_HELP, TIMEOUT_HELP
 from moejax.errors import InputError
 from moejax.progress import Progress
@@ -37,6 +38,7 @@ _OPTIONS = {
         " stays whole).",
     ),
     "threads": Threads,
+    "revision": Revision,
 } | _HYBRID
 _MESH = {
     "processes": _option(int, "Divide the experts among this many processes, started here."),
@@ -54,7 +56,7 @@ class Loader:
     """Loads models as the options say."""
 
     def __init__(self, backend: str | None, threads: int | None, **options: Any) -> None:
-        self.threads, self._backend = threads, backend
+        self.threads, self._backend, self._revision = threads, backend, options.get("revision")
         self._hybrid, self._mesh = (
             {name: options[name] for name in names if options.get(name) is not None}
             for names in (_HYBRID, _MESH)
@@ -105,10 +107,39 @@ class Loader:
             with starting_jax():
                 parallel["mesh"] = moejax.distributed.init(**joining)
         backend = backend or default_backend()
-        return moejax.load(model, backend, threads=self.threads, progress=progress, **parallel)
+        return moejax.load(
+            model,
+            backend,
+            threads=self.threads,
+            revision=self._revision,
+            progress=progress,
+            **parallel,
+        )
 
     def _given(self, *names: str) -> dict[str, Any]:
         return {name: self._mesh[name] for name in names if name in self._mesh}
+
+
+def own_store(store: Path) -> Path:
+    """The folder of a store that a command is going to change."""
+    from moejax.store.hub import is_hub_id, local_path
+    from moejax.store.manifest import require_store
+
+    if is_hub_id(str(store)):
+        raise InputError(
+            f"{store} is not a folder; to change a store that is on the hub, make your own copy"
+            f" with `hf download {store} --local-dir DIR`"
+        )
+    require_store(folder := local_path(store))
+    return folder
+
+
+def load_reference(
+    name: str | None, revision: str | None, threads: int | None
+) -> "moejax.Model | None":
+    if name is None and revision is not None:
+        raise InputError("--reference-revision needs --reference")
+    return None if name is None else moejax.load(name, threads=threads, revision=revision)
 
 
 def _make_cpu_devices(count: int) -> None:

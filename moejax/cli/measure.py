@@ -11,6 +11,7 @@ from moejax.cli.common import (
     AsJson,
     GateName,
     ModelName,
+    ReferenceRevision,
     cell,
     check_gates,
     is_first_process,
@@ -28,6 +29,7 @@ def evaluate(
     model: ModelName,
     text: Annotated[Path, typer.Option(help="Plain text or JSON Lines.")],
     reference: Annotated[str, typer.Option(help="The original model.")],
+    reference_revision: ReferenceRevision = None,
     gates: Annotated[
         list[str] | None,
         typer.Option("--gate", help=f"{GATE_HELP} Repeat it to compare.", callback=check_gates),
@@ -47,7 +49,7 @@ def evaluate(
     with progress_bar() as progress:
         loaded = load(model, progress)
         chosen = {name: loaded.gate(name) for name in gates or [loaded.default_gate]}
-        original = moejax.load(reference, threads=load.threads)
+        original = moejax.load(reference, threads=load.threads, revision=reference_revision)
         rows: list[dict[str, Any]] = []
         first: dict[str, Any] = {}
         for name, gate in chosen.items():

@@ -9,6 +9,7 @@ import moejax
 from moejax.cli.common import (
     GATE_HELP,
     AsJson,
+    Revision,
     cell,
     check_gates,
     key_and_json,
@@ -49,6 +50,7 @@ def plan(
     ] = None,
     cache_tokens: Annotated[int, typer.Option(help="The context to keep room for.")] = 8192,
     depth: Annotated[int, typer.Option(min=0, help="Tokens of context before decoding.")] = 0,
+    revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
     """Say whether a model fits, and estimate its speed. No weights are read or downloaded."""
@@ -61,6 +63,7 @@ def plan(
         device_memory=device_memory,
         cache_tokens=cache_tokens,
         depth=depth,
+        revision=revision,
     )
     fields = result.summary()
     if as_json:
@@ -91,6 +94,7 @@ def synthesize(
         list[str] | None,
         typer.Option("--set", metavar="KEY=JSON", help="Change config.json. Repeat for more."),
     ] = None,
+    revision: Revision = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a store of a model's shape with random weights, for benchmarks."""
@@ -98,6 +102,12 @@ def synthesize(
     with progress_bar() as progress:
         parsed = dict(key_and_json(each, "--set", "vocab_size=256") for each in changes or ())
         store = moejax.synthesize(
-            model, output, recipe, layers=layers, changes=parsed, progress=progress
+            model,
+            output,
+            recipe,
+            layers=layers,
+            changes=parsed,
+            revision=revision,
+            progress=progress,
         )
     report(store.summary(), as_json)

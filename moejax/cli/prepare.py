@@ -6,7 +6,17 @@ from typing import Annotated
 import typer
 
 import moejax
-from moejax.cli.common import AsJson, ModelName, Threads, progress_bar, report, stay_on_host
+from moejax.cli.common import (
+    AsJson,
+    ModelName,
+    ReferenceRevision,
+    Revision,
+    Threads,
+    progress_bar,
+    report,
+    stay_on_host,
+)
+from moejax.cli.loading import load_reference, own_store
 
 
 def convert(
@@ -29,6 +39,7 @@ def convert(
         bool,
         typer.Option("--stream", help="Fetch a hub model's shards as needed, and keep none."),
     ] = False,
+    revision: Revision = None,
     threads: Threads = None,
     as_json: AsJson = False,
 ) -> None:
@@ -42,6 +53,7 @@ def convert(
             calibration=calibration,
             calibration_windows=calibration_windows,
             stream=stream,
+            revision=revision,
             threads=threads,
             progress=progress,
         )
@@ -54,6 +66,7 @@ def calibrate(
     reference: Annotated[
         str | None, typer.Option(help="The original model. Default: the source, if it is at hand.")
     ] = None,
+    reference_revision: ReferenceRevision = None,
     windows: Annotated[int, typer.Option(help="How many windows of 512 tokens, at most.")] = 16,
     beta_exponent: Annotated[float, typer.Option(help="1 is the paper's; 0 turns beta off.")] = 1.0,
     hardware: Annotated[str, typer.Option(help="A profile's name, or a TOML file.")] = "paper",
@@ -65,17 +78,16 @@ def calibrate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a store, so that impact:R and umia:R work. Run it again to resume."""
-    from moejax.store.manifest import require_store
     from moejax.text.corpus import read_corpus
 
     stay_on_host()
-    require_store(store)
+    store = own_store(store)
     corpus = read_corpus(text)
     with progress_bar() as progress:
         summary = moejax.calibrate(
             moejax.load(store, threads=threads),
             corpus,
-            reference=None if reference is None else moejax.load(reference, threads=threads),
+            reference=load_reference(reference, reference_revision, threads),
             windows=windows,
             beta_exponent=beta_exponent,
             hardware=hardware,

@@ -3,22 +3,24 @@
 import dataclasses
 import json
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from moejax.cli.common import AsJson, progress_bar
+from moejax.cli.common import AsJson, Revision, progress_bar
 from moejax.sizes import size
 
 
 def verify(
-    store: Annotated[Path, typer.Argument(help="A split store.")], as_json: AsJson = False
+    store: Annotated[str, typer.Argument(help="A split store: a folder or a hub id.")],
+    revision: Revision = None,
+    as_json: AsJson = False,
 ) -> None:
     """Check every byte of a store against its checksum. A damaged one exits with status 1."""
     from moejax.store import verification
+    from moejax.store.hub import locate_store
 
-    folder = store.expanduser().resolve()
+    folder = locate_store(store, revision)
     with progress_bar() as progress:
         verdict = verification.verify(folder, progress)
     if as_json:

@@ -34,6 +34,7 @@ class MoejaxLM(TemplateLM):
         *,
         backend: str | None = None,
         threads: int | None = None,
+        revision: str | None = None,
         max_length: int | None = None,
         max_gen_toks: int = 256,
         add_bos_token: bool = False,
@@ -45,7 +46,7 @@ class MoejaxLM(TemplateLM):
     ) -> None:
         super().__init__()
         if not isinstance(pretrained, Model):
-            pretrained = load(pretrained, backend, threads=threads)
+            pretrained = load(pretrained, backend, threads=threads, revision=revision)
         self.model, self.gate = pretrained, pretrained.gate(gate)
         self._tokenizer, context = pretrained.tokenizer, pretrained.architecture.context
         self.max_length = min(max_length or context, context) - 1  # As `local-completions` counts.

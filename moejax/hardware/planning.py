@@ -15,15 +15,14 @@ from moejax.hardware.footprint import Footprint, footprint
 from moejax.hardware.measure import own_capacity, own_profile_path
 from moejax.hardware.processors import typical_kernels
 from moejax.models.architecture import Architecture
-from moejax.models.families import family_of
 from moejax.models.shapes import UNLIMITED
-from moejax.resplit.recipe import load_recipe
 from moejax.sizes import free_disk, size
 from moejax.store.contents import contents, writing_bytes
-from moejax.store.manifest import is_store, read_manifest
+from moejax.store.manifest import is_store, parse_manifest
+from moejax.store.model_config import ModelConfig
 from moejax.store.pool import usable_bytes
-from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
-from moejax.store.shapes import find_config, published_bytes
+from moejax.store.recipe_choice import choose_recipe
+from moejax.store.shapes import find_model, published_bytes
 from moejax.umia.latency import HardwareProfile, KernelRates, Rates, load_hardware
 
 # As measured with AVX2. AVX-512 is taken to double the products.
@@ -60,6 +59,7 @@ def plan(
     device_memory: int | str | None = None,
     cache_tokens: int = Hybrid.cache_tokens,
     depth: int = 0,
+    revision: str | None = None,
 ) -> Plan:
     """`model` is a folder, a store, a config file, a shipped shape's name or a hub id.
 
@@ -70,15 +70,15 @@ def plan(
     settings = Hybrid(device_memory=device_memory, cache_tokens=cache_tokens)
     known = None if hardware is None else _profile(hardware)
     capacity = known.capacity if known and known.capacity else own_capacity()
-    config, folder = find_config(model), Path(model).expanduser()
-    architecture = family_of(config).architecture(config)
+    raw, folder = find_model(model, revision)
+    architecture = (config := ModelConfig(raw)).architecture
     if not 0 <= depth < architecture.context:
         raise InputError(
             f"a depth of {depth} is outside the model's context of {architecture.context}"
         )
-    converted = recipe is None and folder.is_dir() and is_store(folder)
-    suited = suited_recipe(asked := recipe or "default", config)
-    chosen = read_manifest(folder).origin.recipe if converted else load_recipe(suited)
+    manifest = parse_manifest(folder) if recipe is None and folder and is_store(folder) else None
+    choice = choose_recipe(recipe or "default", config)
+    chosen = manifest.origin.recipe if manifest else choice.recipe
     stored = contents(architecture, chosen)
     taken, problem = footprint(architecture, chosen, settings, capacity, devices)
     if hardware is None and taken.gpus:
@@ -94,15 +94,17 @@ def plan(
             f"It needs {size(taken.memory_bytes)} of memory and can use {size(usable)}. It will"
             " run, but slowly: the other experts are read from disk as they are needed."
         )
-    at_hand = converted or any(folder.glob("*.safetensors"))
-    download = 0 if at_hand else published_bytes(config)
-    writing = 0 if converted else writing_bytes(stored)
+    if folder and manifest:
+        download = sum(n for name, n in manifest.files.items() if not (folder / name).exists())
+    else:
+        download = 0 if folder and any(folder.glob("*.safetensors")) else published_bytes(config)
+    writing = 0 if manifest else writing_bytes(stored)
     if hardware is None and download + writing > (free := free_disk(cache_folder())):
         obstacles.append(
             f"Making the store takes {size(download + writing)} of disk, and {size(free)} are free"
             f" in {cache_folder()}."
             + f" With `convert --stream` it takes little more than {size(writing)}."
-            * (not at_hand)
+            * bool(download and writing)
         )
 
     on_disk = max(taken.memory_bytes - usable, 0) / max(taken.paged_bytes, 1)
@@ -112,7 +114,7 @@ def plan(
     estimates = {gate: estimator.estimate(gate, depth) for gate in gates or estimator.usual_gates}
     notes = _about_state(architecture, settings, taken)
     notes += _about_gpus(taken, usable) if taken.gpus else []
-    notes += [FOUR_BIT_NOTE] * (suited != asked and not converted)
+    notes += [] if manifest else choice.notes
     if known and (lacking := [each for each in known.borrowed if not each.startswith("latency")]):
         notes.append(f"The profile lacks {', '.join(lacking)}, so the desktop's figures are used.")
     return Plan(

@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 import tensorstore
 from orbax.checkpoint import type_handlers
 
-from moejax.store.arrays import chunks
+from moejax.store.arrays import chunks, open_arrays, plain_path
 
 _CHUNK_BYTES = 2**24
 
@@ -20,7 +20,8 @@ def save_arrays(folder: Path, arrays: Mapping[str, Any]) -> None:
     """Takes arrays or TensorStores. Replaces `folder`, which appears only once it is complete."""
     try:
         with _checkpointer() as checkpointer:
-            checkpointer.save(folder.absolute(), dict(arrays), force=True)
+            checkpointer.save(plain_path(folder), dict(arrays), force=True)
+        open_arrays(folder)  # Orbax only logs some failures.
     except ValueError as error:  # This is how TensorStore reports a failed write.
         raise OSError(str(error).split(" [")[0]) from None
 

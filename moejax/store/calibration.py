@@ -12,16 +12,17 @@ import pydantic
 
 from moejax.errors import InputError, validated
 from moejax.files import read_json
-from moejax.store.arrays import load_arrays
+from moejax.store.arrays import UNREADABLE, load_arrays
 from moejax.store.checksums import CHANGED, checksums_of, files_in, is_seal_broken, write_sealed
 from moejax.store.integrity import file_problem
-from moejax.store.manifest import check_version, is_store
+from moejax.store.manifest import InnerName, check_version, is_store
 from moejax.umia.calibration import Calibration
 from moejax.umia.search import Setting
 
 PREFIX = "moejax-calibration"  # Users may keep their own calibration text in the store.
 RECORD, JOURNAL = f"{PREFIX}.json", f"{PREFIX}.unfinished.json"
 _VERSION: Final = 2
+_MOST_BYTES = 2**28  # Twice what the most layers and experts take.
 
 
 class Record(pydantic.BaseModel):
@@ -31,7 +32,7 @@ class Record(pydantic.BaseModel):
     tokens: int
     beta_exponent: float
     target: Setting | None
-    files: dict[str, int] = {}  # The size and the checksum of each file of the arrays.
+    files: dict[InnerName, int] = {}  # The size and the checksum of each file of the arrays.
     checksums: dict[str, str] = {}  # Version 1 has neither.
 
 
@@ -70,9 +71,9 @@ def read_calibration(folder: Path) -> Calibration:
         record = read_record(folder)
         for name, problem in calibration_problems(folder, record).items():
             raise InputError(f"{name} {problem}")
-        arrays = load_arrays(folder / record.arrays)
+        arrays = load_arrays(folder / record.arrays, _MOST_BYTES)
         return Calibration(**arrays, beta_exponent=record.beta_exponent, target=record.target)
-    except (KeyError, TypeError, ValueError) as error:
+    except UNREADABLE as error:
         cause = f" ({error})" if isinstance(error, InputError) else ""
         raise InputError(
             f"the store's calibration is damaged: run {command} again{cause}"
@@ -92,5 +93,5 @@ def calibration_problems(folder: Path, record: Record) -> dict[str, str]:
     return {
         name: problem
         for name, size in record.files.items()
-        if (problem := file_problem(folder / name, size, record.checksums[name]))
+        if (problem := file_problem(folder / name, size, record.checksums.get(name, "")))
     }

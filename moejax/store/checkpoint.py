@@ -1,7 +1,9 @@
 """A Hugging Face checkpoint, checked against its architecture and read one matrix at a time."""
 
+import fnmatch
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,47 +15,89 @@ from moejax.errors import InputError
 from moejax.files import digest
 from moejax.models.backend import ExpertPool
 from moejax.models.decoder import Decoder
-from moejax.models.families import family_of
 from moejax.models.shapes import without_variant
 from moejax.models.tables import Table
+from moejax.progress import Progress, quietly
 from moejax.store.arrays import aligned
-from moejax.store.hub import SIDE_FILES
+from moejax.store.hashes import content_hashes, recall, remember
+from moejax.store.model_config import ModelConfig, note_adapter, read_config
 from moejax.store.packings import is_of_activations
 from moejax.store.pool import require_memory_for_original
 from moejax.store.remote import RemoteShards
-from moejax.store.shard_index import read_config, shards_of
+from moejax.store.shard_index import INDEX, read_index
 from moejax.store.shards import Stored, open_shard
+from moejax.store.snapshot import Snapshot
 from moejax.store.sources import Source, Sources, is_unused
 from moejax.store.tensors import Tensors
 
+_VOCABULARY, _COMPARED_ROWS = {"embedding", "head"}, 1024
+_FINGERPRINTED = (  # Stored fingerprints depend on this, so it does not grow with the side files.
+    "config.json",
+    "hf_quant_config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tiktoken.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
 
 class Checkpoint:
-    def __init__(self, folder: Path, remote: Callable[[], RemoteShards] | None = None) -> None:
-        """With `remote`, the folder need not have the shards."""
-        self.folder = folder
-        if not (folder / "config.json").exists():
-            raise InputError(f"{folder} is not a model: it has no config.json")
-        self.config = config = read_config(folder)
-        family = family_of(config)
-        self._settings, self.architecture = family.settings(config), family.architecture(config)
+    def __init__(
+        self, folder: Path, streamed: Snapshot | None = None, progress: Progress = quietly
+    ) -> None:
+        """If it is `streamed`, the folder need not have the shards."""
+        self.folder, self._progress = folder, progress
+        self.config = config = ModelConfig(read_config(folder))
+        self._settings, self.architecture = config.settings, config.architecture
         self._stacks = self.architecture.stacks
-        self.remote = remote() if remote else None
-        shards = {} if self.remote else shards_of(folder)
+        self.remote = RemoteShards(streamed, config) if streamed else None
+        self._index = index = self.remote.index if self.remote else read_index(folder, config)
         stored: Mapping[str, Stored] = self.remote.tensors if self.remote else {}
         if not self.remote:
-            opened = (open_shard(folder / shard) for shard, needed in shards.items() if needed)
-            stored = {name: tensor for shard in opened for name, tensor in shard.items()}
+            opened = ((shard, open_shard(folder / shard)) for shard in index.needed)
+            stored = {n: t for shard, own in opened for n, t in own.items() if index.has(shard, n)}
         stored = {name: stored[name] for name in stored if not self._is_spare(name, stored[name])}
         self._tensors = Tensors(folder, stored, self._settings.quantization_config)
-        self._sources = Sources(family, self._settings, self.architecture, self._tensors.shapes)
-        self._tied = stored.keys() & ([self._sources.head] * self.architecture.tied_head)
+        shapes = self._tensors.shapes
+        self._sources = Sources(config.family, self._settings, self.architecture, shapes)
+        self._tied = shapes.keys() & self._sources.tied_head
         self._check(stored)
-        self.side_files = [folder / name for name in SIDE_FILES if (folder / name).exists()]
-        present = [folder / shard for shard in shards if (folder / shard).exists()]
-        stats = {file: file.stat() for file in present + self.side_files}
-        # Changes whenever a file does, without reading the weights.
-        local = [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()]
-        self.fingerprint = self.remote.fingerprint if self.remote else digest(local)
+        note_adapter(folder)
+
+    @functools.cached_property
+    def weights_hash(self) -> str:
+        """Of the shards' bytes and of how they are read, wherever they are and however old."""
+        shards, stated = self._index.needed, self._settings.quantization_config
+        if self.remote:
+            hashes = [self.remote.files[shard].hash for shard in shards]
+        else:
+            hashes = content_hashes([self.folder / shard for shard in shards], self._progress)
+        found = digest(sorted(hashes), self.config.structure, stated and stated.blocks)
+        # An earlier store knows only its source's fingerprint, which a later touch would change.
+        if recall(key := ("weights", self.fingerprint)) != found:
+            remember(key, found)
+        return found
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever a file does, without reading the weights."""
+        if self.remote:
+            files = self.remote.files
+            named = {*_FINGERPRINTED, INDEX, *self._index.needed}
+            named.update(fnmatch.filter([n for n in files if "/" not in n], "model*.safetensors"))
+            return digest(sorted(each for each in files.items() if each[0] in named))
+        paths = (self.folder / name for name in [*self._index.shards, *_FINGERPRINTED])
+        stats = {path: path.stat() for path in paths if path.exists()}
+        return digest([(str(path), stat.st_size, stat.st_mtime_ns) for path, stat in stats.items()])
+
+    def check_tied_head(self) -> None:
+        """`read` does so too, but a conversion comes to the embedding last."""
+        if self._tied and not self.remote:
+            for start in range(0, self.architecture.vocabulary, _COMPARED_ROWS):
+                self.read("embedding", 0, slice(start, start + _COMPARED_ROWS))
 
     def read(self, stack: str, index: int, rows: slice = slice(None)) -> np.ndarray:
         """Rows of an entry of one of the model's stacks, in its own precision or unpacked."""
@@ -67,7 +111,7 @@ class Checkpoint:
             values = self._rows(sources, np.arange(*rows.indices(shape.shape[0])))
         for head in self._tied if stack == "embedding" else ():
             if not np.array_equal(self._tensors.read(head, None, rows), values):
-                raise _unexpected(head)
+                raise _not_tied(head)
         if (name := without_variant(stack)) in self._settings.GAINS_FROM_ONE:
             return 1 + values.astype(np.float32)
         if factor := self._settings.factors.get(name):
@@ -160,6 +204,12 @@ class Checkpoint:
 
     def _check(self, stored: Mapping[str, Stored]) -> None:
         checked: set[str] = set()
+        ends = {self._sources.of(n, 0)[0].tensor for n in self._stacks.keys() & _VOCABULARY}
+        if len(lacked := ends - self._tensors.shapes.keys()) == 1 < len(ends):
+            raise InputError(
+                f"{self.folder} lacks the tensor {min(lacked)}; if the embedding is also the head,"
+                " set tie_word_embeddings to true in config.json"
+            )
         for name, stack in self._stacks.items():
             for source in self._all_sources(name, range(stack.count)):
                 if source.tensor not in checked:
@@ -167,12 +217,13 @@ class Checkpoint:
                     integers = stack.kind == "integer"
                     self._tensors.check(source.tensor, source.shape, integers=integers)
         for head in self._tied:  # `read` compares the values.
-            if self._tensors.shapes[head] == (shape := self._stacks["embedding"].shape):
-                self._tensors.check(head, shape)
-                checked.add(head)
+            if self._tensors.shapes[head] != (shape := self._stacks["embedding"].shape):
+                raise _not_tied(head)
+            self._tensors.check(head, shape)
+            checked.add(head)
         expected = {each for name in checked for each in self._tensors.stored_as(name)}
         if spare := stored.keys() - expected:
-            raise _unexpected(min(spare))
+            raise InputError(f"the tensor {min(spare)} is not part of the model in config.json")
         if self._tied and not self.remote:
             self.read("embedding", 0, slice(1))  # A head of its own is found before any work.
 
@@ -188,5 +239,8 @@ def _joined(parts: list[np.ndarray]) -> np.ndarray:
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def _unexpected(tensor: str) -> InputError:
-    return InputError(f"the tensor {tensor} is not part of the model in config.json")
+def _not_tied(head: str) -> InputError:
+    return InputError(
+        f"the tensor {head} differs from the embedding, to which config.json ties it; to use it,"
+        " set tie_word_embeddings to false there"
+    )

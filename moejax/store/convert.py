@@ -30,6 +30,7 @@ from moejax.resplit.statistics import Inputs
 from moejax.store.activations import LayerPass, Observed, Passage, Sample, observe_head
 from moejax.store.checkpoint import Checkpoint
 from moejax.store.manifest import Coverage, Origin
+from moejax.store.refresh import refresh
 from moejax.store.schedule import Schedule
 from moejax.store.writer import StoreWriter, claim, is_finished
 
@@ -45,7 +46,7 @@ def write_store(
     progress: Progress,
     sample: Sample | None = None,
 ) -> None:
-    """Converts into `folder`, resuming an interrupted run. A store that is already there stays."""
+    """Converts into `folder`, resuming an interrupted run. Weights that are already there stay."""
     architecture, remote = checkpoint.architecture, checkpoint.remote
     steps = [*range(architecture.depth), None]  # None is what lies outside layers.
     scratch_bytes = calibration_bytes(architecture, math.prod(sample.shape)) if sample else 0
@@ -55,8 +56,10 @@ def write_store(
         scratch_bytes += remote.peak_bytes(reads)
     with claim(folder, progress), contextlib.ExitStack() as fetching:
         if is_finished(folder, origin):
+            refresh(folder, checkpoint.folder, origin)
             return
-        writer = StoreWriter(folder, architecture, origin, scratch_bytes)
+        checkpoint.check_tied_head()
+        writer = StoreWriter(folder, checkpoint.config, origin, scratch_bytes)
         fetch = remote and fetching.enter_context(remote.fetching(writer.work_folder, reads))
         task = "Converting" if sample is None else "Converting with calibration"
         for layer in steps[writer.steps_done :]:
@@ -66,7 +69,7 @@ def write_store(
             _Step(checkpoint, writer, Rounder(host, origin.recipe), layer, progress).run(sample)
         progress(task, len(steps), len(steps))
         fetching.close()
-        writer.finish(checkpoint.side_files)
+        writer.finish(checkpoint.folder)
 
 
 def calibration_bytes(architecture: Architecture, tokens: int) -> int:

@@ -14,7 +14,7 @@ EDITED = "was edited"
 
 def examine(folder: Path, manifest: Manifest, name: str, *, in_pool: bool = False) -> str | None:
     """None for a file that is as it was written, `EDITED`, or else what is wrong with it."""
-    path, checksum = folder / name, manifest.checksums[name] if manifest.version > 1 else None
+    path, checksum = folder / name, manifest.checksums.get(name)
     problem = file_problem(path, manifest.files[name], checksum, in_pool=in_pool)
     if problem and manifest.is_editable(name) and path.exists():
         return parsing_problem(path) or EDITED

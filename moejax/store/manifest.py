@@ -1,32 +1,29 @@
 """A split store's table of contents. It is written last, so a store that has one is whole."""
 
 from pathlib import Path
-from typing import Any, Final, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 import pydantic
 
 from moejax.errors import InputError, validated
 from moejax.files import read_json
 from moejax.models.architecture import Architecture
-from moejax.resplit.formats import Layout
+from moejax.resplit.formats import Format, Layout
 from moejax.resplit.recipe import Recipe
 from moejax.resplit.records import RecordLayout, row_bytes
 from moejax.store.checksums import CHANGED, is_seal_broken
 from moejax.store.contents import contents
+from moejax.store.hashes import recall
+from moejax.store.model_config import EDITABLE
 
 KIND: Final = "moejax split store"
 VERSION: Final = 2
 MANIFEST, JOURNAL, LOCK = "manifest.json", "unfinished.json", ".moejax-lock"
 DENSE, EXPERTS, TABLES = "dense", "experts", "tables"
 REVISION = "-revision-"  # Between those names and a number, once the weights have been replaced.
-EDITABLE = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
+
+# A store may come from anyone, so the names in its records must stay inside its folder.
+InnerName = Annotated[str, pydantic.StringConstraints(pattern=r"^\w[\w.-]*(/\w[\w.-]*)*$")]
 
 
 class RevisedError(InputError):
@@ -35,17 +32,29 @@ class RevisedError(InputError):
 
 
 class Origin(pydantic.BaseModel, frozen=True):
-    """Everything that decides a store's content."""
+    """Where a store came from, and everything that decides its weights."""
 
     source: str  # The hub id or folder.
-    fingerprint: str
+    fingerprint: str  # Of the places and times of the source's files.
     recipe: Recipe
     calibration: str | None = None  # A digest of the calibration tokens, or how they were made.
-    streamed: bool = False  # The fingerprint is then of the hub's files, and not of local ones.
+    hub_revision: str | None = None  # As the user named it.
+    weights: str | None = None  # A hash of the source's. Earlier stores and random ones lack it.
+
+    def has_weights_of(self, new: "Origin") -> bool:
+        """Whether this store was made from the weights that the new one would be."""
+        weights = self.weights or recall(("weights", self.fingerprint))
+        return weights == new.weights if weights else self.fingerprint == new.fingerprint
 
     def has_settings_of(self, other: "Origin") -> bool:
-        """Whether at most the source's files differ."""
-        return self.model_copy(update={"fingerprint": other.fingerprint}) == other
+        return (self.recipe, self.calibration) == (other.recipe, other.calibration)
+
+    def has_source_of(self, other: "Origin") -> bool:
+        return (self.source, self.hub_revision) == (other.source, other.hub_revision)
+
+    def serves_for(self, new: "Origin") -> bool:
+        """Whether converting would give this store's weights again."""
+        return self.has_settings_of(new) and self.has_weights_of(new)
 
     def in_version_1(self) -> Self:
         """Its recipes could say neither of these."""
@@ -67,15 +76,26 @@ class Manifest(pydantic.BaseModel, frozen=True):
     coverage: Coverage
     experts: dict[str, Layout | RecordLayout]  # Each is a file, ordered by layer and then expert.
     dense: dict[str, Layout]  # Each is an array in Orbax, beside the norms and routers.
-    files: dict[str, int]  # The size of every other file.
-    checksums: dict[str, str] = {}  # Of the same files. Version 1 has none.
-    revision: int = 0  # How often the weights have been replaced.
+    files: dict[InnerName, pydantic.NonNegativeInt]  # The size of every other file.
+    checksums: dict[str, str] = {}  # Of the same files. Version 1 was written with none.
+    revision: pydantic.NonNegativeInt = 0  # How often the weights have been replaced.
+    structure: dict[str, str] = {}  # What config.json must go on saying. Earlier stores lack it.
 
     @pydantic.model_validator(mode="after")
     def _migrate(self) -> Self:
         if self.version == 1:
             vars(self)["origin"] = self.origin.in_version_1()
+        elif unchecked := self.files.keys() - self.checksums.keys():
+            raise ValueError(f"{min(unchecked)} has no checksum")
+        for name, layout in {**self.experts, **self.dense}.items():
+            parts = [layout] if isinstance(layout, Layout) else [layout.residual, layout.columns]
+            if not all(_is_decodable(part.format) for part in parts):
+                raise ValueError(f"the format of {name:.60} is not one that moejax decodes")
         return self
+
+    @property
+    def weight_files(self) -> list[str]:
+        return sorted(self.files.keys() - self.side_files)
 
     @property
     def dense_folder(self) -> str:
@@ -92,7 +112,7 @@ class Manifest(pydantic.BaseModel, frozen=True):
     @property
     def side_files(self) -> list[str]:
         """The settings and the tokenizer."""
-        return [name for name in self.files if "/" not in name]
+        return [name for name in self.files if "/" not in name or name in EDITABLE]
 
     @property
     def table_files(self) -> list[str]:
@@ -118,6 +138,17 @@ class Manifest(pydantic.BaseModel, frozen=True):
         found = [sizes[name] for name in stacks if name in sizes]
         weights = sum(layout.rows * layout.columns for layout, _ in found)
         return 8 * sum(size for _, size in found) / max(1, weights)
+
+
+def _is_decodable(format: Format) -> bool:
+    tables = [table for plane in format.planes for table in plane.tables]
+    levels = [format.zero, *(level for table in tables for level in table)]
+    return (
+        len(format.planes) in (1, 2)
+        and all(1 <= plane.half_bits <= 8 for plane in format.planes)
+        and all(len(table) == 16 for table in tables)
+        and all(0 <= level <= 255 for level in levels)
+    )
 
 
 def stored_layouts(architecture: Architecture, recipe: Recipe) -> dict[str, Any]:
@@ -190,4 +221,6 @@ def check_version(path: Path, data: dict[str, Any], newest: int) -> None:
 
 
 def damaged(folder: Path, problem: str) -> InputError:
-    return InputError(f"the store {folder} is damaged: {problem}; delete it and convert again")
+    mendable = problem.startswith(EDITABLE) or "config.json" in problem
+    remedy = "mend or restore that file" if mendable else "delete it, and convert or fetch it again"
+    return InputError(f"the store {folder} is damaged: {problem}; {remedy}")

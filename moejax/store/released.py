@@ -9,6 +9,7 @@ from moejax.progress import Progress
 from moejax.resplit.recipe import Recipe
 from moejax.store.contents import contents
 from moejax.store.manifest import MANIFEST, Origin, parse_manifest
+from moejax.store.recipe_choice import Choice
 
 _ADDED = "by_neuron", "split_head"
 _SHIPPED = {  # How each name's settings differed then, besides those that were added.
@@ -30,19 +31,17 @@ def as_released(origin: Origin, recipe_name: str | Path) -> Origin:
 
 
 def origin_for(
-    folder: Path,
-    origin: Origin,
-    recipe_name: str | Path,
-    architecture: Architecture,
-    progress: Progress,
+    folder: Path, origin: Origin, choice: Choice, architecture: Architecture, progress: Progress
 ) -> Origin:
     """The origin to write there: this one, or that of the same command's finished old store."""
     from moejax.store.writer import restart_released  # Loading a model does not wait for Orbax.
 
-    released = as_released(origin, recipe_name)
+    for note in choice.notes:
+        warnings.warn(note, stacklevel=3)
+    released = as_released(origin, choice.name)
     if not (folder / MANIFEST).exists():
         restart_released(folder, released, origin, progress)
-    elif released_origin(folder) == released:
+    elif (found := released_origin(folder)) and found.serves_for(released):
         warnings.warn(
             f"{folder} already holds this model as a store of version 1, which is left as it is;"
             f" converting into a new folder would gain {gains(architecture, origin.recipe)}",

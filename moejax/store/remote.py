@@ -1,31 +1,21 @@
 """A hub model's shards, fetched just before a conversion needs them and deleted after."""
 
 import contextlib
-import fnmatch
-import functools
-import glob
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from moejax.errors import InputError
-from moejax.files import digest
-from moejax.store.hub import (
-    SIDE_FILES,
-    check_snapshot,
-    fetch_again,
-    hub_errors,
-    list_files,
-    listed_shards,
-)
-from moejax.store.hub_hashes import has_hash
-from moejax.store.shard_index import INDEX
+from moejax.store.hub import listed_shards
+from moejax.store.hub_requests import ask_hub
+from moejax.store.model_config import ModelConfig
 from moejax.store.shards import Tensor, open_shard
+from moejax.store.snapshot import Snapshot
 
 _HEADER_THREADS = 8
 
@@ -46,24 +36,23 @@ class RemoteTensor(NamedTuple):
 class RemoteShards:
     """Shards that are already in the hub's cache are read there, and never deleted."""
 
-    def __init__(self, model: str, snapshot: Path) -> None:
+    def __init__(self, snapshot: Snapshot, config: ModelConfig) -> None:
         from huggingface_hub import HfApi
 
-        self._model, self._snapshot, self._files = model, snapshot, list_files(model, snapshot)
-        shards = listed_shards(model, snapshot, self._files)
-        fetch = functools.partial(
-            HfApi().parse_safetensors_file_metadata, model, revision=snapshot.name
-        )
-        with hub_errors(model), ThreadPoolExecutor(_HEADER_THREADS) as threads:
-            headers = dict(zip(shards, threads.map(fetch, shards), strict=True))
+        def header(shard: str) -> Any:
+            read, commit = HfApi().parse_safetensors_file_metadata, snapshot.folder.name
+            return ask_hub(snapshot.name, lambda: read(snapshot.model, shard, revision=commit))
+
+        self._snapshot, self.files = snapshot, snapshot.files
+        self.index = index = listed_shards(snapshot, config)
+        with ThreadPoolExecutor(_HEADER_THREADS) as threads:
+            headers = dict(zip(index.needed, threads.map(header, index.needed), strict=True))
         self.tensors = {
             name: RemoteTensor(each.dtype, tuple(each.shape), name, shard, self)
             for shard, header in headers.items()
             for name, each in header.tensors.items()
+            if index.has(shard, name)
         }
-        # Of the files, and not the commit: a new model card must not restart days of work.
-        named = {*SIDE_FILES, INDEX, *shards, *fnmatch.filter(self._files, "model*.safetensors")}
-        self.fingerprint = digest(sorted(each for each in self._files.items() if each[0] in named))
         self._locks = {shard: threading.Lock() for shard in headers}
         self._open: dict[str, dict[str, Tensor]] = {}
         self._folder: Path | None = None
@@ -71,7 +60,7 @@ class RemoteShards:
     def peak_bytes(self, steps: Sequence[Iterable[str]]) -> int:
         """The most that is on disk, if each step reads the named tensors."""
         pairs = itertools.pairwise([*map(self._shards_of, steps), []])
-        return max(sum(self._files[name].size for name in {*now, *then}) for now, then in pairs)
+        return max(sum(self.files[name].size for name in {*now, *then}) for now, then in pairs)
 
     @contextlib.contextmanager
     def fetching(
@@ -106,29 +95,17 @@ class RemoteShards:
             ended.set()
 
     def open(self, shard: str) -> dict[str, Tensor]:
-        from huggingface_hub import hf_hub_download
-
         with self._locks[shard]:
             if shard not in self._open:
-                if (path := self._snapshot / shard).exists():
-                    check_snapshot(self._model, self._snapshot, [glob.escape(shard)], set())
+                if (path := self._snapshot.folder / shard).exists():
+                    self._snapshot.check([shard])
                 else:
                     assert self._folder is not None, "shards are fetched only during a conversion"
-                    with hub_errors(self._model):
-                        path = Path(
-                            hf_hub_download(
-                                self._model,
-                                shard,
-                                revision=self._snapshot.name,
-                                local_dir=self._folder,
-                            )
-                        )
-                    if not has_hash(path, expected := self._files[shard].hash):
-                        fetch_again(self._model, self._snapshot, path, expected)
+                    path = self._snapshot.fetch_into(self._folder, shard)
                 self._open[shard] = open_shard(path)
             return self._open[shard]
 
     def _shards_of(self, tensors: Iterable[str]) -> list[str]:
         """Those to fetch, in the order of their first use."""
         shards = dict.fromkeys(self.tensors[name].shard for name in tensors)
-        return [shard for shard in shards if not (self._snapshot / shard).exists()]
+        return [shard for shard in shards if not (self._snapshot.folder / shard).exists()]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import AliasChoices, AliasPath
 
@@ -14,36 +14,47 @@ from moejax.errors import InputError
 from moejax.files import read_json
 from moejax.models.families import family_of
 from moejax.models.families.base import OUTER_KEYS, text_settings
-from moejax.store.hub import download_config, is_hub_id
-from moejax.store.shard_index import read_config
+from moejax.store.hub import check_revision, is_hub_id, local_path
+from moejax.store.manifest import MANIFEST
+from moejax.store.model_config import CONFIG_FILES, ModelConfig, read_config
+from moejax.store.snapshot import Snapshot
 
 _SAME_SHAPE = {"deepseek-r1": "deepseek-v3", "deepseek-v3.1": "deepseek-v3"}
 _FOUR_BIT_BYTES = 4.375 / 8  # With scales, a weight takes 4.25 or 4.5 bits.
 
 
-def find_config(model: str | Path) -> dict[str, Any]:
-    """Of a folder or store, a JSON file, a shipped shape's name, or a hub id."""
-    if (path := Path(model).expanduser()).exists():
-        return read_config(path) if path.is_dir() else read_json(path)
+class Found(NamedTuple):
+    config: dict[str, Any]
+    folder: Path | None = None  # A hub model's may have only config.json and a store's manifest.
+
+
+def find_config(model: str | Path, revision: str | None = None) -> dict[str, Any]:
+    return find_model(model, revision).config
+
+
+def find_model(model: str | Path, revision: str | None = None) -> Found:
+    """A folder or store, a JSON file, a shipped shape's name, or a hub id."""
+    check_revision(model, revision)
+    if (path := local_path(model)).exists():
+        return Found(read_config(path), path) if path.is_dir() else Found(read_json(path))
     files = (resources.files("moejax.configs") / "models").iterdir()
     shipped = {file.name.removesuffix(".json"): file for file in files}
     shipped |= {name: shipped[other] for name, other in _SAME_SHAPE.items()}
     if file := shipped.get(str(model).lower()):
-        return json.loads(file.read_bytes())
+        return Found(json.loads(file.read_bytes()))
     if is_hub_id(model):
-        return read_config(download_config(str(model)))
+        snapshot = Snapshot(str(model), revision)
+        snapshot.fetch(CONFIG_FILES if snapshot.offline else [*CONFIG_FILES, MANIFEST])
+        return Found(read_config(snapshot.folder), snapshot.folder)
     raise InputError(
         f"no model {str(model)!r}: it is not a folder, a config file, a hub id or one of"
         f" {', '.join(sorted(shipped))}"
     )
 
 
-def published_bytes(config: Mapping[str, Any]) -> int:
+def published_bytes(config: ModelConfig) -> int:
     """An estimate of the size of the shards that are read."""
-    settings, architecture = (
-        family_of(config).settings(config),
-        family_of(config).architecture(config),
-    )
+    settings, architecture = config.settings, config.architecture
     stated, whole = settings.quantization_config, architecture.parameters
     if not (stated and settings.has_four_bit_experts):
         return whole * (1 if stated else 2)

@@ -1,60 +1,65 @@
-"""Which files of a checkpoint's folder hold its settings, and the weights that moejax reads."""
+"""Which files of a checkpoint's folder hold the weights that moejax reads."""
 
 import contextlib
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from moejax.errors import InputError, validated
+from moejax.errors import InputError
 from moejax.files import read_json
-from moejax.models.families import family_of
-from moejax.models.families.base import text_settings
-from moejax.models.families.quantization import Quantization
+from moejax.store.model_config import ModelConfig, refuse_adapter
 from moejax.store.packings import is_of_activations
 from moejax.store.sources import is_unused
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-CONFIG_FILES = "config.json", "hf_quant_config.json"
 
 
-def read_config(folder: Path) -> dict[str, Any]:
-    """config.json, with the settings that ModelOpt keeps in a file of their own."""
-    config = read_json(folder / CONFIG_FILES[0])
-    if not (path := folder / CONFIG_FILES[1]).exists():
-        return config
-    validated(Quantization, own := read_json(path), path.name)
-    stated = text_settings(config).get("quantization_config") or {}
-    merged = own | stated if isinstance(stated, dict) else stated
-    return config | {"quantization_config": merged}
+class ShardIndex(NamedTuple):
+    needed: list[str]
+    places: dict[str, str]  # Each tensor's shard. A lone file may have no index to say so.
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted({*self.needed, *self.places.values()})
+
+    def has(self, shard: str, tensor: str) -> bool:
+        """False for a stale copy of a tensor, which the index places in another shard."""
+        return self.places.get(tensor, shard) == shard
 
 
-def shards_of(folder: Path, *, has_single: bool | None = None) -> dict[str, bool]:
-    """The name of each shard, and whether it holds anything that the model reads.
-
-    `has_single` says whether there is a model.safetensors, if that need not be in the folder yet.
-    """
-    if (folder / SINGLE).exists() if has_single is None else has_single:
-        with contextlib.suppress(InputError):  # An index that does not name it is left over.
-            if SINGLE in _weight_map(folder).values():
-                return shards_of(folder, has_single=False)
-        return {SINGLE: True}
-    places, config = _weight_map(folder), read_config(folder)
-    settings = family_of(config).settings(config)
+def read_index(folder: Path, config: ModelConfig, *, has_single: bool | None = None) -> ShardIndex:
+    """`has_single` says if there is a model.safetensors, which need not be in the folder yet."""
+    if (named := config.raw.get("transformers_weights")) not in (None, SINGLE, INDEX):
+        raise InputError(
+            f"config.json: transformers_weights = {named!r:.60} is not supported;"
+            f" name the weights {SINGLE}, or their index {INDEX}"
+        )
+    if named != INDEX and ((folder / SINGLE).exists() if has_single is None else has_single):
+        places: dict[str, str] = {}
+        with contextlib.suppress(InputError):
+            places = _weight_map(folder)
+        if SINGLE not in places.values():  # An index that does not name it is left over.
+            return ShardIndex([SINGLE], {})
+    else:
+        places = _weight_map(folder)
     needed = {
         shard
         for tensor, shard in places.items()
-        if not (is_unused(tensor, settings) or is_of_activations(tensor))
+        if not (is_unused(tensor, config.settings) or is_of_activations(tensor))
     }
-    return {shard: shard in needed for shard in sorted(set(places.values()))}
+    return ShardIndex(sorted(needed), places)
 
 
-def needed_shards(folder: Path, *, has_single: bool | None = None) -> list[str]:
-    return [name for name, needed in shards_of(folder, has_single=has_single).items() if needed]
+def is_inner_name(name: object) -> bool:
+    """Whether it can only be that of a file in a folder, or below it."""
+    parts = name.split("/") if isinstance(name, str) and name.isprintable() else [""]
+    return not {"", ".", ".."} & set(parts)
 
 
 def _weight_map(folder: Path) -> dict[str, str]:
     if not (index := folder / INDEX).exists():
-        raise InputError(f"{folder} has no {SINGLE}; other formats are not read")
+        refuse_adapter(folder)
+        raise InputError(f"{folder} has no {SINGLE} or {INDEX}; other formats are not read")
     names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or any(Path(str(n)).name != n for n in names.values()):
+    if not isinstance(names, dict) or not all(map(is_inner_name, names.values())):
         raise InputError(f"{index} must have a weight_map that names files beside it")
     return names

@@ -71,11 +71,11 @@ class Sources:
             name: max(spellings(name, prefixes), key=functools.partial(found, name))
             for name in stacks
         }
-
-    @property
-    def head(self) -> str:
-        """The tensor of the output head, which some tools save even if it is tied."""
-        return self._templates["head"][0].name
+        # Of a tied pair, a tool may save either or both.
+        embedding, head = (self._templates[name] for name in ("embedding", "head"))
+        self.tied_head = {head[0].name} if architecture.tied_head else set[str]()
+        if self.tied_head and embedding[0].name not in shapes and head[0].name in shapes:
+            self._templates["embedding"], self.tied_head = head, set()
 
     def of(self, name: str, index: int) -> list[Source]:
         stack, templates = self._architecture.stacks[name], self._templates[name]

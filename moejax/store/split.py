@@ -11,17 +11,18 @@ import numpy as np
 
 from host_ffi.memory import mapping_on_demand, memory_limit
 from moejax.errors import InputError
-from moejax.files import read_json
+from moejax.files import digest, read_json
 from moejax.models.backend import Backend, ExpertPool, Experts
 from moejax.models.decoder import Decoder
-from moejax.models.families import family_of
 from moejax.models.tables import Table, open_table
 from moejax.resplit.formats import Packed
 from moejax.resplit.records import by_row
-from moejax.store.arrays import load_arrays
-from moejax.store.contents import SPLIT_HEAD, Stored, derived
+from moejax.store.arrays import UNREADABLE, load_arrays, open_arrays
+from moejax.store.contents import SPLIT_HEAD
+from moejax.store.fit import dense_misfit, dense_stacks, misfit, mismatch, table_file
 from moejax.store.integrity import require_intact
-from moejax.store.manifest import TABLES, RevisedError, damaged, read_manifest, was_revised
+from moejax.store.manifest import RevisedError, damaged, read_manifest, was_revised
+from moejax.store.model_config import CONFIG, ModelConfig
 from moejax.store.pool import stacks_to_preload
 
 P = ParamSpec("P")
@@ -45,18 +46,17 @@ class SplitStore:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
-        config = read_json(folder / "config.json")
-        self.architecture = family_of(config).architecture(config)
-        for name, stack in self.architecture.stacks.items():
-            layout: Any = self.manifest.experts.get(name) or self.manifest.dense.get(name)
-            fits = stack.is_plain or (layout and (layout.rows, layout.columns) == stack.shape)
-            if stack.kind == "table":
-                fits = self.manifest.files.get(_table_file(name)) == Stored(stack, None).nbytes
-            if fits and layout and stack.kind == "expert":
-                size = self.manifest.files.get(self.manifest.expert_file(name))
-                fits = size == stack.count * layout.nbytes
-            if not fits:
-                raise self._mismatch(name)
+        config = ModelConfig(read_json(folder / CONFIG))
+        self.architecture = config.architecture
+        if problem := misfit(self.manifest, config):
+            raise damaged(folder, problem)
+
+    @property
+    def identity(self) -> str:
+        """It differs between stores whose weights do, and outlasts a change of the template."""
+        manifest = self.manifest
+        weights = [manifest.checksums.get(name, name) for name in manifest.weight_files]
+        return digest(weights, manifest.experts, manifest.dense, self.architecture)
 
     def summary(self) -> dict[str, Any]:
         """Bits for each weight are those that the files hold, scales and padding included."""
@@ -86,25 +86,26 @@ class SplitStore:
 
     def read_dense(self, *, for_gpu: bool = False) -> dict[str, Any]:
         """Every stack but the experts', in host memory. A GPU has no use for a split head."""
-        manifest = self.manifest
+        manifest, stored = self.manifest, dense_stacks(self.manifest, self.architecture)
         with self._reading():
             require_intact(self.folder, manifest, manifest.side_files + manifest.dense_files)
             try:
-                arrays = load_arrays(self.folder / manifest.dense_folder)
-            except (KeyError, TypeError, ValueError) as error:
+                problem = dense_misfit(stored, open_arrays(self.folder / manifest.dense_folder))
+                arrays = {} if problem else load_arrays(self.folder / manifest.dense_folder)
+            except UNREADABLE as error:
                 raise damaged(self.folder, "its dense weights cannot be read") from error
-        layouts, stacks = self.manifest.dense, self.architecture.stacks
-        stored = {n: Stored(s, layouts.get(n)) for n, s in stacks.items()}
-        stored = {name: each for name, each in stored.items() if not each.has_own_file}
-        stored |= derived(self.architecture, {**layouts, **self.manifest.experts})
+            if problem:
+                raise damaged(self.folder, problem)
+        stacks = self.architecture.stacks
         weights: dict[str, Any] = {
             n: self._table(n) for n, s in stacks.items() if s.kind == "table"
         }
         for name, each in stored.items():
-            if name not in arrays or arrays[name].shape != each.shape:
-                raise self._mismatch(name)
+            if 0 < each.stack.below <= 2**32 and int(arrays[name].max()) >= each.stack.below:
+                raise damaged(self.folder, mismatch(name))
             if not (for_gpu and name in SPLIT_HEAD):
-                weights[name] = Packed(arrays[name], layouts[name]) if each.layout else arrays[name]
+                layout = manifest.dense.get(name)
+                weights[name] = Packed(arrays[name], layout) if layout else arrays[name]
         if "head_base" in weights:
             head = weights[self.architecture.head]
             weights["head_rows"] = by_row(head.layout, head.data[0])
@@ -135,7 +136,7 @@ class SplitStore:
 
     def _table(self, name: str) -> Table:
         """It is never read ahead, so only `verify` checks it."""
-        return open_table(self.folder / _table_file(name), self.architecture.stacks[name].columns)
+        return open_table(self.folder / table_file(name), self.architecture.stacks[name].columns)
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
@@ -146,10 +147,3 @@ class SplitStore:
             if was_revised(self.folder, self.manifest):
                 raise RevisedError(self.folder) from None
             raise
-
-    def _mismatch(self, name: str) -> InputError:
-        return damaged(self.folder, f"its {name} weights do not match config.json")
-
-
-def _table_file(stack: str) -> str:
-    return f"{TABLES}/{stack}.bin"

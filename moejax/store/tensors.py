@@ -27,6 +27,11 @@ class Tensors:
         self._folder, self._stored, self._quantization = folder, stored, quantization
         self._stated_blocks = quantization.blocks if quantization else []
         for name in stored:
+            if ".lora_" in name:
+                raise InputError(
+                    f"the tensor {name} is of an adapter; merge that into the model with peft's"
+                    " merge_and_unload, and load the result"
+                )
             for ending, feature in _REFUSED.items():
                 if name.endswith(ending):
                     raise InputError(f"the tensor {name} is for {feature}, which are not supported")

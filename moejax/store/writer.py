@@ -14,7 +14,6 @@ import pydantic
 
 from moejax.errors import InputError, validated
 from moejax.files import read_json, write_json
-from moejax.models.architecture import Architecture
 from moejax.progress import Progress
 from moejax.resplit.formats import TILE_ROWS
 from moejax.sizes import require_disk
@@ -36,8 +35,8 @@ from moejax.store.manifest import (
     Origin,
     is_store,
     parse_manifest,
-    read_manifest,
 )
+from moejax.store.model_config import SIDE_FILES, ModelConfig, copy_side_file
 
 _WORK = "work"
 _FOLDERS = {"expert": EXPERTS, "table": TABLES}
@@ -55,6 +54,11 @@ class _Journal(pydantic.BaseModel):
 @contextlib.contextmanager
 def claim(folder: Path, progress: Progress) -> Iterator[None]:
     """Holds a folder against other writers. It must be new, empty or a store."""
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        raise InputError(
+            f"{folder} is in the hub's cache, and cannot be changed; make your own copy with"
+            " `hf download MODEL --local-dir DIR`"
+        )
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file; choose a new or empty folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -77,13 +81,13 @@ def claim(folder: Path, progress: Progress) -> Iterator[None]:
 
 
 def is_finished(folder: Path, origin: Origin) -> bool:
-    """Whether the folder has this very store. Another is refused."""
+    """Whether the folder has a store with these very weights. Another is refused."""
     if not (folder / MANIFEST).exists():
         return False
-    if read_manifest(folder).origin != origin:
+    if not parse_manifest(folder).origin.serves_for(origin):
         raise InputError(
             f"{folder} already holds a store, from other weights or settings;"
-            " delete it or choose another folder"
+            " choose another folder, and delete this one afterwards"
         )
     remove_leftovers(folder)
     return True
@@ -97,8 +101,9 @@ def remove_leftovers(folder: Path) -> None:
     for path in list(folder.glob("*/")):
         if _WEIGHTS.fullmatch(path.name) and path.name not in used:
             _remove(path)
-    for draft in [*folder.glob(f".{MANIFEST}.*.tmp"), *folder.glob(f".{JOURNAL}.*.tmp")]:
-        draft.unlink()
+    for path in [folder / name for name in (MANIFEST, JOURNAL, *SIDE_FILES)]:
+        for draft in list(path.parent.glob(f".{path.name}.*.tmp")):
+            draft.unlink()
     if (folder / JOURNAL).exists():  # Without one, a folder of that name is the user's.
         _remove(folder / _WORK)
         (folder / JOURNAL).unlink()
@@ -111,23 +116,29 @@ def restart_released(folder: Path, released: Origin, origin: Origin, progress: P
     with claim(folder, progress):
         if (folder / MANIFEST).exists() or (journal := _read_journal(folder)).version > 2:
             return  # Another process had the folder.
-        if journal.origin.in_version_1().has_settings_of(released):
-            for stale in (EXPERTS, _WORK):
-                if (folder / stale).exists():
-                    shutil.rmtree(folder / stale)
-            write_json(folder / JOURNAL, _Journal(origin=origin))
+        begun = journal.origin.in_version_1()
+        if begun.has_settings_of(released) and begun.has_source_of(released):
+            start_over(folder, origin)
+
+
+def start_over(folder: Path, origin: Origin) -> None:
+    """Empties an unfinished store. It stays one, whenever this is interrupted."""
+    write_json(folder / JOURNAL, _Journal(origin=origin))
+    for stale in (DENSE, EXPERTS, TABLES, _WORK):
+        if (folder / stale).exists():
+            shutil.rmtree(folder / stale)
 
 
 class StoreWriter:
     """Each stack grows in a file of its own; `finish` moves the dense ones into Orbax."""
 
     def __init__(
-        self, folder: Path, architecture: Architecture, origin: Origin, scratch_bytes: int = 0
+        self, folder: Path, config: ModelConfig, origin: Origin, scratch_bytes: int = 0
     ) -> None:
         """`scratch_bytes` is the most that the caller will keep in `work_folder`."""
         self.folder, self._origin, self._scratch_bytes = folder, origin, scratch_bytes
-        self.work_folder = folder / _WORK
-        self.contents = contents(architecture, origin.recipe)
+        self.work_folder, self._structure = folder / _WORK, config.structure
+        self.contents = contents(config.architecture, origin.recipe)
         self._paths = {
             name: folder / _FOLDERS.get(each.stack.kind, _WORK) / f"{name}.bin"
             for name, each in self.contents.items()
@@ -140,6 +151,8 @@ class StoreWriter:
         self._write_journal()
         for name, path in self._paths.items():
             path.parent.mkdir(exist_ok=True)
+            if not (self.steps_done or self.rows_done):
+                path.unlink(missing_ok=True)  # It may be a link to another store's.
             path.touch()
             os.truncate(path, self.contents[name].nbytes)
 
@@ -166,17 +179,18 @@ class StoreWriter:
         needed = writing_bytes(self.contents) + self._scratch_bytes - written
         require_disk({"converting": (self.folder, needed)})
 
-    def finish(self, side_files: list[Path]) -> None:
+    def finish(self, source: Path) -> None:
+        """`source` is the folder that has the side files."""
         arrays = {
             name: np.asarray(np.memmap(self._paths[name], each.dtype, "r", shape=each.shape))
             for name, each in self.contents.items()
             if not each.has_own_file
         }
         save_arrays(self.folder / DENSE, arrays)
-        files = [Path(shutil.copyfile(path, self.folder / path.name)) for path in side_files]
+        files = [copy for name in SIDE_FILES if (copy := copy_side_file(source, self.folder, name))]
         for part in (DENSE, EXPERTS, TABLES):
             files += files_in(self.folder / part)
-        for path in files:
+        for path in {*files, *(path.parent for path in files)}:
             sync(path)
         layouts: dict[str, Any] = {
             n: each.layout for n, each in self.contents.items() if each.layout
@@ -190,6 +204,7 @@ class StoreWriter:
             dense={name: each for name, each in layouts.items() if name in arrays},
             files={path.relative_to(self.folder).as_posix(): path.stat().st_size for path in files},
             checksums=checksums_of(self.folder, files),
+            structure=self._structure,
         )
         write_sealed(self.folder / MANIFEST, manifest)
         remove_leftovers(self.folder)
@@ -200,17 +215,19 @@ class StoreWriter:
                 raise InputError(f"{self.folder} holds something else; choose another folder")
             return None
         journal = _read_journal(self.folder)
-        if journal.version < 3 or not journal.origin.has_settings_of(self._origin):
+        begun = journal.origin
+        related = begun.has_source_of(self._origin) or begun.has_weights_of(self._origin)
+        if journal.version < 3 or not (related and begun.has_settings_of(self._origin)):
             raise InputError(
-                f"{self.folder} holds an unfinished conversion of {journal.origin.source} with"
+                f"{self.folder} holds an unfinished conversion of {begun.source} with"
                 " other settings; finish it, delete it, or choose another folder"
             )
-        # If only the source's files changed, what was converted from the old ones is worthless.
+        # If the source's weights changed, what was converted from the old ones is worthless.
         intact = all(
             path.exists() and path.stat().st_size == self.contents[name].nbytes
             for name, path in self._paths.items()
         )
-        return journal if intact and journal.origin == self._origin else None
+        return journal if intact and begun.has_weights_of(self._origin) else None
 
     def _remove_drafts(self) -> None:
         """What Orbax wrote in an interrupted `finish`."""

@@ -5,10 +5,9 @@ import hashlib
 import json
 import re
 import shutil
-import threading
 import warnings
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from pathlib import Path
+from unittest import mock
 
 import damage
 import huggingface_hub
@@ -18,106 +17,21 @@ import pytest
 import safetensors.numpy
 import tiny
 import tiny_families
+from mock_hub import NAME, describe, git_hash, repository, shard
 
 import moejax
 from moejax import InputError
 from moejax.files import digest
 from moejax.store.arrays import load_arrays
-from moejax.store.hub import download_side_files, locate
-from moejax.store.hub_hashes import has_hash
-from moejax.store.remote import RemoteShards
+from moejax.store.checkpoint import Checkpoint
+from moejax.store.hashes import has_hash
+from moejax.store.hub import locate, open_snapshot
+from moejax.store.manifest import MANIFEST
 from moejax.store.verification import verify
 from moejax.store.writer import StoreWriter
 
-NAME = "someone/tiny"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.do_GET()
-
-    def do_GET(self):
-        hub, path = self.server, urlparse(self.path).path
-        name, status = unquote(path.split("/", 5)[-1]), 200
-        if "/tree/" in path:
-            body = json.dumps([describe(*file) for file in hub.files.items()]).encode()
-        elif path.startswith("/api/"):
-            body = json.dumps({"id": NAME, "sha": hub.commit}).encode()
-        elif name not in hub.files or (name == hub.broken and not self.headers["Range"]):
-            body, status = b"", 404
-        else:
-            body = hub.files[name]
-        tag = content_hash(name, body)
-        if span := self.headers["Range"]:
-            start, end = span.removeprefix("bytes=").split("-")
-            body, status = body[int(start) : int(end or len(body)) + 1], 206
-        elif self.command == "GET" and status == 200 and name in hub.files:
-            hub.fetched += [name] * name.endswith(".safetensors")
-            if hub.flips[name] > 0:  # Of a bit that leaves the file readable.
-                hub.flips[name] -= 1
-                at = body.index(b"1") if name.endswith(".json") else len(body) - 4
-                body = body[:at] + bytes([body[at] ^ 2]) + body[at + 1 :]
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", tag)
-        self.send_header("X-Repo-Commit", hub.commit)
-        if status == 404:
-            self.send_header("X-Error-Code", "EntryNotFound")
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *_):
-        pass
-
-
-def git_hash(data):
-    return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
-
-
-def content_hash(name, data):
-    return hashlib.sha256(data).hexdigest() if name.endswith(".safetensors") else git_hash(data)
-
-
-def describe(name, data):
-    """Git holds only a pointer to a large file."""
-    entry = {"type": "file", "path": name, "size": len(data), "oid": content_hash(name, data)}
-    if not name.endswith(".safetensors"):
-        return entry
-    large = {"oid": entry["oid"], "size": len(data), "pointerSize": 64}
-    return entry | {"oid": git_hash(entry["oid"].encode()), "lfs": large}
-
-
-def shard(name):
-    """One for each layer, and one for the rest."""
-    return f"model-{name.split('.')[2] if '.layers.' in name else 'rest'}.safetensors"
-
-
-def repository(folder, tensors, shard):
-    files = {path.name: path.read_bytes() for path in folder.glob("*.json")}
-    index = {"weight_map": {name: shard(name) for name in tensors}}
-    files["model.safetensors.index.json"] = json.dumps(index).encode()
-    for file in set(map(shard, tensors)):
-        files[file] = safetensors.numpy.save({n: t for n, t in tensors.items() if shard(n) == file})
-    return files
-
-
-@pytest.fixture
-def hub(checkpoint, tmp_path, monkeypatch):
-    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
-    files = repository(checkpoint, tensors, shard)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.files, server.fetched, server.commit, server.broken = files, [], "a" * 40, None
-        server.flips = collections.Counter()  # How many downloads of each file are damaged.
-        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        yield server
-        server.shutdown()
+RELEASED = Path(__file__).parents[1] / "released/f390609"
+HELLO = [{"role": "user", "content": "Hi"}]
 
 
 def experts(folder):
@@ -180,7 +94,7 @@ def test_a_download_that_fits_goes_ahead_and_a_folder_is_not_streamed(hub, check
 @pytest.mark.parametrize("stream", [False, True])
 def test_only_the_text_models_shards_are_fetched(hub, checkpoint, store, tmp_path, stream):
     tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
-    needed = {"model.safetensors", "layer [1].safetensors"}
+    needed = {"model.safetensors", "parts/layer [1] #%20?.safetensors"}
     spare = {
         "mtp.fc.weight": "mtp.safetensors",
         "model.visual.merger.weight": "model-vision.safetensors",
@@ -274,7 +188,8 @@ def test_an_earlier_download_is_hashed_once_and_needs_no_network(hub, monkeypatc
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     hashed = []
     monkeypatch.setattr(
-        "moejax.store.hub.has_hash", lambda path, *a: hashed.append(path.name) or has_hash(path, *a)
+        "moejax.store.snapshot.has_hash",
+        lambda path, *a: hashed.append(path.name) or has_hash(path, *a),
     )
     assert locate(NAME) == locate(NAME)
     assert sorted(hashed) == sorted(hub.files)
@@ -305,4 +220,113 @@ def test_a_small_files_hash_may_lack_gits_header(tmp_path):
 def test_a_streamed_stores_fingerprint_is_the_released_one(hub, tmp_path):
     released = collections.namedtuple("HubFile", "size blob")
     files = [(n, released(len(d), describe(n, d)["oid"])) for n, d in sorted(hub.files.items())]
-    assert RemoteShards(NAME, download_side_files(NAME)).fingerprint == digest(files)
+    snapshot = open_snapshot(NAME)
+    assert Checkpoint(snapshot.folder, snapshot).fingerprint == digest(files)
+
+
+def test_an_unknown_model_and_an_unreachable_hub(hub):
+    with pytest.raises(InputError, match="none on the hub"):
+        moejax.load("nobody/nothing")
+    hub.shutdown()
+    hub.server_close()
+    with pytest.raises(InputError, match="cannot be reached"):
+        moejax.load(NAME)
+
+
+def test_each_revision_keeps_its_store_and_its_template(hub, checkpoint, tmp_path, run):
+    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
+    tensors["model.norm.weight"] *= 2
+    hub.tags["refs/pr/1"] = "b" * 40, hub.files | {"chat_template.jinja": b"Old"}
+    hub.tags["tuned"] = "c" * 40, hub.files | repository(checkpoint, tensors, shard)
+    main, old, tuned = (moejax.load(NAME, "cpu", revision=each) for each in (None, *hub.tags))
+    assert main.identity == old.identity != tuned.identity
+    assert (old.folder / "experts/down.bin").samefile(main.folder / "experts/down.bin")
+    assert old.tokenizer.render(HELLO) == "Old" != main.tokenizer.render(HELLO)
+    assert moejax.load(NAME, revision="c" * 40).folder.name == "c" * 40
+    run("convert", NAME, "--revision", "refs/pr/1", "-o", tmp_path / "old")
+    assert (tmp_path / "old/chat_template.jinja").read_text() == "Old"
+    for command in ["plan"], ["verify"], ["chat"], ["synthesize", "-o", tmp_path / "random"]:
+        assert f"revision as {NAME}@v9" in run(*command, NAME, "--revision", "v9", status=2)
+        assert "is for a hub id" in run(*command, checkpoint, "--revision", "v9", status=2)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_commit_that_leaves_the_weights_converts_nothing(hub, tmp_path, monkeypatch, stream):
+    def stores():
+        converted = moejax.convert(NAME, tmp_path / "store", stream=stream).folder
+        return [converted] + [moejax.load(NAME, "cpu").folder for _ in range(not stream)]
+
+    before = stores()
+    hub.commit, hub.fetched = "b" * 40, []
+    hub.files |= {"README.md": b"Mended.", "chat_template.jinja": b"New"}
+    monkeypatch.delattr(StoreWriter, "write")
+    assert stores() == before and not hub.fetched
+    assert [moejax.load(each).tokenizer.render(HELLO) for each in before] == ["New"] * len(before)
+
+
+def test_a_released_store_outlasts_a_new_commit(hub, own_cache):
+    source, folder = RELEASED / "checkpoint", own_cache / "stores/tiny-0/0"
+    hub.files = {path.name: path.read_bytes() for path in source.iterdir()}
+    snapshot = locate(NAME)
+    manifest = json.loads((shutil.copytree(RELEASED / "plain", folder) / MANIFEST).read_text())
+    manifest["origin"] |= {"source": NAME, "fingerprint": Checkpoint(snapshot).fingerprint}
+    (folder / MANIFEST).write_text(json.dumps(manifest))
+    hub.commit, hub.files["chat_template.jinja"] = "b" * 40, b"New"
+    with pytest.warns(UserWarning, match="has version 1"):
+        model = moejax.load(NAME, "cpu")
+    assert model.folder == folder and model.tokenizer.render(HELLO) == "New"
+    assert not verify(folder).damaged
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    monkeypatch.setattr("moejax.store.hub_requests.time", clock := mock.Mock(time=lambda: 0.0))
+    return lambda: [call.args[0] for call in clock.sleep.call_args_list]
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"Retry-After": "7"}, [7, 7]),
+        ({"Retry-After": "Thu, 01 Jan 1970 00:00:09 GMT"}, [9, 9]),
+        ({"RateLimit": '"api";r=0;t=55'}, [55, 55]),
+        ({"Retry-After": "soon"}, [1, 2]),
+    ],
+)
+def test_a_429_is_waited_out_for_the_time_that_it_names(hub, waits, headers, seconds):
+    answers = iter([headers] * 2)
+    hub.limit = lambda request: next(answers, None)
+    with pytest.warns(UserWarning, match=r"429\); waiting \d+ s"):
+        moejax.plan(NAME, "desktop")
+    assert waits() == seconds
+
+
+@pytest.mark.filterwarnings("ignore:.*waiting")
+def test_every_kind_of_request_is_waited_out(hub, store, tmp_path, waits):
+    seen = set()
+    hub.limit = lambda request: None if request in seen else seen.add(request) or {}
+    assert experts(moejax.convert(NAME, tmp_path / "s", stream=True).folder) == experts(store)
+    assert len(waits()) > 4 and set(waits()) == {1}
+
+
+@pytest.mark.filterwarnings("ignore:.*waiting")
+@pytest.mark.parametrize(("named", "count"), [(86400, 0), (400, 2), (1, 6)])
+def test_waiting_has_a_bound_and_a_whole_download_needs_none(hub, waits, named, count):
+    hub.limit = lambda request: {"Retry-After": str(named)} if "model-1" in request else None
+    with pytest.raises(InputError, match=f"limiting requests.*run again in {named} s"):
+        locate(NAME)
+    assert len(waits()) == count
+    hub.limit = lambda request: None
+    folder = locate(NAME)
+    hub.limit = lambda request: {"Retry-After": "60"}
+    with pytest.warns(UserWarning, match="using the commit that is in the cache"):
+        assert locate(NAME) == folder and len(waits()) == count
+
+
+def test_an_adapter_on_the_hub_is_named(hub):
+    hub.files["adapter_config.json"] = b"{}"
+    with pytest.warns(UserWarning, match="adapter .* is not applied"):
+        moejax.load(NAME)
+    hub.commit, hub.files = "b" * 40, {"adapter_config.json": b"{}"}
+    with pytest.raises(InputError, match="holds only an adapter"):
+        moejax.load(NAME)

@@ -21,7 +21,8 @@ from moejax.errors import validated
 from moejax.models.families.quantization import Quantization
 from moejax.resplit.recipe import load_recipe
 from moejax.store.checkpoint import Checkpoint
-from moejax.store.recipe_choice import FOUR_BIT_NOTE, suited_recipe
+from moejax.store.model_config import ModelConfig
+from moejax.store.recipe_choice import FOUR_BIT_NOTE, choose_recipe
 from moejax.store.shapes import find_config, published_bytes
 from moejax.store.shards import open_shard
 from moejax.store.split import SplitStore
@@ -333,10 +334,12 @@ def test_a_four_bit_source_gets_its_own_recipe_unless_one_is_named(published, tm
 def test_only_four_bit_sources_get_it(kind):
     config = find_config("minimax-m2") | {"quantization_config": CONFIGS[kind]}
     config |= {"expert_dtype": "fp4"} if kind == "mxfp4-v4" else {}
-    assert suited_recipe("default", config) == ("default" if "fp8" in kind else "four-bit")
-    assert suited_recipe("paper", config) == "paper"
+    assert choose_recipe("default", ModelConfig(config)).name == (
+        "default" if "fp8" in kind else "four-bit"
+    )
+    assert choose_recipe("paper", ModelConfig(config)).name == "paper"
 
 
 def test_the_size_of_a_download():
-    assert published_bytes(find_config("gpt-oss-20b")) == pytest.approx(13.76e9, rel=0.04)
-    assert published_bytes(find_config("kimi-k2.5")) == pytest.approx(595e9, rel=0.04)
+    for name, size in ("gpt-oss-20b", 13.76e9), ("kimi-k2.5", 595e9):
+        assert published_bytes(ModelConfig(find_config(name))) == pytest.approx(size, rel=0.04)

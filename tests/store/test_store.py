@@ -3,9 +3,7 @@ import shutil
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import huggingface_hub
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -122,6 +120,7 @@ def test_a_changed_source_restarts_the_conversion(checkpoint, model, tmp_path):
     assert_same_model(tmp_path / "store", model)
 
 
+@pytest.mark.usefixtures("own_cache")
 def test_the_cache_converts_once_even_for_two_callers_at_once(checkpoint, model, tmp_path):
     source, starts, both = tiny.copy(checkpoint, tmp_path), [], threading.Barrier(2)
 
@@ -218,7 +217,7 @@ def test_bad_tensors(checkpoint, tmp_path, edit, message):
         ({"rope_scaling": {"type": "llama3"}}, "rope_scaling.type = 'llama3'"),
         ({"num_experts_per_tok": 8}, "cannot use 8 of 7 experts"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
-        ({"tie_word_embeddings": True}, "lm_head.weight is not part"),
+        ({"tie_word_embeddings": True}, "lm_head.weight differs.*tie_word_embeddings"),
     ],
 )
 def test_bad_configs(checkpoint, tmp_path, changes, message):
@@ -256,38 +255,3 @@ def test_things_that_are_not_models(checkpoint, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             moejax.load(name)
-
-
-class EmptyHub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.send_response(404)
-        self.send_header("X-Error-Code", "RepoNotFound")
-        self.end_headers()
-
-
-def test_an_unknown_model_and_an_unreachable_hub(monkeypatch, tmp_path):
-    download = huggingface_hub.snapshot_download
-    with HTTPServer(("127.0.0.1", 0), EmptyHub) as server:
-        options = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path}
-        monkeypatch.setattr(
-            huggingface_hub, "snapshot_download", lambda *a, **k: download(*a, **k, **options)
-        )
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            with pytest.raises(InputError, match="none on the hub"):
-                moejax.load("nobody/nothing")
-        finally:
-            server.shutdown()
-    with pytest.raises(InputError, match="cannot be reached"):
-        moejax.load("nobody/nothing")
-
-
-def test_a_changed_source_replaces_its_cached_store(checkpoint, tmp_path):
-    source = tiny.copy(checkpoint, tmp_path)
-    first = moejax.load(source, "cpu").folder
-    (source / "chat_template.jinja").write_text(tiny.TEMPLATE * 2)
-    second = moejax.load(source, "cpu").folder
-    assert list(first.parent.iterdir()) == [second] != [first]
-    (second / "chat_template.jinja").write_text("{% for message in messages %}")
-    with pytest.raises(InputError, match="jinja is truncated"):
-        moejax.load(second)

@@ -126,8 +126,16 @@ def test_the_cached_store_stays_in_use_until_it_is_deleted(source, tmp_path):
     assert (stores / "checkpoint-0/0/manifest.json").exists()
 
 
-def test_a_changed_source_replaces_the_cached_store(source, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*version 1")
+def test_only_new_weights_replace_the_cached_store(source, tmp_path):
     folder = released(source, tmp_path / "cache/stores/checkpoint-1/0")
-    tiny.edit_json(source / "generation_config.json", temperature=0.5)
+    moejax.load(source, "cpu")
+    tiny.edit_json(folder / "tokenizer_config.json", chat_template="Mine")
+    for temperature in (0.5, 0.7):
+        tiny.edit_json(source / "generation_config.json", temperature=temperature)
+        assert moejax.load(source, "cpu").folder == folder
+        assert str(temperature) in (folder / "generation_config.json").read_text()
+    assert (verify(folder).damaged, verify(folder).edited) == ({}, ["tokenizer_config.json"])
+    tiny.edit_tensors(source, lambda tensors: tensors["model.norm.weight"].fill(2))
     assert verify(moejax.load(source, "cpu").folder).version == 2
     assert not folder.exists()

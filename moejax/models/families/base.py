@@ -102,6 +102,12 @@ class HubConfig(RopeConfig):
     def architecture(self) -> Architecture:
         raise NotImplementedError
 
+    def checked_architecture(self) -> Architecture:
+        architecture = self.architecture()
+        if problem := architecture.problem():
+            raise InputError(f"config.json: {problem}")
+        return architecture
+
     @property
     def has_four_bit_experts(self) -> bool:
         stated = self.quantization_config
@@ -185,10 +191,7 @@ class Family:
         return validated(self.config, text_settings(config), "config.json")
 
     def architecture(self, config: Mapping[str, Any]) -> Architecture:
-        architecture = self.settings(config).architecture()
-        if problem := architecture.problem():
-            raise InputError(f"config.json: {problem}")
-        return architecture
+        return self.settings(config).checked_architecture()
 
 
 def text_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -70,9 +70,8 @@ class RopeConfig(pydantic.BaseModel):
 
     @property
     def context(self) -> int:
-        """Qwen's users turn YaRN on to go beyond `max_position_embeddings`, and leave that be."""
-        original = self._rope.kind == "yarn" and self._rope.original_max_position_embeddings
-        stretched = int(min(self._stretch * (original or 0), 2**31 - 1))
+        """Users turn scaling on to go beyond `max_position_embeddings`, and leave that be."""
+        stretched = int(min(self._stretch * self._trained_context, 2**31 - 1))
         return max(self.max_position_embeddings, stretched)
 
     @property
@@ -119,6 +118,13 @@ class RopeByKind(RopeConfig):
             kinds = {kind: each for kind, each in rope.items() if isinstance(each, dict)}
             return config | {"rope_parameters": None, "rope_by_kind": kinds}
         return config
+
+    @property
+    def context(self) -> int:
+        """Layers with a window need no scaling, so the longest counts."""
+        alone = self.model_copy(update={"rope_by_kind": {}})
+        contexts = (alone.with_rope(rope).context for rope in self.rope_by_kind.values())
+        return max([super().context, *contexts])
 
     def rope_of(self, kind: str, usual: Rope) -> Rope:
         if self.rope_by_kind and kind not in self.rope_by_kind:
