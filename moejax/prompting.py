@@ -36,7 +36,7 @@ _CHAT_OPTIONS = ("tools", "chat_template_kwargs", "reasoning_effort", "continue_
 class Options:
     """Those from `tools` on are in the shapes of OpenAI's chat API, and None is their default."""
 
-    max_tokens: int  # It is cut to what the context leaves.
+    max_tokens: int  # It is cut to what the context leaves. With 0, a prompt is only scored.
     sampling: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # `Sampling`'s fields.
     chat: bool = True  # Whether a text is a user's message.
     stop: str | Sequence[str] | None = None
@@ -53,6 +53,8 @@ class Options:
     @classmethod
     def of(cls, max_tokens: int, **options: Any) -> Self:
         """With the fields of `Sampling` among the others."""
+        if max_tokens < 1:
+            raise OptionError(f"max_tokens must be at least 1, not {max_tokens}", "max_tokens")
         names = [field.name for field in dataclasses.fields(Sampling)]
         sampling = {name: options.pop(name) for name in names if name in options}
         return cls(max_tokens, sampling, **options)
@@ -112,6 +114,10 @@ class Prompter:
     def encode(self, prompt: Prompt, *, chat: bool = True) -> Int[np.ndarray, " T"]:
         return self._encode(prompt, Options(1, chat=chat), self._architecture.context, [])
 
+    def count(self, messages: Messages, options: Options, limit: int) -> int:
+        """The tokens of the prompt that `prepare` would make, up to a limit beyond the context."""
+        return len(self._encode_chat(messages, options, limit, self._wanted(options).tools))
+
     def prepare(
         self, prompts: Sequence[Prompt], gate: Gate, options: Options, context: int | None = None
     ) -> list[Prepared]:
@@ -120,9 +126,6 @@ class Prompter:
         Without a seed in `options`, each prompt's is its index. `context` is the most tokens that
         a prompt and its reply may have together, if the model's own limit is too high.
         """
-        if options.max_tokens < 1:
-            message = f"max_tokens must be at least 1, not {options.max_tokens}"
-            raise OptionError(message, "max_tokens")
         sampling, stops = self._sampling(options), self._stops(options)
         context, strings = context or self._architecture.context, stop_strings(options.stop)
         wanted = self._wanted(options)
@@ -130,7 +133,7 @@ class Prompter:
         for index, prompt in enumerate(prompts):
             try:
                 ids = self._encode(prompt, options, context, wanted.tools)
-                if len(ids) == context:
+                if len(ids) == context and options.max_tokens:
                     message = f"the prompt fills the model's context of {context} tokens"
                     raise ContextError(message, _name_of(prompt))
             except OptionError as error:
@@ -187,13 +190,7 @@ class Prompter:
         with blaming(name := _name_of(prompt)):
             try:
                 if messages := self._messages(prompt, options.chat):
-                    ids = self.tokenizer.encode_chat(
-                        messages,
-                        tools=tools,
-                        continue_final_message=bool(options.continue_final_message),
-                        template_options=self._template_options(options),
-                        limit=context,
-                    )
+                    ids = self._encode_chat(messages, options, context, tools)
                 elif isinstance(prompt, str):
                     ids = self.tokenize(prompt, limit=context)
             except TooLongError as error:
@@ -206,6 +203,17 @@ class Prompter:
             if getattr(options, option):
                 raise OptionError(f"{option} needs messages, and a model with a template", option)
         return checked
+
+    def _encode_chat(
+        self, messages: Messages, options: Options, limit: int, tools: Tools
+    ) -> list[int]:
+        return self.tokenizer.encode_chat(
+            messages,
+            tools=tools,
+            continue_final_message=bool(options.continue_final_message),
+            template_options=self._template_options(options),
+            limit=limit,
+        )
 
     def _template_options(self, options: Options) -> dict[str, Any]:
         given, effort = options.chat_template_kwargs or {}, options.reasoning_effort

@@ -46,7 +46,7 @@ def serve(
         int | None, typer.Option(min=2, help="The longest prompt and reply together. [the cache]")
     ] = None,
     max_tokens: Annotated[
-        int, typer.Option(min=1, help="The longest reply.")
+        int, typer.Option(min=1, help="The longest reply, with its reasoning.")
     ] = Settings.max_tokens,
     max_queue: Annotated[
         int, typer.Option(min=0, help="Replies that may wait for a place.")
@@ -58,7 +58,7 @@ def serve(
         int, typer.Option(min=0, help="Seconds for requests to finish after SIGTERM.")
     ] = Settings.grace,
 ) -> None:
-    """Serve an OpenAI-compatible API."""
+    """Serve a model through OpenAI's and Anthropic's APIs."""
     settings = Settings(
         name=name or model,
         gate=gate,

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible HTTP API over the scheduler. It needs the `serve` extra."""
+"""OpenAI's and Anthropic's HTTP APIs over the scheduler. It needs the `serve` extra."""

@@ -1,9 +1,11 @@
 """The endpoints."""
 
 import asyncio
+import concurrent.futures
+import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import prometheus_client as prometheus
 from fastapi import FastAPI, Request, Response
@@ -13,55 +15,66 @@ from starlette.exceptions import HTTPException
 
 from moejax.errors import InputError
 from moejax.model import Model
-from moejax.serving.choices import ChatChoice, Choice, TextChoice
+from moejax.serving.apis.base import Writer
+from moejax.serving.apis.completions import ChatWriter, TextWriter
+from moejax.serving.apis.messages import CountBody, MessagesBody, MessagesWriter
+from moejax.serving.apis.responses import ResponsesBody, ResponsesWriter
 from moejax.serving.errors import ApiError
 from moejax.serving.exchange import Exchange
 from moejax.serving.guard import Guard
 from moejax.serving.metrics import Metrics
-from moejax.serving.orders import Desk, Order
-from moejax.serving.schema import DetokenizeBody, TokenizeBody
+from moejax.serving.orders import Desk
+from moejax.serving.schema import ChatBody, Common, DetokenizeBody, Json, TextBody, TokenizeBody
 from moejax.serving.settings import Settings
 from moejax.serving.worker import Worker
+
+T = TypeVar("T")
+_APIS: dict[str, tuple[type[Common], type[Writer]]] = {
+    "/v1/chat/completions": (ChatBody, ChatWriter),
+    "/v1/completions": (TextBody, TextWriter),
+    "/v1/messages": (MessagesBody, MessagesWriter),
+    "/v1/responses": (ResponsesBody, ResponsesWriter),
+}
 
 
 def create_app(model: Model, settings: Settings, desk: Desk, worker: Worker) -> FastAPI:
     app, metrics = FastAPI(openapi_url=None), Metrics(worker)
-    app.add_middleware(Guard, settings=settings)
+    app.add_middleware(Guard, settings=settings, closed=worker.closed)
     if settings.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.origins, allow_methods="*", allow_headers="*"
         )
-    for kind in (ApiError, InputError, HTTPException, Exception):
-        app.add_exception_handler(kind, _refusal)
-    card = {
-        "id": desk.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "moejax",
-        "max_model_len": desk.context,
-        "gate": settings.gate or model.default_gate,
-        "backend": model.backend,
-    }
 
-    async def answer(http: Request, read: Callable[[bytes], Order], kind: type[Choice]) -> Response:
+    async def refuse(http: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            message = f"{http.method} {http.url.path!r:.200}: {error.detail}"
+            error = ApiError(message, status=error.status_code)
+        return desk.explain(error).response(http.scope)
+
+    for kind in (ApiError, InputError, HTTPException, Exception):
+        app.add_exception_handler(kind, refuse)
+    # Reading a body takes many times its size in memory, so only a few are read at once.
+    readers = concurrent.futures.ThreadPoolExecutor(2)
+
+    async def answer(http: Request) -> Response:
         worker.check_room(1)
-        state = http.state
-        order = await asyncio.to_thread(read, state.body)
-        exchange = Exchange(
-            order, kind, model, desk.name, worker, metrics, state.arrived, state.cleanup
-        )
-        if not order.body.stream:
+        state, (body_type, writer_type) = http.state, _APIS[http.scope["route"].path]
+
+        def read(raw: bytearray) -> tuple[Writer, bool]:
+            body = body_type.parse(raw)
+            return writer_type(body, desk.order(body.translated()), desk.name), body.stream
+
+        writer, is_stream = await _in(readers, read, state.body)
+        explain = functools.partial(desk.explain, status=500)
+        exchange = Exchange(writer, worker, metrics, explain, state.arrived, state.cleanup)
+        if not is_stream:
             return Response(await exchange.whole(), media_type="application/json")
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
         return StreamingResponse(exchange.events(), headers=headers, media_type="text/event-stream")
 
-    @app.post("/v1/chat/completions")
-    async def chat(http: Request) -> Response:
-        return await answer(http, desk.chat_order, ChatChoice)
-
-    @app.post("/v1/completions")
-    async def complete(http: Request) -> Response:
-        return await answer(http, desk.text_order, TextChoice)
+    for path in _APIS:
+        app.post(path)(answer)
+    card = _card(model, settings, desk)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -82,39 +95,57 @@ def create_app(model: Model, settings: Settings, desk: Desk, worker: Worker) -> 
         text = prometheus.generate_latest(metrics.registry)
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
-    _add_tokenizer(app, model)
+    _add_tokenizer(app, model, desk)
     return app
 
 
-def _add_tokenizer(app: FastAPI, model: Model) -> None:
-    """With these, lm-eval needs no tokenizer of its own."""
+def _card(model: Model, settings: Settings, desk: Desk) -> Json:
+    gate: Any = settings.gate or model.default_gate
+    return {
+        "id": desk.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "moejax",
+        "max_model_len": desk.context,
+        "gate": gate if isinstance(gate, str) else getattr(gate, "__name__", type(gate).__name__),
+        "backend": model.backend,
+    }
+
+
+def _add_tokenizer(app: FastAPI, model: Model, desk: Desk) -> None:
+    """These take turns in a thread of their own, so that no reply waits for them."""
+    thread = concurrent.futures.ThreadPoolExecutor(1)
+
+    def route(path: str) -> Callable[[Callable[[bytearray], Json]], None]:
+        def add(work: Callable[[bytearray], Json]) -> None:
+            @app.post(path)
+            async def answer(http: Request) -> Response:
+                return await _in(thread, lambda raw: JSONResponse(work(raw)), http.state.body)
+
+        return add
 
     @app.get("/tokenizer_info")
-    def tokenizer_info() -> Response:
+    async def tokenizer_info() -> Response:
         tokenizer, names = model.tokenizer, ("eos_token", "bos_token", "pad_token")
         named = {name: tokenizer.special_tokens.get(name) for name in names}
         return JSONResponse(named | {"chat_template": tokenizer.template})
 
-    @app.post("/tokenize")
-    def tokenize(http: Request) -> Response:
-        body = TokenizeBody.parse(http.state.body)
-        ids = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
-        return JSONResponse({"tokens": ids, "count": len(ids)})
+    @route("/tokenize")
+    def tokenize(raw: bytearray) -> Json:
+        body = TokenizeBody.parse(raw)
+        ids = desk.tokenize(body.prompt, body.add_special_tokens)
+        return {"tokens": ids, "count": len(ids)}
 
-    @app.post("/detokenize")
-    def detokenize(http: Request) -> Response:
-        ids = DetokenizeBody.parse(http.state.body).tokens
-        if not all(0 <= token < model.architecture.vocabulary for token in ids):
-            raise ApiError("a token id is outside the vocabulary", "tokens")
-        return JSONResponse({"prompt": model.tokenizer.decode(ids, special=True)})
+    @route("/detokenize")
+    def detokenize(raw: bytearray) -> Json:
+        return {"prompt": desk.detokenize(DetokenizeBody.parse(raw).tokens)}
+
+    @route("/v1/messages/count_tokens")
+    def count_tokens(raw: bytearray) -> Json:
+        return {"input_tokens": desk.count(CountBody.parse(raw).translated())}
 
 
-async def _refusal(http: Request, error: Any) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{http.method} {http.url.path!r:.200}: {error.detail}"
-        error = ApiError(message, status=error.status_code)
-    elif isinstance(error, InputError):
-        error = ApiError(str(error))
-    elif not isinstance(error, ApiError):
-        error = ApiError("the server failed; its log says why", status=500)
-    return error.response()
+async def _in(
+    threads: concurrent.futures.Executor, work: Callable[[bytearray], T], raw: bytearray
+) -> T:
+    return await asyncio.get_running_loop().run_in_executor(threads, work, raw)

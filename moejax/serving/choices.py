@@ -1,11 +1,11 @@
-"""One choice of a response: its text and log-probabilities, in the shape of either endpoint."""
+"""One choice of a response, as it grows, whichever API asked for it."""
 
-import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 from moejax.engine.requests import Score, Update
-from moejax.model import Model
-from moejax.serving.orders import Order
+from moejax.prompting import Prepared
+from moejax.text.reader import Piece
+from moejax.text.tokenizer import Tokenizer
 
 
 class Entry(NamedTuple):
@@ -14,61 +14,57 @@ class Entry(NamedTuple):
     offset: int  # In the choice's text.
 
 
-class Choice(abc.ABC):
-    """It gathers updates, and hands out what has come since it was last asked."""
+class Growth(NamedTuple):
+    text: str  # As the model wrote it,
+    pieces: list[Piece]  # and read as reasoning, answer and calls.
+    entries: list[Entry]
 
-    prefix: ClassVar[str]  # Of a response's id.
-    whole: ClassVar[str]  # What a response is called,
-    chunk: ClassVar[str]  # and a piece of a stream.
 
-    def __init__(self, model: Model, order: Order, index: int) -> None:
-        self._model, self._body, self.index = model, order.body, index
-        self._request, self._echo = order.requests[index], order.echoes[index]
-        self.completion = model.completion(self._request, order.body.stop)
+class Choice:
+    """It gathers updates, and hands out what has come since it was last asked.
+
+    Its text begins with `echo`, which is the prompt as it was given.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        prepared: Prepared,
+        tokenizer: Tokenizer | None,
+        echo: str | list[int] | None = None,
+    ) -> None:
+        self.index, self.tokenizer, self._echo = index, tokenizer, echo
+        self.request, self.reply = prepared.request, prepared.reply()
         self.finish_reason: str | None = None
-        self.prompt_tokens, self.cached_tokens = len(self._request.prompt), 0
-        self._has_begun = self._has_spoken = False
-        self._text, self._echoed = "", 0
+        self.cached_tokens = self.reasoning_tokens = 0
+        self._has_begun, self._echoed = False, 0
+        self._text: list[str] = []
+        self._pieces: list[Piece] = []
         self._entries: list[Entry] = []
 
     def add(self, update: Update) -> None:
-        completion = self.completion
+        reply = self.reply
         if not self._has_begun and self._echo is not None:
             self._add_prompt(update)
         self._has_begun, self.cached_tokens = True, update.cached
         if update.token is not None and update.refined is not None:
-            offset = self._echoed + completion.characters
-            self._entries.append(Entry(update.token, update.score, offset))
-            self._text += completion.push(update.token, update.refined)
-        if update.last or completion.stopped:
-            self._text += completion.flush()
-            self.finish_reason = "stop" if completion.stopped else "length"
+            self._entries.append(Entry(update.token, update.score, self._echoed + reply.characters))
+            self._text.append(reply.push(update.token, update.refined))
+        if update.last or reply.stopped:
+            self._text.append(reply.flush())
+            self.finish_reason = reply.finish_reason
+        self._pieces += (pieces := reply.take())
+        if any(piece.reasoning for piece in pieces):
+            self.reasoning_tokens = reply.length
 
-    def take(self) -> dict[str, Any]:
-        text, entries, self._text, self._entries = self._text, self._entries, "", []
-        is_scored = self._request.score_from is not None
-        fields = {
-            "index": self.index,
-            **self._content(text),
-            "logprobs": self._logprobs(entries) if is_scored else None,
-            "finish_reason": self.finish_reason,
-        }
-        if self._body.return_token_ids or not self._model.has_tokenizer:
-            fields["token_ids"] = [entry.token for entry in entries]
-        if self.finish_reason:
-            fields["mean_refined"] = self.completion.mean_refined
-        self._has_spoken = True
-        return fields
-
-    @abc.abstractmethod
-    def _content(self, text: str) -> dict[str, Any]: ...
-
-    @abc.abstractmethod
-    def _logprobs(self, entries: list[Entry]) -> dict[str, Any]: ...
+    def take(self) -> Growth:
+        growth = Growth("".join(self._text), self._pieces, self._entries)
+        self._text, self._pieces, self._entries = [], [], []
+        return growth
 
     def _add_prompt(self, update: Update) -> None:
-        ids, text, offsets = self._request.prompt.tolist(), "", []
-        decode = self._model.tokenizer.decoder(special=True) if self._model.has_tokenizer else None
+        ids, text, offsets = self.request.prompt.tolist(), "", []
+        decode = self.tokenizer.decoder(special=True) if self.tokenizer else None
         for token in ids:
             offsets.append(len(text))
             text += decode(token) if decode else ""
@@ -77,59 +73,5 @@ class Choice(abc.ABC):
             text, offsets = self._echo, [max(0, offset - added) for offset in offsets]
         scores: list[Score | None] = [None] * (len(ids) - len(update.prompt_scores))
         scores += update.prompt_scores
-        self._text, self._echoed = text, len(text)
+        self._text, self._echoed = [text], len(text)
         self._entries = list(map(Entry, ids, scores, offsets))
-
-    def _bytes(self, token: int) -> bytes:
-        return self._model.tokenizer.token_bytes(token) if self._model.has_tokenizer else b""
-
-    def _name(self, token: int) -> str:
-        try:
-            return self._bytes(token).decode() or f"token_id:{token}"
-        except UnicodeDecodeError as error:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in error.object)
-
-
-class TextChoice(Choice):
-    prefix, whole, chunk = "cmpl", "text_completion", "text_completion"
-
-    def _content(self, text: str) -> dict[str, Any]:
-        return {"text": text}
-
-    def _logprobs(self, entries: list[Entry]) -> dict[str, Any]:
-        return {
-            "tokens": [self._name(entry.token) for entry in entries],
-            "token_logprobs": [entry.score and entry.score.logprob for entry in entries],
-            "top_logprobs": [score and self._top(token, score) for token, score, _ in entries],
-            "text_offset": [entry.offset for entry in entries],
-        }
-
-    def _top(self, token: int, score: Score) -> dict[str, float]:
-        """The token itself is always among them. Others that read like it go by their ids."""
-        top, taken = {}, {self._name(token)}
-        for other, logprob in (dict(score.likeliest) | {token: score.logprob}).items():
-            name = self._name(other)
-            top[f"token_id:{other}" if other != token and name in taken else name] = logprob
-            taken.add(name)
-        return top
-
-
-class ChatChoice(Choice):
-    prefix, whole, chunk = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def _content(self, text: str) -> dict[str, Any]:
-        message = {"content": text} if self._has_spoken else {"role": "assistant", "content": text}
-        return {"delta" if self._body.stream else "message": message}
-
-    def _logprobs(self, entries: list[Entry]) -> dict[str, Any]:
-        def described(token: int, logprob: float) -> dict[str, Any]:
-            return {"token": self._name(token), "logprob": logprob, "bytes": [*self._bytes(token)]}
-
-        return {
-            "content": [
-                described(token, score.logprob)
-                | {"top_logprobs": [described(*each) for each in score.likeliest]}
-                for token, score, _ in entries
-                if score
-            ]
-        }

@@ -27,7 +27,7 @@ class Metrics(Collector):
         self.replies = prometheus.Counter(
             "moejax_replies", "Replies, by how they ended.", ["reason"], registry=self.registry
         )
-        for reason in ("stop", "length", "abandoned", "error"):
+        for reason in ("stop", "length", "tool_calls", "abandoned", "error"):
             self.replies.labels(reason)
         self.prompt_tokens, self.cached_tokens, self.generated_tokens = (
             prometheus.Counter(f"moejax_{name}_tokens", text, registry=self.registry)

@@ -1,4 +1,4 @@
-"""From a request's body to what the scheduler is asked for, within the server's limits."""
+"""From a request's body to the choices that the scheduler is asked for, within the limits."""
 
 import contextlib
 import dataclasses
@@ -7,31 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from moejax.engine.feeding import checked_ids
-from moejax.engine.requests import Request
-from moejax.engine.sampling import Sampling
-from moejax.errors import InputError, TooLongError
+from moejax.errors import ContextError, InputError, TooLongError, blaming, validated
+from moejax.files import cache_folder
 from moejax.model import Model
-from moejax.serving.errors import ApiError
-from moejax.serving.schema import ChatBody, Generation, TextBody
-from moejax.serving.settings import MAX_LOGPROBS, Settings
+from moejax.prompting import Options, Prepared
+from moejax.serving.choices import Choice
+from moejax.serving.errors import TOO_LONG, ApiError
+from moejax.serving.schema import ChatBody, Generation, Json, SamplingFields, TextBody
+from moejax.serving.settings import MAX_LOGPROBS, MAX_TOKENIZED, Settings
 from moejax.store.manifest import is_store, read_manifest
+from moejax.text.settings import optional_json
 from moejax.umia.base import Gate
 from moejax.umia.names import split_gate_name
 
 _TEXT_TOKENS = 16  # OpenAI's default for a completion.
-
-
-@dataclasses.dataclass(frozen=True)
-class Order:
-    """There are `body.n` requests for each prompt."""
-
-    body: Generation
-    requests: list[Request]
-    # What each choice's text begins with: its prompt as it was given, if that is to be echoed.
-    echoes: list[str | list[int] | None]
 
 
 class Desk:
@@ -45,6 +34,7 @@ class Desk:
             self._names.add(read_manifest(model.folder).origin.source)
         self._names |= {Path(name).name for name in self._names}
         self.default_gate = model.gate(settings.gate)
+        self._sampling = _default_sampling(model.folder / "generation_config.json")
 
     def gate_named_with(self, name: str) -> str | None:
         """The gate in a model's name, as in granite@top:2. Refuses the names of other models."""
@@ -52,77 +42,135 @@ class Desk:
         for asked, found in [(name, None), (model or name, gate)]:
             if asked in self._names or Path(asked).absolute() == self._model.folder.absolute():
                 return found
-        message = f"there is no model {name!r:.200}; this server has {self.name!r}"
+        message = f"there is no model {name!r:.200}; this server has {Path(self.name).name!r}"
         raise ApiError(message, "model", status=404, code="model_not_found")
 
-    def text_order(self, raw: bytes) -> Order:
-        body = TextBody.parse(raw)
+    def order(self, body: Generation) -> list[Choice]:
+        """There are `body.n` choices for each prompt."""
+        if isinstance(body, ChatBody):
+            return self._chat_order(body)
+        assert isinstance(body, TextBody)
         given = body.prompt
         is_several = isinstance(given, list) and given and isinstance(given[0], str | list)
         prompts = given if is_several else [given]
         self._check_count(len(prompts) * body.n)
-        with blaming("prompt"):
-            encoded = [self._encode(prompt) for prompt in prompts]
-        requests = self._requests(
-            body, encoded, body.max_tokens, _TEXT_TOKENS, body.logprobs, body.echo
-        )
-        echoes = [prompt if body.echo else None for prompt in prompts for _ in range(body.n)]
-        return Order(body, requests, echoes)
+        for index, prompt in enumerate(prompts):
+            is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+            if not (is_ids or isinstance(prompt, str)):
+                which = f"prompt {index} (counting from 0)" if is_several else "a prompt"
+                raise ApiError(f"{which} must be text or a list of token ids", "prompt")
+        asked = -1 if body.max_tokens is None else body.max_tokens
+        options = self._options(body, _TEXT_TOKENS if body.max_tokens is None else asked)
+        prepared = self._prepare(body, prompts, dataclasses.replace(options, chat=False))
+        # A benchmark's scores would change, with nothing to show it.
+        most, room = options.max_tokens, self.context - min(len(p.request.prompt) for p in prepared)
+        if most < asked <= room:
+            raise ApiError(f"max_tokens is {asked}, above this server's {most}", "max_tokens")
+        return self._choices(body, prepared, body.logprobs, prompts if body.echo else None)
 
-    def chat_order(self, raw: bytes) -> Order:
-        body = ChatBody.parse(raw)
+    def count(self, body: ChatBody) -> int:
+        """The tokens of a prompt, even one that is too long to run."""
+        self._gate(body)
+        with self._tokenizing("messages") as limit:
+            return self._model.prompter.count(*self._chat(body), limit)
+
+    def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        with self._tokenizing("prompt") as limit:
+            encode = self._model.tokenizer.encode
+            return encode(text, add_special_tokens=add_special_tokens, limit=limit)
+
+    def detokenize(self, ids: list[int]) -> str:
+        if len(ids) > (limit := max(MAX_TOKENIZED, self.context)):
+            raise ApiError(f"there may be {limit} tokens at most", "tokens")
+        if not all(0 <= token < self._model.architecture.vocabulary for token in ids):
+            raise ApiError("a token id is outside the vocabulary", "tokens")
+        return self._model.tokenizer.decode(ids, special=True)
+
+    def explain(self, error: Exception, status: int = 400) -> ApiError:
+        """What a client is told of an error. The server's folders are none of its business."""
+        if isinstance(error, ApiError):
+            return error
+        message, folder = str(error), self._model.folder
+        if not isinstance(error, InputError):
+            cause = "its log says why" if {"/", "\\"} & {*message} else f"{message:.200}"
+            return ApiError(f"the server failed: {cause}", status=500)
+        paths = {folder, folder.absolute(), folder.resolve(), cache_folder()}
+        for path in sorted(paths, key=lambda each: -len(str(each))):
+            if len(path.parts) > 1:
+                message = message.replace(str(path), Path(self.name).name)
+        param = getattr(error, "option", None)
+        if isinstance(error, ContextError):
+            message = f"the maximum context length is {self.context} tokens; {message}"
+            return ApiError(message, param, code=TOO_LONG)
+        return ApiError(message, param, status=status)
+
+    def _chat_order(self, body: ChatBody) -> list[Choice]:
         self._check_count(body.n)
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
+        messages, options = self._chat(body)
+        prepared = self._prepare(body, [messages], options)
+        return self._choices(body, prepared, body.top_logprobs if body.logprobs else None, None)
+
+    def _chat(self, body: ChatBody) -> tuple[list[Json], Options]:
         asked = body.max_completion_tokens or body.max_tokens
         if body.max_tokens not in (None, asked):
             raise ApiError("max_tokens and max_completion_tokens differ", "max_tokens")
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError("top_logprobs needs logprobs to be true", "top_logprobs")
-        messages = [message.for_template() for message in body.messages]
-        with blaming("messages"), self._fitting("these messages", "messages"):
-            encoded = self._model.tokenizer.encode_chat(messages, limit=self.context)
-            ids = self._checked(encoded, "messages")
-        alternatives = body.top_logprobs if body.logprobs else None
-        requests = self._requests(body, [ids], asked, self.context, alternatives, False)
-        return Order(body, requests, [None] * body.n)
+        if body.add_generation_prompt == body.continue_final_message:
+            message = "add_generation_prompt must be the opposite of continue_final_message"
+            raise ApiError(message, "add_generation_prompt")
+        options = dataclasses.replace(
+            self._options(body, asked or -1),
+            tools=[{k: v for k, v in each.items() if k != "cache_control"} for each in body.tools],
+            tool_choice=body.tool_choice,
+            parallel_tool_calls=body.parallel_tool_calls,
+            reasoning_effort=body.reasoning_effort,
+            continue_final_message=body.continue_final_message,
+        )
+        return [message.for_template() for message in body.messages], options
 
-    def _requests(
+    def _options(self, body: Generation, asked: int) -> Options:
+        """A length of -1 is the longest that the server allows."""
+        given = body.model_dump(include=set(SamplingFields.model_fields), exclude_unset=True)
+        if body.repeat_penalty is not None:
+            given.setdefault("repetition_penalty", body.repeat_penalty)
+        sampling, most = self._sampling | given, self._settings.max_tokens
+        return Options(
+            most if asked < 0 else min(asked, most),
+            sampling | {"top_k": max(sampling["top_k"], 0)},
+            stop=body.stop,
+            stop_token_ids=body.stop_token_ids,
+            ignore_stop=body.ignore_eos,
+            response_format=body.response_format,
+            chat_template_kwargs=body.chat_template_kwargs,
+        )
+
+    def _prepare(self, body: Generation, prompts: list[Any], options: Options) -> list[Prepared]:
+        return self._model.prompter.prepare(prompts, self._gate(body), options, self.context)
+
+    def _choices(
         self,
         body: Generation,
-        prompts: list[np.ndarray],
-        asked: int | None,
-        default: int,
+        prepared: list[Prepared],
         alternatives: int | None,
-        echo: bool,
-    ) -> list[Request]:
-        gate, most = self._gate(body), self._settings.max_tokens
-        if asked is not None and asked > most:
-            raise ApiError(f"max_tokens is {asked}, above this server's {most}", "max_tokens")
-        with blaming("stop"):
-            stops = self._model.ending_tokens(body.ignore_eos, body.stop) | {*body.stop_token_ids}
-        if not all(
-            0 <= token < self._model.architecture.vocabulary for token in body.stop_token_ids
-        ):
-            raise ApiError("a stop token is outside the vocabulary", "stop_token_ids")
-        seed = secrets.randbits(64) if body.seed is None else body.seed
-        filters = body.temperature, max(body.top_k, 0), body.top_p, body.min_p
-        requests = []
-        for ids in prompts:
-            room = self.context - len(ids)
-            length = max(1, min(default, most, room)) if asked is None else asked
-            if length > room:
-                raise self._too_long(
-                    f"{len(ids)} in the prompt and {length} after it", "max_tokens"
-                )
-            score_from = None if alternatives is None else 1 if echo else len(ids)
+        echoes: list[Any] | None,
+    ) -> list[Choice]:
+        tokenizer = self._model.tokenizer if self._model.has_tokenizer else None
+        choices: list[Choice] = []
+        for index, each in enumerate(prepared):
+            seed = secrets.randbits(64) if body.seed is None or body.seed == -1 else body.seed
+            start = None if alternatives is None else 1 if echoes else len(each.request.prompt)
             for choice in range(body.n):
-                sampling = Sampling(*filters, (seed + choice) % 2**64)
-                requests.append(
-                    Request(ids, gate, length, sampling, stops, score_from, alternatives or 0)
+                sampling = dataclasses.replace(each.request.sampling, seed=(seed + choice) % 2**64)
+                own = each.replace(
+                    sampling=sampling, score_from=start, alternatives=alternatives or 0
                 )
+                choices.append(Choice(len(choices), own, tokenizer, echoes and echoes[index]))
+        requests = [choice.request for choice in choices]
         scored = sum(each.length - each.score_from for each in requests if each.score_from)
         if scored * (1 + (alternatives or 0)) > MAX_LOGPROBS:
             raise ApiError(f"a response may have at most {MAX_LOGPROBS} logprobs", "logprobs")
-        return requests
+        return choices
 
     def _gate(self, body: Generation) -> Gate:
         named = self.gate_named_with(body.model)
@@ -135,38 +183,22 @@ class Desk:
                 raise InputError(f"gate {name!r} needs split experts, and this model's are whole")
             return self._model.gate(name)
 
-    def _encode(self, prompt: Any) -> np.ndarray:
-        if isinstance(prompt, str):
-            with self._fitting(f"a prompt of {len(prompt)} characters", "prompt"):
-                prompt = self._model.tokenize(prompt, limit=self.context)
-        elif not isinstance(prompt, list) or any(type(token) is not int for token in prompt):
-            raise InputError("a prompt is text or a list of token ids; give one, or a list of them")
-        return self._checked(prompt, "prompt")
-
-    def _checked(self, ids: list[int], param: str) -> np.ndarray:
-        if len(ids) > self.context:
-            raise self._too_long(f"{len(ids)} in the prompt", param)
-        return checked_ids(self._model.architecture, ids)
-
-    @contextlib.contextmanager
-    def _fitting(self, what: str, param: str) -> Iterator[None]:
-        try:
-            yield
-        except TooLongError:
-            raise self._too_long(what, param) from None
-
     def _check_count(self, choices: int) -> None:
         if choices > (most := self._settings.sequences + self._settings.max_queue):
             raise ApiError(f"a request may have {most} choices at most, not {choices}", "n")
 
-    def _too_long(self, what: str, param: str) -> ApiError:
-        message = f"the maximum context length is {self.context} tokens, too few for {what}"
-        return ApiError(message, param, code="context_length_exceeded")
+    @contextlib.contextmanager
+    def _tokenizing(self, param: str) -> Iterator[int]:
+        try:
+            yield (limit := max(MAX_TOKENIZED, self.context))
+        except TooLongError:
+            raise ApiError(f"the text has more than the limit of {limit} tokens", param) from None
 
 
-@contextlib.contextmanager
-def blaming(param: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise ApiError(str(error), param) from None
+def _default_sampling(path: Path) -> Json:
+    """The checkpoint's settings, and OpenAI's defaults for those that it lacks."""
+    config = optional_json(path)
+    given = {name: config.get(name) for name in SamplingFields.model_fields}
+    if config.get("do_sample") is False:
+        given["temperature"] = 0
+    return validated(SamplingFields, given, path).model_dump()

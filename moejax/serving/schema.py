@@ -1,39 +1,21 @@
 """The bodies of requests. A field is honoured, or known to change nothing, or refused."""
 
 import codecs
-from typing import Annotated, Any, Literal, Self
+import contextlib
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import pydantic
 from pydantic import Field
 
-from moejax.serving.errors import ApiError
-from moejax.serving.settings import MAX_ALTERNATIVES, MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS
+from moejax.serving.errors import ApiError, unsupported
+from moejax.serving.settings import MAX_ALTERNATIVES, MAX_STOP_LENGTH, MAX_STOPS
+from moejax.text.messages import MAX_DEPTH, MAX_MESSAGES
+from moejax.text.schemas import MAX_DEPTH as MAX_SCHEMA_DEPTH
 
-# No value of these bears on a result.
-_LABELS = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-    | {"prompt_cache_retention", "parallel_tool_calls", "include_obfuscation", "cache_control"}
-)
-# These are not supported, but many clients send them with the values that turn them off.
-_OFF: dict[str, tuple[Any, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "logit_bias": ({},),
-    "best_of": (1,),
-    "min_tokens": (0,),
-    "echo": (False,),
-    "suffix": ("",),
-    "skip_special_tokens": (True,),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "tool_calls": ([],),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "annotations": ([],),
-}
+T = TypeVar("T")
+Json = dict[str, Any]
+List = Annotated[list[T], Field(fail_fast=True)]  # Or a million items would be a million errors.
 
 
 def _listed(value: Any) -> Any:
@@ -44,17 +26,32 @@ def _as_parts(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
-class Fields(pydantic.BaseModel, strict=True, extra="allow", allow_inf_nan=False):
+def _unless_minus_one(value: Any) -> Any:
+    return None if value == -1 else value
+
+
+Parts = Annotated[List[T], pydantic.BeforeValidator(_as_parts)]  # A text is one part.
+Turns = Annotated[list[T], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+Stops = Annotated[
+    list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    pydantic.BeforeValidator(_listed),
+]
+Length = Annotated[Annotated[int, Field(ge=1)] | None, pydantic.BeforeValidator(_unless_minus_one)]
+
+
+class Fields(pydantic.BaseModel, strict=True, allow_inf_nan=False):
     """A field that is null counts as left out."""
 
+    # No value of these bears on a result.
+    labels: ClassVar[set[str]] = {"cache_control", "prompt_cache_breakpoint"}
+    # These are not supported, but clients send them with the values that turn them off.
+    off: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
     @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
+    def parse(cls, body: bytearray) -> Self:
+        with _refusing():
             return cls.model_validate_json(body.removeprefix(codecs.BOM_UTF8))
-        except pydantic.ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            param = ".".join(map(str, first["loc"]))
-            raise ApiError(f"{param or 'the body'}: {first['msg']}", param or None) from None
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -63,37 +60,92 @@ class Fields(pydantic.BaseModel, strict=True, extra="allow", allow_inf_nan=False
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
         for name, value in given.items():
-            if not (name in cls.model_fields or name in _LABELS or value in _OFF.get(name, ())):
-                message = f"{name:.80} = {value!r:.80} is not supported"
-                raise ApiError(message, name[:80], code="unsupported_parameter")
+            is_idle = name in cls.labels or value in cls.off.get(name, ())
+            if not is_idle and name not in cls.model_fields:
+                raise unsupported(f"{name:.80} = {value!r:.80}", name[:80])
         return given
 
 
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except pydantic.ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        param, cause = ".".join(map(str, first["loc"])), first["msg"]
+        if "recursion limit" in cause:
+            cause += f"; the limit is {MAX_DEPTH} levels, and {MAX_SCHEMA_DEPTH} in a schema"
+        raise ApiError(f"{param or 'the body':.200}: {cause:.400}", param[:200] or None) from None
+
+
+class SamplingFields(Fields):
+    """Those of `Sampling`. What a request leaves out comes from the checkpoint."""
+
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    presence_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    frequency_penalty: Annotated[float, Field(ge=-2, le=2)] = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    logit_bias: Json = {}
+
+
 class StreamOptions(Fields):
+    labels = {"include_obfuscation"}
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class Generation(Fields):
+class Common(SamplingFields):
+    """What all the APIs take here, whether or not their makers' servers do."""
+
+    labels = Fields.labels | {
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "client_metadata"),
+        *("prompt_cache_key", "promptCacheKey", "prompt_cache_retention", "prompt_cache_options"),
+        *("chat_id", "session_id", "request_id", "prediction", "keep_alive"),
+    }
     model: Annotated[str, Field(max_length=4096)] = ""
     gate: Annotated[str, Field(max_length=64)] | None = None
-    max_tokens: Annotated[int, Field(ge=0)] | None = None
-    n: Annotated[int, Field(ge=1)] = 1
-    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
-    top_k: Annotated[int, Field(ge=-1, lt=2**31)] = 0
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[
-        list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-        Field(max_length=MAX_STOPS, fail_fast=True),
-        pydantic.BeforeValidator(_listed),
-    ] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOPS, fail_fast=True)] = []
+    repeat_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None  # llama.cpp's name.
     ignore_eos: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    chat_template_kwargs: Json = {}
+
+    def translated(self) -> "Generation":
+        """The same request, as OpenAI's completions or chat completions would put it."""
+        raise NotImplementedError
+
+    def _as_chat(self, **fields: Any) -> "ChatBody":
+        common = self.model_dump(include=set(Common.model_fields), exclude_unset=True)
+        with _refusing():
+            return ChatBody.model_validate(common | fields)
+
+
+class Generation(Common):
+    off = {
+        **dict.fromkeys(["min_tokens", "mirostat", "top_a"], (0,)),
+        **dict.fromkeys(["best_of", "typical_p", "tfs_z"], (1,)),
+        **dict.fromkeys(["skip_special_tokens", "cache_prompt", "include_reasoning"], (True,)),
+        **dict.fromkeys(["tools", "functions"], ([],)),
+        **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
+        "parallel_tool_calls": (True, False),
+        "echo": (False,),
+        "suffix": ("",),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+    max_tokens: Annotated[int, Field(ge=-1)] | None = None
+    n: Annotated[int, Field(ge=1)] = 1
+    stop: Stops = []
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOPS, fail_fast=True)] = []
+    response_format: Json | None = None
     return_token_ids: bool = False
+
+    def translated(self) -> Self:
+        return self
 
 
 class TextBody(Generation):
@@ -103,28 +155,57 @@ class TextBody(Generation):
 
 
 class Part(Fields):
+    off = {"annotations": ([],)}
     type: Literal["text"]
     text: str
 
 
+class Function(Fields):
+    labels = {"parsed_arguments"}
+    name: str
+    arguments: str | Json = ""
+
+
+class Call(Fields):
+    labels = Fields.labels | {"index", "extra_content", "provider_specific_fields"}
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: Function
+
+
 class Message(Fields):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Annotated[list[Part], Field(fail_fast=True), pydantic.BeforeValidator(_as_parts)]
+    """Clients hand a reply back with what their libraries have added to it."""
+
+    labels = Fields.labels | {"id", "parsed", "provider_specific_fields", "reasoning_details"}
+    off = {"annotations": ([],), "thinking_blocks": ([],), "images": ([],), "refusal": ("",)}
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Parts[Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    tool_calls: List[Call] | None = None
+    tool_call_id: str | None = None
 
-    def for_template(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        rest = self.model_dump(include={"name", "reasoning_content"}, exclude_none=True)
-        return {"role": role, "content": "".join(part.text for part in self.content)} | rest
+    def for_template(self) -> Json:
+        message = self.model_dump(exclude={"content"}, exclude_none=True)
+        if self.content is not None or self.role in ("assistant", "tool"):
+            message["content"] = "".join(part.text for part in self.content or ())
+        return message | {"role": "system"} if self.role == "developer" else message
 
 
 class ChatBody(Generation):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    messages: Turns[Message]
+    max_tokens: Length = None
+    max_completion_tokens: Length = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] = 0
+    tools: List[Json] = []
+    tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Annotated[str, Field(max_length=64)] | int | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
 
 
 class TokenizeBody(Fields):
@@ -135,4 +216,4 @@ class TokenizeBody(Fields):
 
 class DetokenizeBody(Fields):
     model: str = ""
-    tokens: Annotated[list[int], Field(fail_fast=True)]
+    tokens: List[int]

@@ -15,6 +15,7 @@ from moejax.errors import InputError
 from moejax.model import Model
 from moejax.progress import Progress, quietly
 from moejax.serving.app import create_app
+from moejax.serving.connections import Connections
 from moejax.serving.orders import Desk
 from moejax.serving.settings import Settings
 from moejax.serving.worker import Worker
@@ -29,6 +30,8 @@ def bind(settings: Settings) -> socket.socket:
             )[0]
             listener = failure.enter_context(socket.socket(family, kind, protocol))
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            # Or the system would take megabytes of a stream before it showed that nobody reads.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**16)
             listener.bind(address)
         except (OSError, UnicodeError) as error:
             raise InputError(f"cannot listen on {settings.host}:{settings.port}: {error}") from None
@@ -69,9 +72,8 @@ class Server:
             log_config=None,  # Its own would close the handlers of a program that calls `running`.
             log_level="warning",
             timeout_keep_alive=75,  # Longer than clients', so that they close first.
-            timeout_graceful_shutdown=settings.grace,
         )
-        self._uvicorn = uvicorn.Server(config)
+        self._uvicorn = Connections(config, settings.grace, self._worker.close)
         listener.listen(config.backlog)
         host, port = listener.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

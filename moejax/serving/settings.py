@@ -6,9 +6,13 @@ from moejax.errors import InputError
 
 MAX_ALTERNATIVES = 20
 MAX_LOGPROBS = 2**20  # In one response, with the alternatives.
-MAX_MESSAGES = 4096
+MAX_TOKENIZED = 2**20  # Tokens of a text that is only counted or tokenized.
+MAX_HELD_BYTES = 64 * 2**20  # Of the bodies of all requests together.
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 BODY_SECONDS = 30  # For a request's body to arrive.
+KEEP_ALIVE_SECONDS = 5  # The longest silence in a stream.
+UNREAD_SECONDS = 60  # A client that takes nothing for so long is dropped,
+PARTING_SECONDS = 2  # or for so long, once the server is stopping.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

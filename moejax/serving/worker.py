@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 from moejax.engine.requests import Request, Update
 from moejax.engine.scheduler import Scheduler
-from moejax.serving.errors import ApiError
+from moejax.serving.errors import ApiError, shutting_down
 
 _log = logging.getLogger("uvicorn.error")
 
@@ -23,6 +23,7 @@ class Worker:
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._listeners: dict[Request, asyncio.Queue[Update]] = {}
         self._has_failed = False
+        self.closed = asyncio.Event()
 
     @property
     def queue_length(self) -> int:
@@ -38,7 +39,16 @@ class Worker:
             self._inbox.put(None)
             thread.join()
 
+    def close(self) -> None:
+        """Ends every request with an error, without waiting for the step in progress."""
+        self.closed.set()
+        for request, listener in list(self._listeners.items()):
+            listener.put_nowait(Update(request, last=True, error=shutting_down()))
+            self.cancel(request)
+
     def check_health(self) -> None:
+        if self.closed.is_set():
+            raise shutting_down()
         if self._has_failed:
             raise ApiError("the engine has failed; the server's log says why", status=503)
 

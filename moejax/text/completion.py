@@ -64,6 +64,7 @@ class Completion:
         self.characters = 0  # Of the text so far, with what is held back.
         self.token_ids: list[int] = []  # Without the stop token.
         self.stopped = False  # By a stop token or string, rather than at the length limit.
+        self.stop_string: str | None = None
 
     def __iter__(self) -> Iterator[str]:
         for token, refined in self._steps:
@@ -132,12 +133,13 @@ class Completion:
         for search in self._searches:
             for end, character in enumerate(characters, first + 1):
                 if search.take(character):
-                    starts.append(end - len(search.string))
+                    starts.append((end - len(search.string), search.string))
                     break
         if not starts:
             doubtful = max((each.matched for each in self._searches), default=0)
             return self._release(len(self._held) - doubtful)
-        text = self._release(min(starts))
+        start, self.stop_string = min(starts)
+        text = self._release(start)
         self.characters -= sum(map(len, self._held))
         self._held.clear()
         self._searches, self._decode, self.stopped = [], lambda _: "", True

@@ -4,10 +4,10 @@ import concurrent.futures
 import contextlib
 import functools
 import gc
-import http.client
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,20 +19,28 @@ import numpy as np
 import openai
 import pytest
 import tiny
+from http_calls import (
+    CHAT,
+    HI,
+    MESSAGES,
+    NO_END,
+    RESPONSES,
+    SHAPES,
+    SMALLEST,
+    TEXT,
+    call,
+    metrics,
+    send,
+    wait_for,
+)
 from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
-from prometheus_client.parser import text_string_to_metric_families
 
 import moejax
 from moejax.evaluation.harness import MoejaxLM
 from moejax.serving.server import running
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # OpenAI's word on completions.
-
-SHAPES = {"name": "tiny", "sequences": 4, "cache_tokens": 1024, "chunk": 32}
-TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
-HI = [{"role": "user", "content": "Hi"}]
-NO_END = {"ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
@@ -55,37 +63,6 @@ def steps(model, monkeypatch):
     allowed.set()
     yield allowed
     allowed.set()
-
-
-def send(url, path, body=None, **headers):
-    connection = http.client.HTTPConnection(url.removeprefix("http://"))
-    data = json.dumps(body).encode() if isinstance(body, dict) else body
-    connection.request("GET" if body is None else "POST", path, data, headers)
-    return connection
-
-
-def call(url, path, body=None, **headers):
-    with contextlib.closing(send(url, path, body, **headers)) as connection:
-        response = connection.getresponse()
-        return response.status, json.loads(response.read())
-
-
-def metrics(url):
-    with contextlib.closing(send(url, "/metrics")) as connection:
-        families = text_string_to_metric_families(connection.getresponse().read().decode())
-    return {
-        ":".join([sample.name.removeprefix("moejax_"), *sample.labels.values()]): sample.value
-        for family in families
-        for sample in family.samples
-    }
-
-
-def wait_for(url, **expected):
-    for _ in range(3000):
-        if (found := metrics(url)).items() >= expected.items():
-            return found
-        time.sleep(0.01)
-    pytest.fail(f"{expected} never came: { ({name: found[name] for name in expected}) }")
 
 
 def test_chat_whole_and_streamed(client, model):
@@ -198,6 +175,14 @@ def test_echo_with_logprobs(client, model):
         assert all(top[name] == own and len(top) >= 20 for name, own, top in list(rows)[1:])
 
 
+def under(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: {"items": inner}, range(depth), {})
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "message"),
     [
@@ -215,7 +200,9 @@ def test_echo_with_logprobs(client, model):
         (TEXT, {"prompt": [1, 2**70]}, 400, "outside the vocabulary"),
         (TEXT, {"prompt": [1] * 1025}, 400, "context length is 1024"),
         (TEXT, {"prompt": "a" * 10**6}, 400, "1000000 characters"),
-        (TEXT, {"prompt": [1] * 1000, "max_tokens": 25}, 400, "context length is 1024"),
+        (TEXT, {"prompt": [1] * 1024}, 400, "context length is 1024"),
+        (TEXT, {"prompt": ["a", "b" * 1025, "c"]}, 400, "prompt 1 (counting from 0)"),
+        (TEXT, {"prompt": ["a", "b", 3]}, 400, "prompt 2 (counting from 0)"),
         (TEXT, {"prompt": [[1] * 999] * 60, "echo": True, "logprobs": 20}, 400, "logprobs"),
         (TEXT, {"max_tokens": 601}, 400, "above this server's 600"),
         (TEXT, {"max_tokens": "5"}, 400, "max_tokens"),
@@ -226,16 +213,31 @@ def test_echo_with_logprobs(client, model):
         (TEXT, {"gate": "impact:2"}, 400, "calibrat"),
         (TEXT, {"gate": "all", "model": "tiny@none"}, 400, "another gate"),
         (TEXT, {"model": "other"}, 404, "this server has 'tiny'"),
-        (TEXT, {"frequency_penalty": 0.5}, 400, "frequency_penalty = 0.5 is not supported"),
+        (TEXT, {"frequency_penalty": 2.5}, 400, "frequency_penalty"),
+        (TEXT, {"logit_bias": {"301": 1}}, 400, "outside the vocabulary"),
+        (TEXT, {"logit_bias": {"a": 1}}, 400, "token ids"),
         (TEXT, {"mirostat": 2}, 400, "mirostat = 2 is not supported"),
-        (CHAT, {"response_format": {"type": "json_object"}}, 400, "not supported"),
-        (CHAT, {"tools": [{"type": "function"}]}, 400, "not supported"),
+        (CHAT, {"response_format": {"type": "yaml"}}, 400, "response_format"),
+        (CHAT, under({"type": "nonsense"}), 400, "schema"),
+        (CHAT, under({"enum": ["a" * 2**19]}), 400, "too large; the limit is"),
+        (CHAT, under(nested(70)), 400, "too deep; the limit is"),
+        (CHAT, under(nested(300)), 400, "the limit is 100 levels, and 64 in a schema"),
+        (CHAT, {"tools": [{"type": "function"}]}, 400, "needs a name"),
+        (CHAT, {"tools": [{"name": "a"}]}, 400, "tools"),
+        (CHAT, {"tool_choice": "required"}, 400, "no tools"),
+        (CHAT, {"functions": [{"name": "a"}]}, 400, "functions = "),
+        (CHAT, {"add_generation_prompt": False}, 400, "the opposite"),
         (CHAT, {"top_logprobs": 2}, 400, "needs logprobs"),
         (CHAT, {"max_tokens": 1, "max_completion_tokens": 2}, 400, "differ"),
         (CHAT, {"messages": []}, 400, "messages"),
-        (CHAT, {"messages": [{"role": "tool", "content": "a"}]}, 400, "messages.0.role"),
+        (CHAT, {"messages": [{"role": "human", "content": "a"}]}, 400, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"image_url": {}}]}]}, 400, "image_url"),
         ("/detokenize", b'{"tokens":[-1]}', 400, "outside the vocabulary"),
+        ("/tokenize", {"prompt": "a b" * 2**19}, 400, "limit of 1048576 tokens"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, 400, "nothing is stored"),
+        (RESPONSES, {"input": [{"type": "item_reference"}]}, 400, "item_reference"),
+        (RESPONSES, {"tools": [{"type": "file_search"}]}, 400, "'file_search' is not supported"),
+        (RESPONSES, {"truncation": "auto"}, 400, "truncation = 'auto' is not supported"),
         ("/v1/embeddings", b"{}", 404, "Not Found"),
         (CHAT, None, 405, "Not Allowed"),
     ],
@@ -243,7 +245,7 @@ def test_echo_with_logprobs(client, model):
 )
 def test_refusals(url, path, body, status, message):
     if isinstance(body, dict):
-        body = ({"prompt": "a"} if path == TEXT else {"messages": HI}) | body
+        body = SMALLEST.get(path, {}) | body
     found, reply = call(url, path, body)
     assert found == status and message in reply["error"]["message"]
     assert reply["error"].keys() == {"message", "type", "param", "code"}
@@ -261,6 +263,9 @@ def test_the_api_key(model):
         assert url.startswith("http://127.0.0.1:") and call(url, "/health")[0] == 200
         for given, status in [("Bearer sécret", 200), ("Bearer sé", 401), ("Basic sécret", 401)]:
             assert call(url, "/v1/models", Authorization=given.encode())[0] == status
+        for given, status in [("sécret", 200), ("sé", 401), ("", 401)]:
+            assert call(url, "/v1/models", **{"x-api-key": given.encode()})[0] == status
+        assert call(url, MESSAGES, {})[1]["error"]["type"] == "authentication_error"
         assert call(url, "/metrics")[0] == call(url, TEXT, {"prompt": "a"})[0] == 401
     with pytest.raises(moejax.InputError, match="empty"), running(model, api_key=""):
         pass
@@ -301,7 +306,144 @@ def test_a_failed_step_fails_only_its_requests(url, client, model, monkeypatch):
             client.completions.create(**ask)
         with pytest.raises(openai.APIError, match="division by zero"):
             list(client.completions.create(**ask, stream=True))
+        patch.setattr(model.executor, "check", lambda cache: (model.folder / "gone").read_text())
+        for path, body in SMALLEST.items():
+            status, reply = call(url, path, body)
+            assert status == 500 and reply["error"]["message"].endswith("its log says why")
     assert client.completions.create(**ask).choices == expected
+
+
+def test_no_refusal_shows_a_path(model, tmp_path):
+    (bare := tmp_path / "private place" / "bare").mkdir(parents=True)
+    with running(moved(model, bare), **SHAPES | {"name": str(bare)}) as url:
+        for path, body in [
+            (CHAT, {}),
+            (MESSAGES, {}),
+            (TEXT, {"prompt": [1], "model": "other"}),
+            (TEXT, {"prompt": [1], "gate": "impact:1"}),
+            (TEXT, {"prompt": [1], "stop": "a"}),
+            ("/tokenize", {"prompt": "a"}),
+        ]:
+            status, reply = call(url, path, SMALLEST.get(path, {}) | body)
+            assert status in (400, 404) and "private" not in str(reply) and "bare" in str(reply)
+
+
+def moved(model, folder):
+    """It shares the compiled programs."""
+    return moejax.Model(folder, model.identity, model.executor, lambda _: model.neuron_levels)
+
+
+def tokens_of(url, **fields):
+    body = {"prompt": [1, 2], "max_tokens": 12, "return_token_ids": True} | NO_END | fields
+    status, reply = call(url, TEXT, body)
+    assert status == 200, reply
+    return [tuple(choice["token_ids"]) for choice in reply["choices"]]
+
+
+def test_the_values_that_clients_send_for_sampling(url, model):
+    assert tokens_of(url, top_p=0) == tokens_of(url, temperature=0)
+    assert tokens_of(url, seed=-1) != tokens_of(url, seed=-1)
+    assert len(set(tokens_of(url, prompt=[[1, 2]] * 3))) == 3
+    assert tokens_of(url, logit_bias={"7": 100}) == [(7,) * 12]
+    penalties = {"presence_penalty": -2, "frequency_penalty": 0.5, "temperature": 0}
+    expected = model.generate(
+        [1, 2], max_tokens=12, ignore_stop=True, repetition_penalty=1.1, **penalties
+    )
+    for name in ("repetition_penalty", "repeat_penalty"):
+        assert tokens_of(url, **penalties, **{name: 1.1}) == [tuple(expected)]
+    for asked in (25, 32000, -1):
+        assert len(tokens_of(url, prompt=[1] * 1000, max_tokens=asked)[0]) == 24
+    assert tokens_of(url, prompt=[1] * 1024, max_tokens=0) == [()]
+
+
+def test_the_checkpoints_sampling_and_the_servers_longest_reply(model, tmp_path):
+    settings = tiny.copy(model.folder, tmp_path) / "generation_config.json"
+
+    def expected(**sampling):
+        return [tuple(model.generate([1, 2], max_tokens=12, ignore_stop=True, seed=1, **sampling))]
+
+    tiny.edit_json(settings, do_sample=True, temperature=3, top_k=4, top_p=None)
+    with running(moved(model, settings.parent), **SHAPES, max_tokens=12, gate=moejax.Top(4)) as url:
+        assert call(url, "/v1/models")[1]["data"][0]["gate"] == "Top"
+        gate = {"gate": model.default_gate, "seed": 1}
+        assert tokens_of(url, **gate) == expected(temperature=3, top_k=4)
+        assert tokens_of(url, **gate, top_k=-1) == expected(temperature=3)
+        _, reply = call(url, CHAT, {"messages": HI, "max_tokens": 900} | NO_END)
+        assert reply["usage"]["completion_tokens"] == 12
+    tiny.edit_json(settings, do_sample=False)
+    with running(moved(model, settings.parent), **SHAPES) as url:
+        assert tokens_of(url) == expected()
+    tiny.edit_json(settings, top_p=7)
+    with (
+        pytest.raises(moejax.InputError, match=r"generation_config\.json: top_p = 7"),
+        running(moved(model, settings.parent), **SHAPES),
+    ):
+        pass
+
+
+def test_waiting_streams_are_kept_alive_and_told_of_a_shutdown(model, steps, monkeypatch):
+    monkeypatch.setattr("moejax.serving.exchange.KEEP_ALIVE_SECONDS", 0.01)
+    signs = {MESSAGES: b"event: ping\n", RESPONSES: b"event: response.in_progress\n"}
+    with running(model, **SHAPES, grace=0) as url, contextlib.ExitStack() as stack:
+        stack.callback(steps.set)
+        steps.clear()
+        streams = {
+            path: send(url, path, body | {"stream": True}).getresponse()
+            for path, body in SMALLEST.items()
+        }
+        wholes = {path: send(url, path, body) for path, body in SMALLEST.items()}
+        unsent = send(url, CHAT, b"{", **{"Content-Length": "9"})
+        for path, stream in streams.items():
+            lines = [stream.readline() for _ in range(12)]
+            assert lines.count(signs.get(path, b": keep-alive\n")) >= 3
+        reader = concurrent.futures.ThreadPoolExecutor(1)
+        endings = reader.submit(lambda: {path: each.read() for path, each in streams.items()})
+        endings.add_done_callback(lambda _: steps.set())
+        stack.pop_all()
+    for path, ending in endings.result().items():
+        response = wholes[path].getresponse()
+        refusal = json.loads(response.read())
+        assert response.status == 503 and "shutting down" in refusal["error"]["message"]
+        assert refusal.get("type") == ("error" if path == MESSAGES else None)
+        last = json.loads(re.findall(rb"data: (\{.*)", ending)[-1])
+        if path == RESPONSES:
+            assert (last["type"], last["response"]["status"]) == ("response.failed", "failed")
+        else:
+            assert last == refusal
+    assert unsent.getresponse().status == 503
+
+
+@pytest.mark.parametrize("patience", ["UNREAD_SECONDS", "PARTING_SECONDS"])
+def test_a_stream_that_nobody_reads_is_dropped(model, monkeypatch, patience):
+    """Otherwise the server would wait out its grace, which is longer than a test may take."""
+    monkeypatch.setattr(f"moejax.serving.connections.{patience}", 0.2)
+    body = {"prompt": "a", "n": 99, "max_tokens": 450, "stream": True, "logprobs": 20} | NO_END
+    with socket.socket() as deaf:
+        deaf.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        with running(model, **SHAPES, grace=3600) as url:
+            deaf.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+            text = json.dumps(body)
+            heading = f"POST {TEXT} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n"
+            deaf.sendall((heading + text).encode())
+            assert b"200" in deaf.recv(16) and call(url, "/health")[0] == 200
+            if patience == "UNREAD_SECONDS":
+                found = wait_for(url, requests_running=0, queue_length=0)
+                assert found["replies_total:abandoned"] > 50
+        assert b"[DONE]" not in deaf.makefile("rb").read()
+
+
+def test_bodies_are_limited_together(model, steps, monkeypatch):
+    monkeypatch.setattr("moejax.serving.guard.MAX_HELD_BYTES", 0)
+    body = {"prompt": "a", "max_tokens": 1, "user": "a" * 900}
+    with running(model, **SHAPES, max_body_bytes=1000) as url:
+        try:
+            steps.clear()
+            held = [send(url, TEXT, body | {"stream": True}).getresponse() for _ in range(4)]
+            assert call(url, TEXT, body)[0] == 429 and call(url, "/health")[0] == 200
+        finally:
+            steps.set()
+        assert all(each.read().endswith(b"[DONE]\n\n") for each in held)
+        assert [call(url, TEXT, body)[0] for _ in range(5)] == [200] * 5
 
 
 @pytest.mark.exhaustive
