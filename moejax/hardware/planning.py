@@ -18,7 +18,8 @@ from moejax.models.architecture import Architecture
 from moejax.models.shapes import UNLIMITED
 from moejax.sizes import free_disk, size
 from moejax.store.contents import contents, writing_bytes
-from moejax.store.manifest import is_store, parse_manifest
+from moejax.store.hub import is_hub_id
+from moejax.store.manifest import is_store, parse_manifest, read_manifest
 from moejax.store.model_config import ModelConfig
 from moejax.store.pool import usable_bytes
 from moejax.store.recipe_choice import choose_recipe
@@ -76,7 +77,8 @@ def plan(
         raise InputError(
             f"a depth of {depth} is outside the model's context of {architecture.context}"
         )
-    manifest = parse_manifest(folder) if recipe is None and folder and is_store(folder) else None
+    read = parse_manifest if is_hub_id(model) else read_manifest  # The hub's files stay there.
+    manifest = read(folder) if recipe is None and folder and is_store(folder) else None
     choice = choose_recipe(recipe or "default", config)
     chosen = manifest.origin.recipe if manifest else choice.recipe
     stored = contents(architecture, chosen)

@@ -42,10 +42,9 @@ def origin_of(
     calibration: str | None = None,
     revision: str | None = None,
 ) -> Origin:
+    source = os.fsencode(model if is_hub_id(model) else checkpoint.folder)
     return Origin(
-        source=os.fsencode(model if is_hub_id(model) else checkpoint.folder).decode(
-            errors="replace"
-        ),
+        source=source.decode(errors="replace"),  # A folder's name need not be UTF-8.
         hub_revision=None if revision == "main" else revision,
         fingerprint=checkpoint.fingerprint,
         weights=checkpoint.weights_hash,
@@ -68,10 +67,8 @@ def cached_store(
     """
     origin = origin_of(model, checkpoint, choice.recipe, None, revision)
     wanted = {VERSION: origin, 1: as_released(origin, choice.name)}
-    stores, name = (
-        cache_folder() / "stores",
-        re.sub(r"[^\w.-]+", "-", Path(origin.source).name)[:64],
-    )
+    stores = cache_folder() / "stores"
+    name = re.sub(r"[^\w.-]+", "-", Path(origin.source).name)[:64]
     own = {
         folder: each
         for folder, each in _finished(stores, f"{name}-*").items()

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from host_ffi.cores import available_cores
 from moejax.files import cache_folder, digest, replacing
-from moejax.progress import Progress
+from moejax.progress import Progress, quietly
 
 _SHA256_DIGITS = 64
+_TASK = "Identifying the weights"
 _QUIET_BYTES = 2**30  # Less is read in about a second.
 
 
@@ -23,13 +24,12 @@ def content_hash(path: Path) -> str:
 
 def content_hashes(paths: Sequence[Path], progress: Progress) -> list[str]:
     unknown = sum(path.stat().st_size for path in paths if not recall(("sha256", file_state(path))))
-    found: list[str] = []
+    report, found = progress if unknown > _QUIET_BYTES else quietly, list[str]()
+    report(_TASK, 0, len(paths))
     with ThreadPoolExecutor(available_cores()) as threads:
-        hashes = threads.map(content_hash, paths)
-        for done in range(len(paths) + 1):
-            found += [next(hashes)] if done else []
-            if unknown > _QUIET_BYTES:
-                progress("Identifying the weights", done, len(paths))
+        for each in threads.map(content_hash, paths):
+            found.append(each)
+            report(_TASK, len(found), len(paths))
     return found
 
 
