@@ -17,6 +17,7 @@ from host_ffi.cores import default_threads
 
 MAX_THREADS = 1024
 _HANDLERS = (
+    "zeros",
     "embed",
     "rms_norm",
     "turn_last_neighbours",

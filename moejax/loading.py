@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from host_ffi.memory import memory_limit
 from moejax.backends.cpu import CpuExperts, choose_host, cpu_backend, host_devices
 from moejax.backends.hybrid.memory import held_stacks
 from moejax.backends.hybrid.settings import Hybrid, host_beside
 from moejax.backends.hybrid.support import default_platform
 from moejax.backends.reference import ReferenceBackend
 from moejax.distributed import job
-from moejax.engine.caches import CacheAllocator
+from moejax.engine.caches import CacheAllocator, host_cache_tokens
 from moejax.engine.executor import Executor, Limits
 from moejax.errors import InputError
 from moejax.files import cache_folder
@@ -119,6 +120,8 @@ def host_executor(backend: Backend, read: Callable[[], Decoder]) -> Executor:
             params = jax.device_put(read(), NamedSharding(mesh, jax.P()))
     # On `reference`, every token reads the whole cache.
     limits = Limits(cache_tokens=4096) if isinstance(backend, ReferenceBackend) else Limits()
+    if isinstance(backend.experts, CpuExperts):
+        limits = Limits(cache_tokens=host_cache_tokens(params, memory_limit()))
     return Executor(backend, params, CacheAllocator(params.architecture, backend.ops, mesh), limits)
 
 

@@ -48,7 +48,7 @@ def write_windows(
     requests, gate, sequences = _requests(model, size), model.gate("all"), min(count, _BATCH)
     tokens = sequences * capacity_for(size, 128)
     sizes = {"sequences": sequences, "snapshots": sequences, "cache_tokens": tokens}
-    context = Context(model.executor, gate, context=size, grows=False, **sizes)
+    context = Context(model.executor, gate, context=size, grows=False, turns=False, **sizes)
     windows = [list(next(requests)) for _ in range(count)]
     while unfinished := [(n, ids) for n, ids in enumerate(windows) if len(ids) < size]:
         replies = [

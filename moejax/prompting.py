@@ -1,5 +1,6 @@
 """The one path from a prompt and its options to a request, and to the reader of its reply."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from moejax.engine.sampling import Sampling
 from moejax.errors import ContextError, InputError, OptionError, TooLongError, blaming
 from moejax.files import digest
 from moejax.models.architecture import Architecture
+from moejax.models.shapes import UNLIMITED
 from moejax.text.completion import Step, stop_strings
 from moejax.text.corpus import NO_TOKENIZER, parse_token_ids
 from moejax.text.dialect import Dialect
@@ -145,7 +147,10 @@ class Prompter:
             if options.sampling.get("seed") is None:
                 sampling = dataclasses.replace(sampling, seed=index)
             length = min(options.max_tokens, context - len(ids))
-            request = Request(ids, gate, length, sampling, stops, grammar=grammar)
+            asked = self._question_end(prompt, options, context, wanted.tools)
+            request = Request(
+                ids, gate, length, sampling, stops, grammar=grammar, question_end=asked
+            )
             prepared.append(Prepared(request, tokenizer, strings, new_reader))
         return prepared
 
@@ -214,6 +219,20 @@ class Prompter:
             template_options=self._template_options(options),
             limit=limit,
         )
+
+    def _question_end(
+        self, prompt: Prompt, options: Options, context: int, tools: Tools
+    ) -> int | None:
+        """Only state that cannot be cut back to any token needs it."""
+        if not is_messages(prompt) or set(self._architecture.windows) == {UNLIMITED}:
+            return None
+        messages = cast(Messages, prompt)
+        ends = [end for end, each in enumerate(messages, 1) if each.get("role") == "user"]
+        if ends and ends[-1] < len(messages):
+            options = dataclasses.replace(options, continue_final_message=False)
+            with contextlib.suppress(InputError):  # The template may refuse a part of a chat.
+                return len(self._encode_chat(messages[: ends[-1]], options, context, tools))
+        return None
 
     def _template_options(self, options: Options) -> dict[str, Any]:
         given, effort = options.chat_template_kwargs or {}, options.reasoning_effort

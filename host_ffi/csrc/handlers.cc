@@ -40,6 +40,10 @@ Nonlinearity nonlinearity(Constants constants) {
   return {constants[0], constants[1], constants[2], constants[3]};
 }
 
+void Zeros(Workspace&, Out<ffi::AnyBuffer> outputs) {
+  zero_lazily({static_cast<uint8_t*>(outputs->untyped_data()), outputs->size_bytes()});
+}
+
 void Embed(Workspace& workspace, Bytes table, Ints<1> ids, Out<Floats<2>> outputs,
            Description format) {
   const Stack stack = stack_of(format, span(table));
@@ -181,6 +185,7 @@ void FinishExperts(Workspace& workspace, Floats<3> gate_up, Ints<1> low_handle,
 }  // namespace
 }  // namespace moejax
 
+MOEJAX_HANDLER(moejax_zeros, make_handler(Zeros))
 MOEJAX_HANDLER(moejax_embed, make_handler(Embed, {"format"}))
 MOEJAX_HANDLER(moejax_rms_norm, make_handler(RmsNorm, {"epsilon"}))
 MOEJAX_HANDLER(moejax_turn_last_neighbours, make_handler(TurnLastNeighbours))

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <future>
 #include <map>
@@ -169,6 +170,19 @@ MappedFinishing::MappedFinishing(Source low, Source refinement, Source high, boo
 FinishingWeights MappedFinishing::weights() const {
   return {low_.stack, refinement_ ? &refinement_->stack : nullptr, high_ ? &high_->stack : nullptr,
           activation_, records_ ? &*records_ : nullptr};
+}
+
+void zero_lazily(std::span<uint8_t> bytes) {
+#ifdef __linux__
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t head = std::min(-reinterpret_cast<uintptr_t>(bytes.data()) % page, bytes.size());
+  const size_t whole = (bytes.size() - head) / page * page;
+  if (madvise(bytes.data() + head, whole, MADV_DONTNEED) == 0) {
+    std::ranges::fill(bytes.first(head), 0);
+    bytes = bytes.subspan(head + whole);
+  }
+#endif
+  std::ranges::fill(bytes, 0);
 }
 
 }  // namespace moejax

@@ -76,4 +76,7 @@ class MappedFinishing {
   Nonlinearity activation_;
 };
 
+// Zeroes heap memory. Its whole pages go back to the system until they are written.
+void zero_lazily(std::span<uint8_t> bytes);
+
 }  // namespace moejax

@@ -108,6 +108,10 @@ class CpuOps(Ops):
         width = -(-sum(state.widths) // 16) * 16
         return jax.ShapeDtypeStruct((state.planes, state.rows, width), jnp.uint16)
 
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """They take no memory until they are written."""
+        return self.host.call("zeros", jax.ShapeDtypeStruct(shape, dtype))
+
     def embed(self, table: Packed, ids: Array) -> Array:
         result, format = floats(len(ids), table.layout.columns), table.layout.describe()
         return self.host.call("embed", result, table.data, *_ints(ids), format=format)

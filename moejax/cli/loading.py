@@ -26,7 +26,9 @@ _HYBRID = {
     "devices": _option(int, "Divide the layers among this many GPUs."),
     "device": _option(str, "gpu, or cpu to try the hybrid backend without one."),
     "kernels": _option(str, "pallas, interpret or twin (plain JAX)."),
-    "cache_tokens": _option(int, "The context that the device budget keeps room for. [8192]"),
+    "cache_tokens": _option(
+        int, "The context that the device budget keeps room for. [up to 65536]"
+    ),
     "long_prompt": _option(int, "Stream weights to the GPU for longer prompts; 0 is never."),
     "baseline": _option(str, "Run as ktransformers, hybrimoe, apex-c or apex-g."),
     "deadline": _option(float, "Seconds that the GPU waits for a job on the host. [60]"),

@@ -40,7 +40,7 @@ def serve(
     ] = Settings.run_seconds,
     cache_tokens: Annotated[
         int | None,
-        typer.Option(min=128, help="The cache that all replies share. [16384; 8192 on hybrid]"),
+        typer.Option(min=128, help="The cache that all replies share. [up to 65536]"),
     ] = None,
     context: Annotated[
         int | None, typer.Option(min=2, help="The longest prompt and reply together. [the cache]")

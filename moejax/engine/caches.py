@@ -6,12 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array
 
-from moejax.backends.hybrid.memory import Division, MemoryPlan, peak_bytes
+from moejax.backends.cpu import CpuOps
+from moejax.backends.hybrid.memory import (
+    MOST_CACHE_TOKENS,
+    Division,
+    MemoryPlan,
+    cache_bytes,
+    peak_bytes,
+    planned_entries,
+)
 from moejax.backends.hybrid.slots import DIVIDED, WHOLE
 from moejax.backends.hybrid.weights import place
 from moejax.backends.parallel.program import ENTRIES
@@ -19,11 +26,31 @@ from moejax.distributed.job import AXIS
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.backend import Ops
+from moejax.models.batch import CHUNKS
 from moejax.models.cache import Cache, entries_needed, own_table
-from moejax.models.shapes import PAGE
+from moejax.models.decoder import Decoder
+from moejax.models.shapes import FIXED, PAGE
 from moejax.sizes import size
 
 Arrays = dict[str, Array]
+SEQUENCES, HOST_CACHE_TOKENS = 16, 16384  # The usual number, and the least default.
+
+
+def host_cache_tokens(params: Decoder, memory: float) -> int:
+    """The default on `cpu`, where a cache takes memory only as it fills.
+
+    It may come to half of what the weights leave, or to an eighth of the memory if that is more.
+    """
+    architecture, stacks = params.architecture, params.pool.stacks.values()
+    weights = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+    weights += params.location.size * sum(each.layout.nbytes for each in stacks)
+    room, whole = max((memory - weights) / 2, memory / 8), Division(architecture.depth, 1)
+    for tokens in range(MOST_CACHE_TOKENS, HOST_CACHE_TOKENS, -8192):
+        entries = planned_entries(architecture, tokens, SEQUENCES, CHUNKS[-1])
+        pages = {window: count * (window != FIXED) for window, count in entries.items()}
+        if cache_bytes(architecture, whole, pages, CpuOps.entry) <= room:
+            return tokens
+    return HOST_CACHE_TOKENS
 
 
 class CacheAllocator:
@@ -52,6 +79,17 @@ class CacheAllocator:
         def write(array: Array, entries: Array, at: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(array, entries, own(at), axis=2)
 
+        def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
+            """The shape is that of one device's part."""
+            make = functools.partial(ops.zeros, shape, dtype)
+            if mesh is None or mesh.size == 1:
+                return make()
+            return jax.shard_map(
+                make, mesh=mesh, in_specs=(), out_specs=self._spec, check_vma=False
+            )()
+
+        sharding = mesh and NamedSharding(mesh, self._spec)
+        self._zeros = jax.jit(zeros, static_argnums=(0, 1), out_shardings=sharding)
         # In a single program, XLA would copy a whole array to move one entry.
         self._read = jax.jit(self._on_each_device(read, 1))
         self._write = jax.jit(self._on_each_device(write, 2), donate_argnums=0)
@@ -79,19 +117,18 @@ class CacheAllocator:
         architecture, plan, arrays = self._architecture, self._plan, {}
         division = plan.division if plan else Division(architecture.depth, 1)
         room = plan.cache_bytes + plan.spare_bytes if plan else math.inf
-        if (needed := peak_bytes(architecture, division, entries)) > room:
+        if (needed := (peak_bytes if old else cache_bytes)(architecture, division, entries)) > room:
             raise InputError(
                 f"a cache of {tokens} tokens needs {size(needed)} of the device budget, which has"
                 f" {size(room)} for it; raise the cache tokens, the sequences or the budget"
             )
         for name, state in architecture.states.items():
-            entry, count = self._ops.entry(state), entries[state.window] * self.partitions
-            shape = division.devices * division.most(state.layers), state.heads, count, *entry.shape
-            if old and old[name].shape == shape:
+            entry, count = self._ops.entry(state), entries[state.window]
+            if old and old[name].shape[2] == count * self.partitions:
                 arrays[name] = old[name]
                 continue
-            sharding = self._mesh and NamedSharding(self._mesh, self._spec)
-            arrays[name] = jnp.zeros(shape, entry.dtype, device=sharding)
+            shape = division.most(state.layers), state.heads, count, *entry.shape
+            arrays[name] = self._zeros(shape, entry.dtype)
             if old:
                 arrays[name] = self._write(arrays[name], old[name], self._at(0, 0))
         return jax.block_until_ready(arrays)

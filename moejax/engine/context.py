@@ -25,7 +25,7 @@ class Context:
 
     def __init__(self, executor: Executor, gate: Gate, **sizes: Any) -> None:
         self._executor, self.gate = executor, gate
-        one = {"sequences": 1, "snapshots": 3, "context": executor.architecture.context}
+        one = {"sequences": 1, "context": executor.architecture.context}
         sizes = one | {"grows": True, "chunk": max(CHUNKS[0], *executor.limits.chunks)} | sizes
         self._new_scheduler = functools.partial(Scheduler, executor, **sizes)
         self._scheduler: Scheduler | None = self._new_scheduler()
@@ -37,15 +37,16 @@ class Context:
         limits, each = executor.limits, -(-len(requests) // executor.caches.partitions)
         sequences = min(limits.sequences, capacity_for(each, 1))
         longest = heapq.nlargest(sequences, (request.length for request in requests))
-        together = min(sum(-(-n // PAGE) for n in longest) * PAGE, limits.cache_tokens)
+        together = capacity_for(sum(-(-n // PAGE) for n in longest) * PAGE)
         return cls(
             executor,
             requests[0].gate,
             sequences=sequences,
             snapshots=sequences * (len(requests) > 1),
-            cache_tokens=capacity_for(max(longest[0], together)),
+            cache_tokens=max(capacity_for(longest[0]), min(together, limits.cache_tokens)),
             context=capacity_for(longest[0], 256),
             grows=False,
+            turns=False,
         )
 
     def run(self, requests: Sequence[Request]) -> Iterator[tuple[int, Update]]:

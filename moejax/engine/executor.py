@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from moejax.backends.hybrid.ops import DeviceOps
-from moejax.engine.caches import CacheAllocator
+from moejax.engine.caches import HOST_CACHE_TOKENS, SEQUENCES, CacheAllocator
 from moejax.engine.decode_loop import LoopInputs, LoopState, decode_loop
 from moejax.engine.sampling import sample_at_once, sample_rows
 from moejax.engine.steering import DTYPES, Steering
@@ -29,9 +29,10 @@ class Limits(NamedTuple):
     """What suits an executor. On a mesh, each is for one device."""
 
     chunks: tuple[int, ...] = CHUNKS  # The tokens of a step.
-    sequences: int = 16  # That run at once.
-    cache_tokens: int = 16384
-    windows: int = 2**31  # The most sliding windows that there is room for. More share their pages.
+    sequences: int = SEQUENCES  # That run at once.
+    cache_tokens: int = HOST_CACHE_TOKENS
+    # The sequences whose sliding windows, fixed-size state and one snapshot there is room for.
+    states: int = 2**31
     has_decode_loop: bool = (
         True  # Whether `decode` may be used. If not, Python runs between any two steps.
     )

@@ -111,7 +111,7 @@ class HybridExecutor(Executor):
         self.slots = Slots(link, stacks, mesh, plan.slots, params.location.shape, exclusive=True)
         params.pool = dataclasses.replace(params.pool, held=self.slots.held)
         sequences = plan.sequences if FIXED in architecture.windows else Limits().sequences
-        limits = Limits(plan.chunks, sequences, plan.cache_tokens, windows=plan.sequences)
+        limits = Limits(plan.chunks, sequences, plan.served_tokens, states=plan.sequences)
         backend = setup.backend
         super().__init__(
             backend, params, CacheAllocator(architecture, backend.ops, mesh, plan), limits

@@ -2,10 +2,15 @@
 
 An entry is a page of positions, or a fixed-size value. Once nobody holds it, it keeps what it has
 until it is needed for something else; a fixed-size value that is kept so is a snapshot.
+
+A later prompt can resume from snapshots and sliding windows at only a few lengths. So those entries
+do not go in the order of their age, but by how many tokens they would save, weighed against it.
 """
 
 import collections
 import hashlib
+import itertools
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
@@ -30,6 +35,7 @@ class Lease:
         self.keys, self._prefixes = keys, [(gate, b"")]
         self.entries: dict[int, list[int]] = {}  # -1 for a page that has left the window.
         self.length = 0
+        self.marks: set[int] = set()  # Lengths from which a later prompt is likely to resume.
 
     def prefix(self, page: int) -> Prefix:
         while (known := len(self._prefixes)) <= page:
@@ -48,6 +54,8 @@ class EntryAllocator:
         self._holders = collections.Counter[int]()
         self._labels: dict[int, Prefix] = {}
         self._after: dict[Prefix, dict[int, TokenKeys]] = {}  # What each entry adds to a prefix.
+        self._clock, self._released = 0, dict[int, int]()  # It counts the entries taken.
+        self._kept: dict[int, tuple[int, int]] = {}  # The length that it serves, and its saving.
 
     def enlarge(self, size: int) -> None:
         self.idle = collections.OrderedDict.fromkeys([*range(self.size, size), *self.idle])
@@ -87,16 +95,36 @@ class EntryAllocator:
         return entry
 
     def take(self) -> int:
-        self.forget(entry := next(iter(self.idle)))
+        entry, self._clock = next(iter(self.idle)), self._clock + 1
+        if self.window != UNLIMITED and entry in self._labels:
+            entry = min(self.idle, key=self._worth)
+        self.forget(entry)
         return self.hold(entry)
+
+    def keep(self, entry: int, length: int, saving: int) -> None:
+        """Resuming from `length` needs the entry, and spares so many tokens.
+
+        A page may serve several lengths, of which the one that saves the most counts.
+        """
+        if (old := self._kept.get(entry)) is None or old[0] == length or old[1] <= saving:
+            self._kept[entry] = length, saving
+
+    def kept_lengths(self, found: np.ndarray) -> set[int]:
+        return {self._kept[entry][0] for entry in self._kept.keys() & set(found.tolist())}
+
+    def _worth(self, entry: int) -> float:
+        """With the root, a long conversation outlasts many short ones, but not for ever."""
+        _, saving = self._kept.get(entry, (0, 1))
+        return math.sqrt(saving) / (self.size + self._clock - self._released[entry])
 
     def release(self, entry: int) -> None:
         self._holders[entry] -= 1
         if not self._holders[entry]:
-            self.idle[entry] = None
+            self.idle[entry], self._released[entry] = None, self._clock
             self.idle.move_to_end(entry, last=entry in self._labels)
 
     def forget(self, entry: int) -> None:
+        self._kept.pop(entry, None)
         if (prefix := self._labels.pop(entry, None)) is not None:
             del self._after[prefix][entry]
             if not self._after[prefix]:
@@ -109,6 +137,7 @@ class Partition:
     def __init__(self, windows: Iterable[int], step: int) -> None:
         self.pools, self._step = {window: EntryAllocator(window) for window in windows}, step
         self.paged = [pool for pool in self.pools.values() if pool.window != FIXED]
+        self._forgetful = [pool for pool in self.pools.values() if pool.window != UNLIMITED]
 
     def enlarge(self, entries: Mapping[int, int]) -> None:
         for window, pool in self.pools.items():
@@ -117,15 +146,14 @@ class Partition:
     def open(self, lease: Lease, reusable: int, positions: int) -> tuple[list[Copy], int] | None:
         """Entries for `positions`, with up to `reusable` already filled. None if too few are idle.
 
-        Returns copies to make before any step, and the length that pages alone would have allowed.
+        Returns copies to make before any step, and the length that it shares with earlier tokens.
         """
         found = {window: pool.find(lease, reusable) for window, pool in self.pools.items()}
 
-        def longest(pools: Iterable[EntryAllocator]) -> int:
-            each = [pool.resumable(found[pool.window]) for pool in pools]
-            return int(np.flatnonzero(np.all(each, axis=0))[-1]) if each else 0
-
-        lease.length = length = longest(self.pools.values())
+        resumable = np.all([self.pools[w].resumable(each) for w, each in found.items()], axis=0)
+        lease.length = length = int(np.flatnonzero(resumable)[-1])
+        fork = max(np.flatnonzero(each >= 0).max(initial=-1) + 1 for each in found.values())
+        self._revalue(lease, found, resumable)
         sources = {}
         for window, pool in self.pools.items():
             whole = 0 if window == FIXED else length // PAGE
@@ -139,8 +167,9 @@ class Partition:
             self.close(lease, keep=False)
             return None
         self._label_pages(lease, length // PAGE * PAGE)
+        self._keep_windows(lease, length, saving=length)
         copies = [(w, source, lease.entries[w][page]) for (w, page), source in sources.items()]
-        return copies, longest(self.paged)
+        return copies, int(fork)
 
     def extend(self, lease: Lease, positions: int) -> bool:
         """Adds entries for `positions` or, in a window, for a step, if enough are idle."""
@@ -158,6 +187,9 @@ class Partition:
         """Its tokens have run up to there."""
         start, lease.length = lease.length, length
         self._label_pages(lease, start)
+        for mark in sorted(lease.marks):
+            if start < mark <= length:
+                self._keep_windows(lease, mark, saving=mark)
         for pool in self.paged:
             pages = lease.entries[pool.window]
             for page in range(pool.first_needed(start) // PAGE, pool.first_needed(length) // PAGE):
@@ -168,13 +200,18 @@ class Partition:
         """Keeps the lease's fixed-size state as it is now, once the caller has made the copy."""
         pool = self.pools[FIXED]
         pool.label(entry := pool.take(), lease, lease.length)
+        pool.keep(entry, lease.length, saving=lease.length)
         pool.release(entry)
         return FIXED, lease.entries[FIXED][0], entry
 
     def close(self, lease: Lease, *, keep: bool) -> None:
         """With `keep`, its fixed-size state becomes a snapshot."""
-        if keep and lease.length and FIXED in self.pools:
-            self.pools[FIXED].label(lease.entries[FIXED][0], lease, lease.length)
+        if keep and (end := lease.length):
+            saving = end - max((mark for mark in lease.marks if mark < end), default=0)
+            self._keep_windows(lease, end, saving)
+            if pool := self.pools.get(FIXED):
+                pool.label(lease.entries[FIXED][0], lease, end)
+                pool.keep(lease.entries[FIXED][0], end, saving)
         for window, entries in lease.entries.items():
             for entry in reversed(entries):  # A later page is useless without the earlier ones.
                 if entry >= 0:
@@ -185,6 +222,29 @@ class Partition:
         for pool in self.pools.values():
             for entry in range(pool.size):
                 pool.forget(entry)
+
+    def _keep_windows(self, lease: Lease, length: int, saving: int) -> None:
+        for pool in self._forgetful:
+            if pool.window != FIXED:
+                pages = lease.entries[pool.window]
+                for entry in pages[pool.first_needed(length) // PAGE : -(-length // PAGE)]:
+                    pool.keep(entry, length, saving)
+
+    def _revalue(self, lease: Lease, found: dict[int, np.ndarray], resumable: np.ndarray) -> None:
+        """Of the kept lengths that a prompt passes, only its marks and the last are still in use.
+
+        Any other saves no more than the tokens since the one before it.
+        """
+        kept = {lease.length}.union(*(p.kept_lengths(found[p.window]) for p in self._forgetful))
+        lengths = sorted(n for n in kept | lease.marks if 0 < n <= lease.length and resumable[n])
+        savings = {length: length - before for before, length in itertools.pairwise([0, *lengths])}
+        in_use = savings.keys() & {lease.length, *lease.marks}
+        for length in sorted(savings, key=in_use.__contains__):
+            for pool in self._forgetful:
+                for entry in set(found[pool.window][pool.first_needed(length) : length].tolist()):
+                    pool.keep(entry, length, length if length in in_use else savings[length])
+                    if length in in_use:
+                        pool.release(pool.hold(entry))
 
     def _label_pages(self, lease: Lease, start: int) -> None:
         for page in range(start // PAGE, -(-lease.length // PAGE)):

@@ -33,6 +33,8 @@ class Request:
         False  # Its last token runs too, and an update without a token follows.
     )
     grammar: "Grammar | None" = None  # Its stop tokens join `stops`, since nothing can follow them.
+    # The prompt's length when its last question was new. The next one may rewrite what follows.
+    question_end: int | None = None
 
     def __post_init__(self) -> None:
         if self.grammar:

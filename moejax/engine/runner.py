@@ -74,7 +74,7 @@ class Runner:
         """Enlarges the cache, if it is for fewer."""
         if tokens > self._tokens:
             architecture, step = self._executor.architecture, self._chunks[-1]
-            windows = min(self._sequences, self._executor.limits.windows)
+            windows = min(max(self._sequences, self._snapshots), self._executor.limits.states)
             entries = planned_entries(architecture, tokens, windows, step)
             if FIXED in entries:
                 entries[FIXED] = self._sequences + self._snapshots

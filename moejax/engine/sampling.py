@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -78,7 +77,7 @@ def _checked_bias(bias: Any) -> dict[int, float] | None:
     for token, amount in (bias or {}).items():
         if not re.fullmatch("[0-9]{1,10}", str(token)):
             raise InputError(f"the keys of logit_bias must be token ids, not {token!r:.40}")
-        if not (isinstance(amount, numbers.Real) and -100 <= float(amount) <= 100):
+        if not (isinstance(amount, int | float | np.number) and -100 <= amount <= 100):
             raise InputError(f"logit_bias must be from -100 to 100, not {amount!r:.40}")
     return {int(token): float(amount) for token, amount in bias.items()} if bias else None
 

@@ -18,6 +18,8 @@ from moejax.umia.base import Gate
 MAX_SEQUENCES = 256
 NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 _WORTH_WAITING = 16  # A request waits for another to compute this many tokens of its own prompt.
+_LEAST_SNAPSHOTS = 5  # A conversation's next turn may need any of so many.
+_OPENING = 64  # The tokens with which a template opens a reply, and which it may later rewrite.
 
 
 class Scheduler:
@@ -25,7 +27,8 @@ class Scheduler:
 
     `context` is the most tokens of one request. While any is decoding, a step has at most `chunk`.
     While all are, steps run for about `run_seconds` before Python does again.
-    `snapshots` of fixed-size state are kept for later prompts, by default one for each sequence.
+    `snapshots` of fixed-size state are kept for later prompts, by default one for each sequence
+    and at least a few. With `turns`, each prompt may come again as the start of a longer one.
     A cache that `grows` is as large as the longest sequence so far needs.
     On a mesh, the counts are for each device. One thread may use it.
     """
@@ -41,6 +44,7 @@ class Scheduler:
         run_seconds: float = RUN_SECONDS,
         snapshots: int | None = None,
         grows: bool = False,
+        turns: bool = True,
     ) -> None:
         architecture, limits = executor.architecture, executor.limits
         self.sequences = limits.sequences if sequences is None else sequences
@@ -54,8 +58,11 @@ class Scheduler:
             raise InputError(f"a chunk needs at least {CHUNKS[0]} tokens, and the cache {PAGE}")
         self.context = context or min(cache_tokens, architecture.context)
         self._executor, self._chunk, self._run_seconds = executor, chunk, run_seconds
-        snapshots = self.sequences if snapshots is None else snapshots
-        self._grows, self._takes_snapshots = grows, snapshots and FIXED in architecture.windows
+        if snapshots is None:
+            spare = 2 * limits.states - self.sequences
+            snapshots = max(self.sequences, min(_LEAST_SNAPSHOTS, spare))
+        self._grows, self._turns = grows, turns
+        self._takes_snapshots = snapshots > 0 and FIXED in architecture.windows
         self._runner = Runner(executor, self.sequences, snapshots, self.context)
         self._runner.reserve(0 if grows else cache_tokens)
         self._partitions, self.totals = self._runner.partitions, self._runner.totals
@@ -119,7 +126,7 @@ class Scheduler:
             partition, end = self._partitions[sequence.partition], sequence.lease.length + count
             sequence.overran = end > len(sequence.ids)
             partition.advance(sequence.lease, min(end, len(sequence.ids)))
-            if end in sequence.snapshot_lengths:
+            if self._takes_snapshots and end in sequence.lease.marks and not sequence.overran:
                 self._runner.copy(sequence.partition, partition.snapshot(sequence.lease))
             if sequence.has_ended:
                 self.cancel(sequence.request)
@@ -173,10 +180,9 @@ class Scheduler:
             if other.pending > 1 and other.gate_key == sequence.gate_key:
                 own = sequence.keys(0, min(sequence.first_output, len(other.ids)))
                 common = common_length(own, other.keys(0, len(own)))
-                if common - other.lease.length >= (
-                    1 if common in other.snapshot_lengths else _WORTH_WAITING
-                ):
-                    other.snapshot_lengths |= {common} if self._takes_snapshots else set()
+                is_marked = self._takes_snapshots and common in other.lease.marks
+                if common - other.lease.length >= (1 if is_marked else _WORTH_WAITING):
+                    other.lease.marks.add(common)
                     return True
         return False
 
@@ -187,17 +193,15 @@ class Scheduler:
             sequence.first_output,
         )
         self._runner.reserve(capacity_for(len(sequence.ids)) * self._grows)
+        sequence.lease.marks = _likely_forks(sequence.request) if self._turns else set()
+        sequence.takes_snapshots = self._takes_snapshots
         if not (
             opened := self._partitions[index].open(sequence.lease, reusable, len(sequence.ids))
         ):
             return False
         copies, fork = opened
         self._runner.copy(index, *copies)
-        if self._takes_snapshots:
-            # Where it parts from an earlier prompt, others will. Its own end may come again, or
-            # changed a little; those marks cost steps, which only a short queue can spare.
-            ends = (reusable // PAGE * PAGE, reusable) if len(self.waiting) == 1 else ()
-            sequence.snapshot_lengths = {fork, *ends}
+        sequence.lease.marks.add(fork)  # Where it parts from an earlier prompt, others will.
         sequence.partition, sequence.turn = index, self._turn
         sequence.cached = sequence.lease.length if sequence.cached is None else sequence.cached
         del self.waiting[sequence.request]
@@ -232,3 +236,10 @@ class Scheduler:
             self._requeue(sequence)
         self._runner.clear()
         return [Update(each.request, last=True, error=error) for each in sequences]
+
+
+def _likely_forks(request: Request) -> set[int]:
+    """A next turn that keeps 95% of the prompt can resume from one of these lengths."""
+    length = len(request.prompt)
+    margins = [(length, length), (length, _OPENING), (request.question_end or length, _OPENING)]
+    return {end - max(1, min(end // 20, most)) for end, most in margins if request.max_tokens}

@@ -32,7 +32,7 @@ class Sequence:
         self.settings["steers"] |= self._tally.is_needed or bool(self._matcher)
         self._keyed_by_phase = reads_phase(request.gate, architecture)
         self.lease = Lease(self.gate_key, self.keys)
-        self.snapshot_lengths: set[int] = set()  # Where its fixed-size state is worth a snapshot.
+        self.takes_snapshots = False  # Of its fixed-size state, at its lease's marks.
         self.partition = 0  # Of the cache, which a mesh divides among its devices.
         self.turn = 0  # The last step that was its gate's.
         self.cached: int | None = None  # When it first got pages.
@@ -48,10 +48,8 @@ class Sequence:
     @property
     def runnable(self) -> int:
         """Those of them that one step may take, since a snapshot falls between two steps."""
-        ahead = (
-            mark - self.lease.length for mark in self.snapshot_lengths if mark > self.lease.length
-        )
-        return min([self.pending, *ahead])
+        start, marks = self.lease.length, self.lease.marks if self.takes_snapshots else ()
+        return min([self.pending, *(mark - start for mark in marks if mark > start)])
 
     @property
     def is_decoding(self) -> bool:

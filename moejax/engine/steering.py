@@ -50,7 +50,7 @@ def after_drawing(
 
 def _mark_of_reply(settings: Mapping[str, Any]) -> Any:
     """None of its bits is set if every penalty is off."""
-    moved = raised = False
+    moved, raised = np.False_, np.False_
     for name, off in PENALTIES.items():
         moved, raised = moved | (settings[name] != off), raised | (settings[name] < off)
     return (moved * (MOVED | _SEEN) + raised * RAISED).astype(np.uint8)

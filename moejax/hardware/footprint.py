@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from moejax.backends.cpu import CpuOps
 from moejax.backends.hybrid.memory import (
+    LEAST_CACHE_TOKENS,
     Division,
     MemoryPlan,
     cache_bytes,
@@ -104,6 +105,6 @@ def _on_gpus(
 
 
 def _host_cache_bytes(architecture: Architecture, settings: Hybrid) -> int:
-    capacity = capacity_for(min(settings.cache_tokens, architecture.context))
+    capacity = capacity_for(min(settings.cache_tokens or LEAST_CACHE_TOKENS, architecture.context))
     entries = planned_entries(architecture, capacity, planned_sequences(settings), CHUNKS[-1])
     return cache_bytes(architecture, Division(architecture.depth, 1), entries, CpuOps.entry)

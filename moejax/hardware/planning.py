@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from host_ffi import default_threads, instruction_sets
-from moejax.backends.hybrid.memory import planned_sequences
+from moejax.backends.hybrid.memory import LEAST_CACHE_TOKENS, planned_sequences
 from moejax.backends.hybrid.settings import Hybrid
 from moejax.errors import InputError
 from moejax.files import cache_folder
@@ -58,7 +58,7 @@ def plan(
     gates: Sequence[str] = (),
     devices: int | None = None,
     device_memory: int | str | None = None,
-    cache_tokens: int = Hybrid.cache_tokens,
+    cache_tokens: int = LEAST_CACHE_TOKENS,
     depth: int = 0,
     revision: str | None = None,
 ) -> Plan:

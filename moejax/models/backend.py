@@ -50,6 +50,10 @@ class Ops(Protocol):
     def entry(self, state: StateShape) -> jax.ShapeDtypeStruct:
         """How one head's page, or its fixed-size value, is laid out."""
 
+    def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """An array of a new cache."""
+        return jnp.zeros(shape, dtype)
+
     def embed(self, table: Weights, ids: Int[Array, " T"]) -> Float[Array, "T D"]:
         """Rows of a stack of one matrix."""
 

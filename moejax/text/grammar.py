@@ -18,7 +18,7 @@ from moejax.text.tokenizer import Tokenizer
 MAX_GRAMMAR_CHARACTERS = 2**20
 # A small model that may write any amount of whitespace often writes nothing else.
 _WHITESPACE = r" |\n[ \t]{0,32}"
-_TAG = re.compile(r"<[^<>\s]{3,}>")
+_TAG = re.compile(r"<.+>")
 _LISTING = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)  # Of a grammar, in an error.
 # Its defaults bound the work of compiling, and of each mask.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
@@ -121,16 +121,17 @@ class _Source:
 
     def __init__(self, tokenizer: Tokenizer, size: int, stops: frozenset[int]) -> None:
         self.bos_token_id, self.eos_token_id = None, min(stops)
-        self.tokens, self.special_token_ids = [], []
+        self.tokens: list[bytes] = []
+        named = stops | {
+            token
+            for token, added in tokenizer.vocabulary.added.items()
+            if added.special or _TAG.fullmatch(added.content)
+        }
         for token in range(size):
             piece = tokenizer.token_bytes(token)
-            name = piece.decode(errors="replace")
-            is_named = _TAG.fullmatch(name) or tokenizer.control_token(name) == token
-            if (
-                is_named or token in stops or not piece or piece[0] == 0xFF
-            ):  # No text has that byte.
-                self.special_token_ids.append(token)
-            self.tokens.append(name.encode() if piece[:1] == b"\xff" else piece or b"<unused>")
+            if not piece or piece[0] == 0xFF:  # To llguidance, that byte marks a special token.
+                piece = b"\xff<unused>"
+            self.tokens.append(b"\xff" + piece if token in named else piece)
 
     def __call__(self, text: bytes) -> list[int]:
         """No grammar forces a choice of tokens, so none encodes text."""

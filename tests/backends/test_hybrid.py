@@ -198,7 +198,8 @@ LARGE = Architecture(
 @given(st.integers(11, 400), st.integers(1, 4))
 @pytest.mark.parametrize("recipe", ["default", "by-expert"])
 def test_plans_keep_within_their_budget_and_fill_it(recipe, gigabytes, devices):
-    layouts, settings = stored_layouts(LARGE, load_recipe(recipe)), Hybrid(devices=devices)
+    layouts = stored_layouts(LARGE, load_recipe(recipe))
+    settings = Hybrid(devices=devices, cache_tokens=8192)
     plan = plan_memory(LARGE, layouts, settings, gigabytes * 1e9)
     assert plan.device_bytes <= gigabytes * 1e9
     assert plan.share == 1 or plan.spare_bytes < layouts["gate_up"].nbytes + layouts["down"].nbytes

@@ -1,5 +1,7 @@
 """Fixed-size state and sliding windows, which cannot be cut back to any earlier position."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -8,10 +10,17 @@ import tiny_families
 from test_scheduler import alone, finish, tokens_of
 
 import moejax
+from moejax.engine.pools import common_length
 from moejax.engine.requests import Request
 from moejax.engine.sampling import Sampling
 from moejax.engine.scheduler import Scheduler
+from moejax.prompting import Options, Prompter
 
+DROPS_REASONING = (
+    "{% for m in messages %}<|role|>{{ m.role }}\n{% if m.role == 'assistant' and not"
+    " messages[loop.index:] | selectattr('role', '==', 'user') | list %}Hm. {% endif %}"
+    "{{ m.content }}<|end|>{% endfor %}<|role|>assistant\nHm. "
+)
 SHARED = tiny.tokens(150).tolist()
 
 
@@ -53,14 +62,39 @@ def test_snapshots_let_a_later_prompt_resume(recurrent):
     reply = tokens_of(*finish(scheduler, ask(recurrent, SHARED)))
     for prompt, cached in [
         ([*SHARED, *reply, 7], 153),  # The next turn of a conversation.
-        (SHARED, 149),  # The same again.
-        ([*SHARED[:140], 1, 2], 128),  # Its end is edited.
+        ([*SHARED[:146], 1, 2], 143),  # Its end is edited.
+        (SHARED, 146),  # The same again,
+        (SHARED, 149),  # and once more.
         ([*SHARED[:60], 1, 2], 0),  # A fork is noticed,
         ([*SHARED[:60], 3, 4], 60),  # and serves from then on.
     ]:
         [updates] = finish(scheduler, request := ask(recurrent, prompt))
         assert updates[0].cached == cached
         assert_as_from_nothing(recurrent, request, updates)
+
+
+@pytest.mark.parametrize(
+    "name", ["recurrent", pytest.param("windowed", marks=pytest.mark.exhaustive)]
+)
+def test_a_chat_resumes_although_its_template_drops_reasoning(request, name, tmp_path):
+    model = request.getfixturevalue(name)
+    tiny.add_tokenizer(tmp_path)
+    tiny.edit_json(tmp_path / "tokenizer_config.json", chat_template=DROPS_REASONING)
+    prompter, scheduler = Prompter(tmp_path, model.architecture), small(model, cache_tokens=2048)
+    messages, earlier = [{"role": "user", "content": tiny.text(120)}], None
+    for role in ["tool", "tool", "tool", "user", None]:
+        [prepared] = prompter.prepare([messages], model.gate("top:2"), Options(4))
+        own = dataclasses.replace(
+            ask(model, prepared.request.prompt), question_end=prepared.request.question_end
+        )
+        stranger = ask(model, tiny.tokens(40, len(messages)))
+        updates, _ = finish(scheduler, own, stranger)
+        if earlier is not None:
+            assert updates[0].cached >= 0.95 * common_length(earlier, own.prompt) > 550
+        messages += [{"role": "assistant", "content": "?"}, {"role": role, "content": "ok " * 20}]
+        earlier = own.prompt
+    assert updates[0].cached < 650
+    assert_as_from_nothing(model, own, updates)
 
 
 def test_requests_that_arrive_together_share_a_snapshot(recurrent):
@@ -136,9 +170,9 @@ def test_every_kind_of_state_resumes_within_a_block_and_beside_others(tmp_path, 
     model = moejax.load(converted(tmp_path, family), threads=2)
     scheduler = small(model, snapshots=8, cache_tokens=1024)
     _, reply = map(tokens_of, finish(scheduler, ask(model, SHARED[9:50]), ask(model, SHARED)))
-    requests = ask(model, [*SHARED, *reply, 7]), ask(model, [*SHARED[:141], 1, 2])
+    requests = ask(model, [*SHARED, *reply, 7]), ask(model, [*SHARED[:146], 1, 2])
     for request, updates in zip(requests, finish(scheduler, *requests), strict=True):
-        assert updates[0].cached in (153, 141, 128)
+        assert updates[0].cached in (153, 146, 143)
         assert_as_from_nothing(model, request, updates)
 
 
@@ -153,7 +187,7 @@ def test_a_cache_stops_growing_at_its_window(windowed):
     while not scheduler.is_idle:
         updates += scheduler.step()
         held.append(scheduler.held_pages)
-    assert max(held) <= 2 and scheduler.pages < 16
+    assert max(held) <= 2 and scheduler.pages < 4096 // 128
     assert_as_from_nothing(windowed, request, updates)
     [updates] = finish(scheduler, request := ask(windowed, [*request.prompt[:1400], 3]))
     assert updates[0].cached == 1400

@@ -25,7 +25,7 @@ from host_ffi.timing import timed_stages
 from moejax import BASE, REFINE, SKIP
 from moejax.backends.cpu import cpu_backend
 from moejax.models.activation import SWIGLU, TANH_GELU, Activation
-from moejax.models.head import SHORTLIST, SplitHead, likeliest
+from moejax.models.head import BANNED, MOVED, RAISED, SHORTLIST, SplitHead, likeliest
 from moejax.models.neuron_errors import neuron_errors
 from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Packed
@@ -205,4 +205,15 @@ def test_the_split_head_redoes_the_likeliest_rows(tokens):
         assert 0.7 * SHORTLIST < chosen[0].sum() < 1.3 * SHORTLIST
         np.testing.assert_array_equal(
             backend.ops.likely_logits(head, offsets, x), np.where(chosen, exact, rough + offsets)
+        )
+        shares = {0: 0.4, MOVED: 0.1, RAISED: 0.05, BANNED: 0.4, BANNED | RAISED: 0.05}
+        marks = np.random.default_rng(0).choice(
+            np.uint8([*shares]), exact.shape, p=[*shares.values()]
+        )
+        chosen = np.asarray(likeliest(rough, marks))
+        assert 0.7 * SHORTLIST < chosen[0, marks[0] == 0].sum() < 1.3 * SHORTLIST
+        assert chosen[marks == RAISED].all() and not chosen[marks >= BANNED].any()
+        np.testing.assert_array_equal(
+            backend.ops.likely_logits(head, offsets, x, marks),
+            np.where(chosen, exact, rough + offsets),
         )

@@ -69,6 +69,21 @@ def test_log_probabilities_come_from_the_whole_head(large):
     np.testing.assert_allclose([s.logprob for s in found], expected[range(14), ids[1:]], atol=1e-5)
 
 
+def test_a_bias_makes_unlikely_logits_exact(large):
+    """Rough logits would order these tokens otherwise."""
+    whole, split = (each[8] for each in both_logits(large))
+    unlikely, others = np.split(np.argsort(whole), [3000])
+    best = unlikely[-1]
+    assert unlikely[split[unlikely].argmax()] != best
+    for tokens, bias in [(unlikely, 50), (others, -50)]:
+        options = {
+            "gate": "all",
+            "max_tokens": 1,
+            "logit_bias": dict.fromkeys(tokens.tolist(), bias),
+        }
+        assert large.generate(IDS[:9], **options) == [best]
+
+
 def test_other_backends(large):
     expected = large.generate(IDS[:9], gate="all", max_tokens=3)
     for backend in ("reference", moejax.Hybrid(device="cpu")):

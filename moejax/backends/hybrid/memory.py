@@ -1,5 +1,6 @@
 """What each device holds, decided from shapes alone, before anything is loaded."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
@@ -23,6 +24,9 @@ from moejax.sizes import size
 from moejax.store.contents import Stored, derived
 
 _DEFAULT_SHARE = 0.95  # Of what is free, which is seldom in one piece.
+LEAST_CACHE_TOKENS, MOST_CACHE_TOKENS = 8192, 65536  # Of a default cache.
+# The longer default caches, and the share of the experts that each may displace from a device.
+_LONGER_CACHES = {MOST_CACHE_TOKENS: 0, 32768: 0.15, 24576: 0.15, 16384: 0.15}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +76,7 @@ class MemoryPlan:
     working_bytes: int  # An estimate: activations, and weights that are streamed or fetched.
     cache_bytes: int
     spare_bytes: float
+    served_tokens: int  # Of a cache that never grows, which can use the room that growing needs.
 
     @property
     def share(self) -> float:
@@ -136,13 +141,40 @@ def planned_entries(
 
 def planned_sequences(settings: Hybrid) -> int:
     """How many a budget has fixed-size state and sliding windows for."""
-    return settings.sequences or min(capacity_for(settings.cache_tokens) // 512, 16)
+    tokens = capacity_for(settings.cache_tokens or LEAST_CACHE_TOKENS)
+    return settings.sequences or min(tokens // 512, 16)
 
 
 def plan_memory(
     architecture: Architecture, layouts: Mapping[str, Any], settings: Hybrid, available: float
 ) -> MemoryPlan:
     """`layouts` has every stored stack, and `available` is what a device has free."""
+    context = capacity_for(architecture.context)
+
+    def plan_for(tokens: int) -> MemoryPlan:
+        return _plan(architecture, layouts, settings, available, min(tokens, context))
+
+    plan = least = plan_for(capacity_for(settings.cache_tokens or LEAST_CACHE_TOKENS))
+    if settings.cache_tokens:
+        return plan
+    for tokens, displaced in _LONGER_CACHES.items():
+        with contextlib.suppress(InputError):
+            longer = plan_for(tokens)
+            still_streams = longer.long_prompt >= least.long_prompt
+            if least.share - longer.share <= displaced and (displaced or still_streams):
+                plan = longer
+                break
+    served = min(plan.cache_tokens * 3 // 2, MOST_CACHE_TOKENS, context)
+    return dataclasses.replace(plan, served_tokens=served)
+
+
+def _plan(
+    architecture: Architecture,
+    layouts: Mapping[str, Any],
+    settings: Hybrid,
+    available: float,
+    tokens: int,
+) -> MemoryPlan:
     if settings.devices > architecture.depth:
         raise InputError(f"{architecture.depth} layers cannot occupy {settings.devices} devices")
     division, stacks = Division(architecture.depth, settings.devices), architecture.stacks
@@ -160,7 +192,6 @@ def plan_memory(
         for name, stack in stacks.items()
         if stack.kind not in ("expert", "table")
     )
-    tokens = capacity_for(min(settings.cache_tokens, architecture.context))
     needed = division.most(architecture.sparse_layers) * architecture.experts.count
     held = held_stacks(layouts)
     slot = sum(layouts[name].nbytes for name in held)
@@ -187,7 +218,7 @@ def plan_memory(
         fitting = int(min(needed, max(room, 0) // slot)) if math.isfinite(room) else needed
         slots = needed if complete else fitting if share is None else math.ceil(share * needed)
         sizes = dense, slots * slot, working, cache, room - slots * slot
-        return MemoryPlan(division, slots, needed, long_prompt, tokens, sequences, *sizes)
+        return MemoryPlan(division, slots, needed, long_prompt, tokens, sequences, *sizes, tokens)
 
     def best(long_prompt: int) -> MemoryPlan:
         complete = attempt(long_prompt, complete=True)

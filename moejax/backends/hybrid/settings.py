@@ -34,7 +34,7 @@ class Hybrid:
     devices: int = 1
     device: Literal["gpu", "cpu"] | None = None  # By default JAX's.
     kernels: Mode | None = None  # By default "pallas" on a GPU, and "twin" on a CPU.
-    cache_tokens: int = 8192  # The budget keeps room for a cache of this many.
+    cache_tokens: int | None = None  # The budget keeps room for a cache of this many.
     long_prompt: int | None = None  # Longer steps stream their weights; 0 is never.
     misses: Literal["host", "fetch"] | None = None  # Of what the device lacks; by default "host".
     baseline: str | None = None
