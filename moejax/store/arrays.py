@@ -20,7 +20,7 @@ from moejax.files import read_json
 # What a damaged checkpoint, or one that moejax did not write, makes its readers raise.
 UNREADABLE = AttributeError, LookupError, TypeError, ValueError
 # Orbax reads these as a glob or a bucket, and TensorStore as a separator, a lock or not as text.
-_MISREAD = re.compile(r"[*?[]|^/(gs|s3|az|hf)/|\\|\.__lock|[\ud800-\udfff]")
+_MISREAD = re.compile(r"[*?[]|:/|^/(gs|s3|az|hf)/|\\|\.__lock|[\ud800-\udfff]")
 
 
 def load_arrays(folder: Path, most_bytes: float = math.inf) -> dict[str, np.ndarray]:
