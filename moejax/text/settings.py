@@ -13,6 +13,7 @@ from moejax.errors import InputError, validated
 from moejax.files import read_json, read_text
 from moejax.text import library
 from moejax.text.tiktoken import MAX_ADDED_TOKENS, from_tiktoken, reserved_name
+from moejax.text.vocabulary import Vocabulary
 
 
 class _Token(pydantic.BaseModel):
@@ -71,7 +72,9 @@ def read_saved(folder: Path) -> Saved:
 
     vocabulary = _parsed(folder, fields)
     settings = {
-        "added_tokens_decoder": _added(vocabulary, config.added_tokens_decoder or {}, origin),
+        "added_tokens_decoder": _added(
+            Vocabulary(vocabulary), config.added_tokens_decoder or {}, origin
+        ),
         # One character, such as "!" for padding, goes on being text.
         "extra_special_tokens": [each for each in [*named.values(), *special] if len(each) > 1],
     }
@@ -92,12 +95,12 @@ def _parsed(folder: Path, fields: Mapping[str, Any]) -> tokenizers.Tokenizer:
 
 
 def _added(
-    vocabulary: tokenizers.Tokenizer, listed: Mapping[int, _Token], origin: Path
+    vocabulary: Vocabulary, listed: Mapping[int, _Token], origin: Path
 ) -> dict[int, tokenizers.AddedToken]:
     """New tokens are numbered in turn, so each keeps its id only if the gaps are filled too."""
-    size, kept = vocabulary.get_vocab_size(), {}
+    size, kept = len(vocabulary), {}
     for index, token in listed.items():
-        known = vocabulary.token_to_id(token.content)
+        known = vocabulary.id_of(token.content)
         if token.content and (known == index or (known is None and index >= size)):
             kept[index] = token
         else:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from moejax.errors import InputError
+from moejax.text import library
 
 NAME = r"[\w./:-]{1,128}"
 MAX_TOOLS = 1024
@@ -55,8 +56,7 @@ def named_tools(tools: Sequence[ToolLike]) -> dict[str, dict[str, Any]]:
 
 
 def _described(function: Any) -> dict[str, Any]:
-    from transformers.utils import chat_template_utils as utils
-
+    utils = library.transformers().utils.chat_template_utils
     try:
         return utils.get_json_schema(function)
     except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:

@@ -38,6 +38,9 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
         self._given: dict[int, tuple[int, ...]] = {}  # The ids that stand for one of the coder's.
 
+    def __len__(self) -> int:
+        return self._coder.get_vocab_size()
+
     def id_of(self, name: str) -> int | None:
         return self._coder.token_to_id(name)
 
@@ -57,9 +60,10 @@ class Vocabulary:
         }
         twin.add_tokens(list(tokens.values()))
         renamed = Vocabulary(twin)
+        unknown = renamed._encode("\U0010fffd")  # <unk>, unless the model falls back on bytes.
         for name in names:
             # The model may have the old name as a piece of its own, and find it in plain text.
-            if (piece := renamed.id_of(name)) is not None and piece in renamed._encode(name):
+            if (piece := renamed.id_of(name)) is not None and piece not in unknown:
                 renamed._given[piece] = self._letters(name)
         for index, token in tokens.items():
             renamed._given[renamed._coder.token_to_id(token.content)] = (index,)
@@ -83,17 +87,17 @@ class Vocabulary:
             for token in tokens:  # Equal ids become one object, of a fifth of the memory.
                 ids.extend(given.setdefault(token, (token,)))
 
-        start, end, taken = 0, _WINDOW, 0
+        start, end, taken, overlap = 0, _WINDOW, 0, _OVERLAP
         window = self._encode(text[:end])
         while end < len(text):
             if limit is not None and len(ids) + len(window) - taken > limit + _OVERLAP:
                 raise TooLongError(f"{name} has more tokens than the model's context of {limit}")
-            seam, shared = self._overlap(text, end, window)
-            following = self._encode(text[seam : end + _WINDOW]) if shared else []
+            overlap, shared = self._overlap(text, end, window, overlap)
+            following = self._encode(text[end - overlap : end + _WINDOW]) if shared else []
             middle, most = len(shared) // 2, len(shared) * 3 // 4
             if shared and following[:most] == shared[:most]:
                 keep(window[taken : middle - len(shared)])
-                start, end, taken, window = seam, end + _WINDOW, middle, following
+                start, end, taken, window = end - overlap, end + _WINDOW, middle, following
             else:
                 end += end - start
                 window = self._encode(text[start:end])
@@ -118,21 +122,23 @@ class Vocabulary:
         alone = self._spell([token])
         return self.token_bytes(token) if "\ufffd" in alone else alone.encode()
 
-    def _overlap(self, text: str, end: int, window: list[int]) -> tuple[int, list[int]]:
-        """A place to start again, whose tokens up to `end` soon fall in step with the window's.
+    def _overlap(
+        self, text: str, end: int, window: list[int], likely: int
+    ) -> tuple[int, list[int]]:
+        """A number of characters before `end`, and their tokens, which end as the window's do.
 
-        In a run of digits or of one letter, only some places do. In a unigram model, a token can
+        In a run of digits or of one letter, few numbers do. In a unigram model, a token can
         depend on text that is far to its right.
         """
         if not isinstance(self._parts.model, tokenizers.models.BPE):
-            return end, []
-        for seam in range(end - _OVERLAP, end - _OVERLAP - _OVERLAPS_TRIED, -1):
-            if len(shared := self._encode(text[seam:end])) < 4:
+            return likely, []
+        for size in (likely, *range(_OVERLAP, _OVERLAP + _OVERLAPS_TRIED)):
+            if len(shared := self._encode(text[end - size : end])) < 4:
                 break
             last = len(shared) * 3 // 4
             if window[-last:] == shared[-last:]:
-                return seam, shared
-        return end, []
+                return size, shared
+        return likely, []
 
     def _letters(self, text: str) -> tuple[int, ...]:
         """A token for each character that has one, and for each byte of the others."""

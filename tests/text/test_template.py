@@ -93,7 +93,7 @@ HABITS = {
         refusing("m.role == 'tool'") + "{{ m.content }}",
         'assistant:Hm\n<tool_call>\n{"name": "sky", "arguments": {"at":"Oslo"}}\n</tool_call>\n'
         '<tool_call>\n{"name": "sky", "arguments": {"at": "Åre"}}\n</tool_call>|'
-        'user:sun\n\n{"rain": 4}|',
+        'user:{"rain": 4}\n\nsun|',
     ),
 }
 
@@ -154,8 +154,8 @@ def test_no_role_is_dropped(templated):
     roles = ["developer", "system", "user", "assistant", "system", "user", "user"]
     chat = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
     assert tokenizer.render(chat) == "system:0\n\n1|user:2|assistant:3|user:4\n\n5|user:6|"
-    with pytest.raises(InputError, match="no role 'human'"):
-        tokenizer.render([{"role": "human", "content": "Hi"}])
+    with pytest.raises(InputError, match="no role 'narrator'"):
+        tokenizer.render([{"role": "narrator", "content": "Hi"}])
 
 
 def test_marks_that_a_template_assembles(templated):
