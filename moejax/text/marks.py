@@ -54,7 +54,7 @@ class Marks:
         self.hidden = frozenset(added[name] for name in special - tags)
 
         typed = switches | (set(filter(_FILLING.fullmatch, added)) - written)
-        # Digits pass unchanged through a template's filters, and a vocabulary's normalizer.
+        # Digits pass unchanged through a template's filters.
         self._aliases = {
             name: f"{self._secret}{added[name]:08}"
             for name in controls - typed - _ROLES

@@ -69,14 +69,21 @@ def read_saved(folder: Path) -> Saved:
     others = config.additional_special_tokens or []
     others += config.extra_special_tokens if isinstance(config.extra_special_tokens, list) else []
     special = [each if isinstance(each, str) else each.content for each in others]
+    special += named.values()
 
     vocabulary = _parsed(folder, fields)
+    known, listed = Vocabulary(vocabulary), config.added_tokens_decoder
+    if listed is None:  # Older checkpoints list them apart.
+        origin = folder / "added_tokens.json"
+        listed = {
+            index: _Token(content=name, special=name in special)
+            for name, index in validated(dict[str, int], optional_json(origin), origin).items()
+            if known.id_of(name) is None
+        }
     settings = {
-        "added_tokens_decoder": _added(
-            Vocabulary(vocabulary), config.added_tokens_decoder or {}, origin
-        ),
+        "added_tokens_decoder": _added(known, listed, origin),
         # One character, such as "!" for padding, goes on being text.
-        "extra_special_tokens": [each for each in [*named.values(), *special] if len(each) > 1],
+        "extra_special_tokens": [each for each in special if len(each) > 1],
     }
     vocabulary = library.configured(vocabulary, settings).backend_tokenizer
     templates, adds_bos = _templates(folder, config), bool(config.add_bos_token)

@@ -132,7 +132,7 @@ class Template:
         was_moved = False
         for message in chat:
             role, last = message["role"], groups[-1][0]["role"] if groups else None
-            if role == "developer" and "developer" not in self._source:
+            if role == "developer" and not (role in self._source and self._shows(role)):
                 role = "system"
             is_moved = False
             if role in _SYSTEM and last in _SYSTEM and len(groups) == 1:
@@ -141,6 +141,8 @@ class Template:
             elif (role in _SYSTEM and last) or (role == "tool" and not self._calls):
                 if not self._shows(role, "user", "assistant"):
                     role, is_moved = "user", True
+            elif role == "system" and self._drops_system:
+                role, is_moved = "user", True
             elif role not in (*_SYSTEM, "user", "assistant", "tool"):
                 self._check_role(role)
             if role == last and (is_moved or was_moved):
@@ -176,6 +178,12 @@ class Template:
 
     def _tried_round(self, messages: list[Fields]) -> str:
         return self._tried([_ASKED, *messages], _FUNCTION)
+
+    @functools.cached_property
+    def _drops_system(self) -> bool:
+        """In silence. If the template refuses it instead, its own message says why."""
+        text = self._tried([_TOLD, _ASKED, _REPLIED, _ASKED])
+        return "REPLY" in text and "RULE" not in text
 
     @functools.cached_property
     def _lists_tools(self) -> bool:

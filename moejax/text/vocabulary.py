@@ -50,14 +50,11 @@ class Vocabulary:
         for step in ("normalizer", "piece_normalizer", "pre_tokenizer"):
             if (component := getattr(self._parts, step, None)) is not None:
                 setattr(twin, step, component)
-        flags = ("single_word", "lstrip", "rstrip", "normalized", "special")
-        tokens = {
-            index: tokenizers.AddedToken(
-                names.get(token.content, token.content),
-                **{flag: getattr(token, flag) for flag in flags},
-            )
-            for index, token in self.added.items()
-        }
+        tokens = dict(self.added)
+        for index, token in self.added.items():
+            if token.content in names:  # It is found wherever it stands, so it is never spelled.
+                flags = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": False}
+                tokens[index] = tokenizers.AddedToken(names[token.content], **flags)
         twin.add_tokens(list(tokens.values()))
         renamed = Vocabulary(twin)
         unknown = renamed._encode("\U0010fffd")  # <unk>, unless the model falls back on bytes.

@@ -154,6 +154,8 @@ def test_no_role_is_dropped(templated):
     roles = ["developer", "system", "user", "assistant", "system", "user", "user"]
     chat = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
     assert tokenizer.render(chat) == "system:0\n\n1|user:2|assistant:3|user:4\n\n5|user:6|"
+    silent = templated(turns("{% if m.role != 'system' %}{{ m.content }}{% endif %}"))
+    assert short(silent.render(chat[:4])) == "user:0\n\n1\n\n2|assistant:3|"
     with pytest.raises(InputError, match="no role 'narrator'"):
         tokenizer.render([{"role": "narrator", "content": "Hi"}])
 

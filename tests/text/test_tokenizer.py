@@ -112,6 +112,17 @@ def test_tokens_that_only_the_settings_list_keep_their_ids(tmp_path):
     assert tokenizer.decode([258, 261, 262, 0]) == "<a>!"
 
 
+def test_older_checkpoints_list_added_tokens_apart(tmp_path):
+    tiny.add_tokenizer(tmp_path)
+    (tmp_path / "added_tokens.json").write_text(
+        json.dumps({"<|end|>": 256, "<b>": 259, "<a>": 258})
+    )
+    tiny.edit_json(tmp_path / "tokenizer_config.json", additional_special_tokens=["<b>"])
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode("<a><b>") == [258, 259]
+    assert tokenizer.decode([256, 258, 259]) == "<a>"
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
