@@ -8,9 +8,8 @@ import typer
 
 from moejax.errors import InputError
 from moejax.files import text_of
+from moejax.text.prompt_files import MAX_PROMPT_BYTES
 from moejax.text.reply import Reply
-
-MAX_PROMPT_BYTES = 16 * 2**20  # About four million tokens.
 
 
 def piped_prompt() -> str:

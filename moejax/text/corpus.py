@@ -34,10 +34,11 @@ def read_corpus(path: Path) -> str:
 
 
 def _joined_rows(path: Path, text: str) -> str:
-    joined, fields, skipped, first_skipped = io.StringIO(), dict[str, None](), 0, 0
+    joined, skipped, first_skipped = io.StringIO(), 0, 0
+    fields, unread = dict[str, None](), dict[str, None]()
     for number, row in json_rows(path, text):
         try:
-            found = list(_strings(row))
+            found = list(_strings(row, "", unread))
         except RecursionError:
             raise InputError(f"{path}, line {number}, is nested too deeply") from None
         if len(keys := dict.fromkeys(key for key, _ in found)) > 1:
@@ -47,24 +48,30 @@ def _joined_rows(path: Path, text: str) -> str:
         elif own := "\n".join(string for _, string in found):
             joined.write("\n\n" * bool(joined.tell()) + own)
     warn_of_fields(path, fields, "where a row has no text field, these are joined")
+    warn_of_fields(path, unread, "only the field text is read, and not these")
     if skipped and joined.tell():
         message = f"{path}: {skipped:,} of the rows have no text, the first on line {first_skipped}"
         warnings.warn(message, stacklevel=3)
     return joined.getvalue()
 
 
-def _strings(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+def _strings(value: Any, name: str, unread: dict[str, None]) -> Iterator[tuple[str, str]]:
     """A row's `text` field or, without one, all its strings but labels and ids, with their keys."""
     if isinstance(value, str):
         yield name, value
     elif isinstance(value, list):
         for item in value:
-            yield from _strings(item, name)
+            yield from _strings(item, name, unread)
     elif isinstance(value, dict):
         fields = [(key.strip().lower(), item) for key, item in value.items()]
-        for key, item in [field for field in fields if field[0] == "text"] or fields:
-            if key not in _LABELS and not is_id(key):
-                yield from _strings(item, key)
+        has_text = any(key == "text" for key, _ in fields)
+        for key, item in fields:
+            if key in _LABELS or is_id(key):
+                continue
+            if key == "text" or not has_text:
+                yield from _strings(item, key, unread)
+            elif item and isinstance(item, str | list):
+                unread[key] = None
 
 
 def parse_token_ids(text: str, *, required_by: str) -> list[int]:

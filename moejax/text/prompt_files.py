@@ -13,6 +13,7 @@ from moejax.text.messages import usual_role
 from moejax.text.rows import is_id, is_json, json_rows, lines, warn_of_fields
 
 MAX_PROMPTS = 1_000_000
+MAX_PROMPT_BYTES = 16 * 2**20  # About four million tokens.
 # In order of preference.
 _SOURCES = ("messages", "conversations", "conversation", "prompt", "instruction", "text", "turns")
 _SYSTEM = ("system", "system_prompt", "system_message")
@@ -40,11 +41,19 @@ def read_numbered_prompts(path: Path) -> list[tuple[int, Any]]:
     """The prompts, each after the number of its first line."""
     text = read_text(path)
     if is_json(path, text):
-        return _prompts(path, _within_limit(path, json_rows(path, text)))
+        prompts = _prompts(path, _within_limit(path, json_rows(path, text)))
+    else:
+        prompts = _within_limit(path, lines(text))
     if path.suffix.lower() in (".csv", ".tsv"):
         message = f"{path} is not read as a table: each whole line is a prompt, even a header"
         warnings.warn(message, stacklevel=2)
-    return _within_limit(path, lines(text))
+    for index, (number, prompt) in enumerate(prompts):
+        if len(prompt) > MAX_PROMPT_BYTES:
+            raise InputError(
+                f"{path}, line {number}: prompt {index} (counting from 0) is longer than the limit"
+                f" of {MAX_PROMPT_BYTES >> 20} MiB"
+            )
+    return prompts
 
 
 def _within_limit(path: Path, rows: Iterator[tuple[int, Any]]) -> list[tuple[int, Any]]:

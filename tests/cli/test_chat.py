@@ -11,7 +11,7 @@ import time
 
 import pytest
 
-# The real command, which also reports each conversation that it asks about, and the reply before.
+# The real command, which also reports each conversation that it asks about, and its caches so far.
 # "Go on" gets a long, slow reply, and "Wait" a prompt that takes long to read.
 WATCHED = """
 import fcntl, json, os, sys, termios, time
@@ -22,6 +22,7 @@ from moejax.model import Model
 if sys.stdin.isatty():
     fcntl.ioctl(0, termios.TIOCSCTTY, 0)
 log, stream, step, last = int(sys.argv.pop()), Model.stream, Scheduler.step, {}
+schedulers = set()
 
 def watched(model, messages, **options):
     last["asked"] = messages[-1]["content"]
@@ -31,8 +32,9 @@ def watched(model, messages, **options):
     return stream(model, messages, **options)
 
 def slow(scheduler):
+    schedulers.add(scheduler)
     if "messages" in last:
-        os.write(log, json.dumps(last.pop("messages")).encode() + b"\\n")
+        os.write(log, json.dumps([last.pop("messages"), len(schedulers)]).encode() + b"\\n")
     time.sleep({"Go on": 0.1, "Wait": 600}.get(last.get("asked"), 0))
     return step(scheduler)
 
@@ -72,7 +74,8 @@ class Chat:
     def send(self, keys):
         """Returns the conversation that the model then gets."""
         os.write(self.keys, keys)
-        return json.loads(self.wait_for(b"\n", self.log))
+        conversation, self.caches = json.loads(self.wait_for(b"\n", self.log))
+        return conversation
 
     def at_prompt(self):
         self.wait_for(b"\x1b[?2004h")  # The editor asks the terminal to mark what is pasted.
@@ -111,6 +114,7 @@ def test_editing_history_pasting_and_ctrl_c(start):
     chat.wait_for(b"(stopped)")
     asked, partial, following = chat.type(b"And?\r")[6:]
     assert (asked, following) == ("Go on", "And?") and 0 < len(partial) < 300
+    assert chat.caches == 2  # Only the stop inside a step cost one.
 
     chat.at_prompt()
     os.write(chat.keys, b"\x1b[200~" + b"x" * 1500 + b"\x1b[201~\r")

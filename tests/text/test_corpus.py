@@ -41,6 +41,9 @@ def test_what_is_left_out_or_not_parsed_is_said(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"text": ""}\n{"text": "a"}\n{"text": null}\n{"ids": [1]}')
     with pytest.warns(UserWarning, match="2 of the rows have no text, the first on line 3"):
         assert read_corpus(tmp_path / "a.jsonl") == "a"
+    (tmp_path / "a.jsonl").write_text('{"id": "x", "Title": "b", "text": "a", "score": 1}')
+    with pytest.warns(UserWarning, match="and not these: title$"):
+        assert read_corpus(tmp_path / "a.jsonl") == "a"
     (tmp_path / "a.txt").write_text(text := '{\n "name": "a"\n}\nand then prose')
     with pytest.warns(UserWarning, match="line 4, is not JSON .* read as plain text"):
         assert read_corpus(tmp_path / "a.txt") == text

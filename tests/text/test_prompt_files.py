@@ -117,3 +117,15 @@ def test_rows_past_the_limit_are_not_parsed(tmp_path, monkeypatch, line):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 3 * size
+
+
+def test_a_prompt_past_the_limit_is_refused_by_its_place(read, monkeypatch):
+    monkeypatch.setattr(prompt_files, "MAX_PROMPT_BYTES", 10)
+    with pytest.raises(InputError, match=r"line 3: prompt 2 .* longer than the limit"):
+        read("a" * 10, "a" * 11)
+
+
+def test_a_table_is_not_taken_for_lines_in_silence(tmp_path):
+    (tmp_path / "a.CSV").write_text("prompt\nHi\n")
+    with pytest.warns(UserWarning, match="even a header"):
+        assert read_prompts(tmp_path / "a.CSV") == ["prompt", "Hi"]
