@@ -19,7 +19,7 @@ from moejax.distributed import job
 from moejax.engine.caches import CacheAllocator, host_cache_tokens
 from moejax.engine.executor import Executor, Limits
 from moejax.errors import InputError
-from moejax.files import cache_folder
+from moejax.files import cache_folder, digest
 from moejax.model import Model
 from moejax.models.backend import Backend
 from moejax.models.decoder import Decoder
@@ -77,7 +77,8 @@ def load(
         checkpoint = Checkpoint(folder, progress=progress)
         if not converts:
             reference: Any = chosen or ReferenceBackend()
-            return Model(folder, checkpoint.fingerprint, host_executor(reference, checkpoint.load))
+            executor = host_executor(reference, checkpoint.load)
+            return Model(folder, digest(checkpoint.weights_hash, checkpoint.architecture), executor)
         choice = choose_recipe(recipe, checkpoint.config)
         if hybrid and mesh is None:  # Before a conversion.
             from moejax.engine.hybrid import prepare
@@ -87,7 +88,6 @@ def load(
         folder = cached_store(model, checkpoint, choice, choose_host(threads), progress, revision)
     note_adapter(folder)
     store, chosen = SplitStore(folder), chosen or _backend(default_backend(), threads)
-    executor: Executor
     if mesh is not None:
         executor = load_on_mesh(store, hybrid, mesh_host(mesh, threads), mesh, settings)
     elif isinstance(chosen, Hybrid):

@@ -2,12 +2,16 @@
 
 import functools
 import inspect
+import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from moejax.cli.common import key_and_json, with_options
+
+if TYPE_CHECKING:
+    from moejax.model import Model
 
 
 def _if_given(context: typer.Context, parameter: typer.CallbackParam, value: int) -> int | None:
@@ -72,6 +76,14 @@ def reply_options(
         "reasoning_effort": reasoning_effort and reasoning_effort.lower(),
         "chat_template_kwargs": variables,
     }
+
+
+def warn_of_unread(model: "Model", options: dict[str, Any]) -> None:
+    """A template ignores a variable that it does not know, misspelt or not."""
+    names, effort = list(options["chat_template_kwargs"]), options["reasoning_effort"]
+    for name in names + ["reasoning_effort"] * (effort not in (None, "none")):
+        if name not in (model.tokenizer.template or name):
+            warnings.warn(f"this model's chat template does not read {name}", stacklevel=1)
 
 
 def _response_format(given: str) -> dict[str, Any]:

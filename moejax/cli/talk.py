@@ -16,7 +16,7 @@ from moejax.cli.common import (
     report,
 )
 from moejax.cli.loading import Loader, loads_a_model, loads_a_model_on_a_mesh
-from moejax.cli.reply_options import shapes_replies
+from moejax.cli.reply_options import shapes_replies, warn_of_unread
 from moejax.errors import InputError
 
 
@@ -71,6 +71,7 @@ def generate(
         warnings.warn("rows with messages or a system message get the template", stacklevel=1)
     with progress_bar() as progress:
         loaded = load(model, progress)
+    warn_of_unread(loaded, options)
     with replies.tracing(loaded, trace):
         if prompts:
             with replies.naming_lines(prompts, lines):
@@ -107,4 +108,5 @@ def chat(
         loaded = load(model, progress)
     if loaded.tokenizer.template is None:
         raise InputError(f"{model} has no chat template; use `moejax generate`")
+    warn_of_unread(loaded, options)
     Conversation(loaded, gate, system, options).hold()

@@ -71,5 +71,5 @@ def show(reply: Reply, is_stopping: Callable[[], bool] = bool) -> None:
 
 
 def _aside(text: str) -> None:
-    dimmed = typer.style(text, dim=True) if sys.stderr.isatty() else text
+    dimmed = typer.style(text, dim=True) if text and sys.stderr.isatty() else text
     print(dimmed, end="", file=sys.stderr, flush=True)

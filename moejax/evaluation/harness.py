@@ -16,6 +16,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from moejax.errors import InputError
+from moejax.files import digest
 from moejax.loading import load
 from moejax.model import GateLike, Model
 
@@ -62,7 +63,7 @@ class MoejaxLM(TemplateLM):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.model.identity
+        return digest(self.model.identity, self._tokenizer.template)
 
     def chat_template(self, chat_template: bool | str = False) -> str | None:
         return self._tokenizer.template if chat_template else None

@@ -37,13 +37,15 @@ def test_flags_reach_the_python_api(run, store, monkeypatch, tmp_path, command):
     schema = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": [1, "é"]}}}
     (tmp_path / "schema.json").write_text(json.dumps(schema), encoding="utf-8-sig")
     flags = "--presence-penalty=1 --frequency-penalty=0.5 --repetition-penalty=1.25"
-    flags += " --reasoning-effort=Low --template-option=a=false --template-option=b=[1]"
+    flags += " --reasoning-effort=Low --template-option=terse=false --template-option=role=[1]"
     options = *flags.split(), "--json-schema", tmp_path / "schema.json"
-    output = run(command[0], store, *command[1:], *options, stdin=b"Hi\n")
+    with pytest.warns(UserWarning, match="template does not read") as said:
+        output = run(command[0], store, *command[1:], *options, stdin=b"Hi\n")
+    assert [str(each.message).split()[-1] for each in said] == ["terse", "reasoning_effort"]
     assert json.loads(output) == [1, "é"]
     penalties = [seen[f"{name}_penalty"] for name in ("presence", "frequency", "repetition")]
     assert (penalties, seen["reasoning_effort"]) == ([1, 0.5, 1.25], "low")
-    assert seen["chat_template_kwargs"] == {"a": False, "b": [1]}
+    assert seen["chat_template_kwargs"] == {"terse": False, "role": [1]}
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import scipy.special
@@ -33,6 +35,19 @@ def test_the_reference_runs_once_for_all_gates(model, original, monkeypatch):
     )
     assert again.minus(first) == (0, 0)
     assert worse.minus(first)[0] > 0
+
+
+def test_a_reference_is_known_by_its_weights_and_not_by_its_place_or_date(original, tmp_path):
+    copy = tiny.copy(original.folder, tmp_path)
+    before = (weights := copy / "model.safetensors").stat()
+    assert moejax.load(copy).identity == original.identity
+    with weights.open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(np.float32(0.125).tobytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    changed = moejax.load(copy).identity
+    tiny.edit_json(copy / "config.json", rms_norm_eps=0.5)
+    assert len({original.identity, changed, moejax.load(copy).identity}) == 3
 
 
 def test_decode_is_teacher_forced(model, original):
