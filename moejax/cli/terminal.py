@@ -32,11 +32,14 @@ def piped_messages() -> Iterator[str]:
 def typed_messages() -> Iterator[str]:
     """Enter sends one, with all the lines that were pasted into it. Ctrl-C discards it."""
     from prompt_toolkit import PromptSession
+    from prompt_toolkit.filters import is_searching
     from prompt_toolkit.key_binding import KeyBindings
     from prompt_toolkit.output import create_output
 
     keys = KeyBindings()
-    keys.add("enter")(lambda event: event.current_buffer.validate_and_handle())
+    keys.add("enter", filter=~is_searching)(
+        lambda event: event.current_buffer.validate_and_handle()
+    )
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session = PromptSession[str](
         "> ", multiline=True, key_bindings=keys, output=create_output(always_prefer_tty=True)

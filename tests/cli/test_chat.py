@@ -120,6 +120,7 @@ def test_editing_history_pasting_and_ctrl_c(start):
     os.write(chat.keys, b"\x1b[200~" + b"x" * 1500 + b"\x1b[201~\r")
     chat.wait_for(b"(/clear starts anew)")
     assert chat.type(b"Still there?\r")[8::2] == ["And?", "Still there?"]
+    assert chat.type(b"\x12bc!\r\r")[-1] == "éabc!"  # Ctrl-R searches.
     chat.at_prompt()
     os.write(chat.keys, b"\x04")
     assert chat.process.wait(60) == 0
