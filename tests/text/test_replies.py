@@ -1,0 +1,255 @@
+"""Reading a reply as reasoning, answer and tool calls."""
+
+import json
+import random
+
+import pytest
+from dialects import END, FAMILIES, VOCABULARIES, Family, family, parts, steps, template, tool
+
+from moejax.errors import OptionError
+from moejax.text.call_formats import FORMATS
+from moejax.text.dialect import Dialect
+from moejax.text.reader import Reader
+
+KINDS = {
+    "text": {"type": "string"},
+    "-n": {"type": "integer"},
+    "ratio": {"type": "number"},
+    "flag": {"anyOf": [{"type": "boolean"}, {"type": "null"}]},
+    "items": {"type": "array"},
+    "more": {"type": "object"},
+}
+TOOLS = [tool("note", **KINDS), tool("note-all.v2", **KINDS), tool("ping")]
+NOTE = ("note", {"text": "Oslo"})
+WORDS = ["a", " ", "\n", "é", "🙂", "42", "true", '"', "\\", "{", "]", "<", "k:", ",", "</think>"]
+
+
+def some_text(rng, words=WORDS):
+    return "".join(rng.choices(words, k=rng.randrange(6)))
+
+
+def some_call(rng):
+    inner = {"a b": [some_text(rng), None, 1.5], "c": {}}
+    values = some_text(rng), rng.randrange(-9, 99), 0.25, rng.choice([True, None]), [inner], inner
+    arguments = {key: value for key, value in zip(KINDS, values, strict=True) if rng.random() < 0.5}
+    return rng.choice([("note", arguments), ("note-all.v2", arguments), ("ping", {})])
+
+
+def joined(pieces):
+    calls = [piece.tool_call for piece in pieces if piece.tool_call]
+    return "".join(p.reasoning for p in pieces), "".join(p.answer for p in pieces), calls
+
+
+def test_every_format_is_tried_and_is_chosen_by_its_template():
+    assert {name: Dialect(family(name).tokenizer).calls for name in FAMILIES} == FORMATS
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+def test_a_message_that_the_template_writes_reads_back_as_itself(name, vocabulary):
+    rng, model = random.Random(name + vocabulary), family(name, vocabulary)
+    for _ in range(8):
+        reasoning, answer = (some_text(rng, WORDS[:-1]).strip() for _ in range(2))
+        calls = [some_call(rng) for _ in range(rng.randrange(2 if name == "harmony" else 4))]
+        reply = model.read(model.written(answer, reasoning, calls), tools=TOOLS)
+        assert parts(reply) == (reasoning, answer, calls)
+        assert reply.finish_reason == ("tool_calls" if calls else "stop")
+        assert len({call.id for call in reply.tool_calls}) == len(calls)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+def test_streamed_pieces_join_to_the_whole_however_the_text_is_damaged(name, vocabulary):
+    rng, model = random.Random(name + vocabulary), family(name, vocabulary)
+    dialect = Dialect(model.tokenizer)
+    schemas = {each["function"]["name"]: each["function"]["parameters"] for each in TOOLS}
+    for _ in range(12):
+        text = ""
+        for _ in range(2):
+            whole = model.written(some_text(rng), some_text(rng), [some_call(rng)])
+            start = rng.randrange(len(whole))
+            text += whole[:start] + whole[start + rng.choice([0, 0, 1, 9, 999]) :]
+        start, parallel = rng.randrange(len(text) * 3), rng.random() < 0.8
+        stop = text[start : start + 5]
+        prepared = model.prepare(tools=TOOLS, stop=stop, parallel_tool_calls=parallel)
+        reply = prepared.reply(steps(model.tokens(text + END)))
+        reasoning, answer, calls = joined(list(reply.pieces()))
+        assert (reasoning, answer, calls) == (reply.reasoning, reply.answer, reply.tool_calls)
+        assert not stop or stop not in reply.text
+        reader = Reader(dialect, schemas, parallel=parallel)
+        *texts, whole_calls = joined(reader.feed(reply.text) + reader.close())
+        assert parts(reply) == (*texts, [call[:2] for call in whole_calls])
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_what_is_no_call_of_an_offered_tool_stays_text(name):
+    model = family(name)
+    whole = model.written(calls=[NOTE])
+    cut_off = [whole[:end] for end in range(0, len(whole), 3)]
+    malformed = whole.replace("Oslo", "Oslo" + "".join(set(whole) & set('"'))).replace("</", "<")
+    unknown = model.written(calls=[("launch", {})])
+    for text in [*cut_off, unknown, *[malformed] * (name != "gemma4")]:
+        assert parts(model.read(text, tools=TOOLS)) == ("", text, [])
+    assert parts(model.read(whole)) == ("", whole, [])
+    assert parts(model.read(whole, tools=TOOLS, tool_choice="none")) == ("", whole, [])
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        '{"name": "note", "arguments": {"ratio": NaN}}',
+        '{"name": "note", "arguments": {"ratio": 1e999}}',
+        '{"name": "note", "arguments": {"text": "\\ud800"}}',
+        '{"name": "note", "arguments": [1]}',
+        '{"name": ["note"], "arguments": {}}',
+        '{"name": "note", "text": "Oslo"}',
+        '{"name": "note", "arguments": {"items": ' + "[" * 2000 + "]" * 2000 + "}}",
+    ],
+    ids=range(7),
+)
+def test_a_malformed_call_stays_text_beside_a_good_one(body):
+    model, bad = family("qwen_json"), f"Well.\n<tool_call>{body}</tool_call>"
+    assert parts(model.read(bad + model.written(calls=[NOTE]), tools=TOOLS)) == ("", bad, [NOTE])
+
+
+@pytest.mark.parametrize("name", ["qwen_json", "qwen_xml", "glm47"])
+def test_an_argument_may_hold_the_tag_that_closes_a_call(name):
+    model, call = family(name), ("note", {"text": "  a </tool_call>\n<think>\n"})
+    assert parts(model.read(model.written(calls=[call]), tools=TOOLS)) == ("", "", [call])
+
+
+def test_an_argument_that_is_not_closed_does_not_swallow_the_next():
+    model = family("qwen_xml")
+    text = model.written(calls=[("note", {"text": "a", "-n": 1})]).replace("</parameter>", "", 1)
+    assert parts(model.read(text, tools=TOOLS)) == ("", text, [])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, '{"a": 1}', '{"a": 1}'),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"type": "string", "nullable": True}, "None", None),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"$ref": "#/$defs/code"}, "12", "12"),
+        ({"allOf": [{"$ref": "#/$defs/code"}]}, "12", "12"),
+        ({"$ref": "#/$defs/loop"}, "12", 12),
+        ({}, "[1]", [1]),
+        ({}, '"a"', '"a"'),
+    ],
+)
+def test_a_bare_argument_gets_its_type_from_the_schema(schema, text, value):
+    model, offered = family("minimax"), tool("note", key=schema)
+    loop = {"anyOf": [{"$ref": "#/$defs/loop"}, {"type": "integer"}]}
+    offered["function"]["parameters"]["$defs"] = {"code": {"type": "string"}, "loop": loop}
+    [call] = model.read(model.written(calls=[("note", {"key": text})]), tools=[offered]).tool_calls
+    assert json.dumps(call.arguments) == json.dumps({"key": value})
+
+
+@pytest.mark.parametrize("name", ["qwen_json", "kimi"])
+def test_without_parallel_calls_the_first_ends_the_reply(name):
+    model = family(name)
+    text = model.written(calls=[NOTE, ("ping", {})]) + "More."
+    reply = model.read(text, tools=TOOLS, parallel_tool_calls=False)
+    assert parts(reply) == ("", "", [NOTE]) and reply.finish_reason == "tool_calls"
+    assert "More" not in reply.text
+
+
+def test_pieces_come_as_soon_as_they_are_certain():
+    model, seen = family("qwen_json"), []
+    reply = model.prepare(tools=TOOLS).reply()
+    for text in ["<think>hm", "</think>A <tool_call> is", model.written(calls=[NOTE])]:
+        for step in steps(model.tokens(text)):
+            reply.push(*step)
+        seen.append(parts(reply))
+    said = "A <tool_call> is"
+    assert seen == [("hm", "", []), ("hm", said, []), ("hm", said, [NOTE])]
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks", "text", "reasoning", "answer"),
+    [
+        ("qwen_json", None, "\n<think>\nhm\n</think>\n\n  x = 1\n", "hm", "  x = 1\n"),
+        ("qwen_json", None, " Use <think>a</think>. ", "", " Use <think>a</think>. "),
+        ("qwen_json", None, "<think>cut </th", "cut </th", ""),
+        ("qwen_json", True, "hm</think> 42", "hm", "42"),
+        ("qwen_json", False, "42", "", "42"),
+        ("gemma4", True, "hm<channel|>42", "hm", "42"),
+        ("harmony", True, "hm<|end|><|start|>assistant<|channel|>final<|message|>42", "hm", "42"),
+        ("harmony", None, "<|channel|>final <|constrain|>json<|message|>{}", "", "{}"),
+    ],
+)
+def test_reasoning_comes_apart_and_the_text_stays_whole(name, thinks, text, reasoning, answer):
+    reply = family(name).read(text, chat_template_kwargs={"enable_thinking": thinks})
+    assert (reply.text, reply.reasoning, reply.answer) == (text, reasoning, answer)
+
+
+def test_only_a_chat_is_divided_and_a_user_opens_no_reasoning():
+    model, text = family("qwen_json"), "<think>hm</think>42"
+    assert parts(model.read(text, chat=False)) == ("", text, [])
+    assert parts(model.read("42", "What is <think>")) == ("", "42", [])
+
+
+@pytest.mark.parametrize(
+    ("begun", "reasoning", "answer"),
+    [("<think>So", " it is", "42"), ("<think>hm</think>So", "", " it is</think>42")],
+)
+def test_a_continued_message_goes_on_where_it_was(begun, reasoning, answer):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": begun}]
+    reply = family("qwen_json").read(" it is</think>42", chat, continue_final_message=True)
+    assert parts(reply) == (reasoning, answer, [])
+
+
+def test_harmony_names_the_tool_before_or_after_the_channel():
+    thought = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
+    call = ' to=functions.note<|channel|>commentary json<|message|>{"text":"Oslo"}<|call|>'
+    assert parts(family("harmony").read(thought + call, tools=TOOLS)) == ("hm", "", [NOTE])
+
+
+def test_a_template_that_shows_no_call_leaves_it_to_the_vocabulary(tmp_path):
+    plain = "{{ tools }}{% for message in messages %}{{ message.content }}{% endfor %}"
+    text = family("kimi").written(calls=[NOTE])
+    assert parts(Family(tmp_path, "kimi", chat_template=plain).read(text, tools=TOOLS))[2] == [NOTE]
+    with pytest.raises(OptionError, match="response_template"):
+        Family(tmp_path, "kimi", "spelled", chat_template=plain).prepare(tools=TOOLS)
+    with pytest.raises(OptionError, match="no place for tools"):
+        Family(tmp_path, "kimi", chat_template="{{ messages[0].content }}").prepare(tools=TOOLS)
+
+
+OWN = {
+    "start_anchor": "assistant:",
+    "fields": {
+        "thinking": {"open": "<|muse|>", "close": "<|done|>"},
+        "tool_calls": {
+            "open_pattern": r"<\|use\|>(?P<name>\w+)\n",
+            "close": ["<|used|>", END],
+            "content": "kv-lines",
+            "repeats": True,
+            "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
+        },
+        "content": {},
+    },
+}
+
+
+@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+def test_a_checkpoint_describes_its_own_replies(tmp_path, vocabulary):
+    tags, source = ["<|muse|>", "<|done|>", "<|use|>", "<|used|>"], template("qwen_json")
+    model = Family(tmp_path, "qwen_json", vocabulary, tags, response_template=OWN)
+    assert model.tokenizer.template == source
+    call, unknown = "<|use|>note\n-n: 3\ntext: 4", "<|use|>launch\nat: once<|used|>"
+    text = f"<|muse|>hm<|done|>So. {call}<|used|>{unknown}{call}"
+    made = ("note", {"-n": 3, "text": "4"})
+    assert parts(model.read(text, tools=TOOLS)) == ("hm", f"So. {unknown}", [made, made])
+    cut_off = model.prepare(tools=TOOLS).reply(steps(model.tokens(call))).finish()
+    assert parts(cut_off) == ("", call, [])
+
+
+def test_a_faulty_response_template_is_named(tmp_path):
+    with pytest.raises(OptionError, match="response_template: .*start_anchor"):
+        Family(tmp_path, "qwen_json", response_template={"fields": OWN["fields"]}).prepare()
