@@ -239,11 +239,11 @@ class Prompter:
         if not isinstance(given, Mapping):
             message = "chat_template_kwargs must map names to values"
             raise OptionError(message, "chat_template_kwargs")
-        if effort is None:
-            return {**given}
-        if effort == "none":  # Templates have a switch for this, under either name.
-            return {"enable_thinking": False, "thinking": False, **given}
-        return {"reasoning_effort": effort, **given}
+        derived: dict[str, Any] = {} if effort is None else {"reasoning_effort": effort}
+        if effort == "none":  # A template that has a switch for this may refuse it as an effort.
+            has_switch = "enable_thinking" in self.tokenizer.template_for(None)
+            derived = {"enable_thinking": False, "thinking": False} | ({} if has_switch else derived)
+        return {**derived, **given}
 
     def _reading(
         self, prompt: Prompt, ids: Int[np.ndarray, " T"], options: Options, wanted: Wanted
@@ -254,9 +254,9 @@ class Prompter:
             plain = self._compiled(plain_lark(wanted.answer_rule)) if wanted.answer_rule else None
         if not messages:
             return plain, None
-        is_continued = bool(options.continue_final_message)
-        begun = messages[-1].get("content") if is_continued else None
-        thinking = self._dialect.is_thinking_after(ids, begun)
+        begun = messages[-1].get("content") if options.continue_final_message else None
+        with blaming("messages"):
+            thinking = self._dialect.is_thinking_after(ids, begun)
         with blaming("tools" if wanted.tools else "response_format"):
             lark = reply_lark(self._dialect, wanted, thinking)
             grammar = self._compiled(lark) if lark else None

@@ -96,11 +96,12 @@ class Braced:
         written = cursor.expect(regex.compile(rf'(?s)(?>{strings}|[^<"]++)*+'))[0]
 
         def as_json(found: regex.Match) -> str:
-            text = found["key"] or found["string"]
-            return found[0] if text is None else json.dumps(text)
+            if (text := found["key"] or found["string"]) is not None:
+                return json.dumps(text)
+            return "null" if found[0] == "None" else found[0]  # Its first template wrote that.
 
         keys = r'(?<=[{,])\s*+(?P<key>[^{}\[\],:<"]++)(?=:)'
-        return json.loads(regex.sub(f"(?s){strings}|{keys}", as_json, written))
+        return json.loads(regex.sub(f"(?s){strings}|{keys}|None", as_json, written))
 
 
 _SPACE = regex.compile(r"\s*")

@@ -11,7 +11,7 @@ from jaxtyping import Int
 from moejax.errors import InputError
 from moejax.text.call_formats import FORMATS, CallFormat
 from moejax.text.response_template import ResponseTemplate
-from moejax.text.tokenizer import Tokenizer
+from moejax.text.tokenizer import Messages, Tokenizer
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +39,13 @@ _CHANNELS = {
     "[THINK]": Thinking("[THINK]", "[/THINK]"),
 }
 _LONGEST_MARK = 64  # In tokens.
-_PROBE = {"type": "function", "function": {"name": "probe"}}
-_QUESTION = {"role": "user", "content": "?"}
+# A template may join its marks from pieces, so it is also tried on these.
+_TOOLS = [{"name": "probe"}]
+_ROUND: Messages = [
+    {"role": "user", "content": "?"},
+    {"role": "assistant", "tool_calls": [{"name": "probe", "arguments": {"key": "value"}}]},
+    {"role": "tool", "content": "!"},
+]
 
 
 class Dialect:
@@ -49,9 +54,8 @@ class Dialect:
         self.tokens = {token.content: index for index, token in tokenizer.vocabulary.added.items()}
         shown = tokenizer.template or ""
         try:
-            shown += tokenizer.template_for([_PROBE]) + tokenizer.render(
-                [_QUESTION], tools=[_PROBE]
-            )
+            shown += tokenizer.template_for(_TOOLS)
+            shown += tokenizer.render(_ROUND if "tool_calls" in shown else _ROUND[:1], tools=_TOOLS)
         except InputError as error:
             self._refusal = str(error)
         self.calls = _format_with(shown) or _format_with(self.tokens)

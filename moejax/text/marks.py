@@ -36,7 +36,8 @@ def _any_of(names: Iterable[str]) -> re.Pattern[str]:
 
 
 class Marks:
-    def __init__(self, vocabulary: Vocabulary, templates: Collection[str]) -> None:
+    def __init__(self, vocabulary: Vocabulary, templates: Collection[str], in_replies: str) -> None:
+        """`in_replies` has the names of further tags that a checkpoint says its replies have."""
         self._vocabulary, self._secret = vocabulary, f"{secrets.randbelow(10**24):024}"
         added = {token.content: index for index, token in vocabulary.added.items()}
         special = {token.content for token in vocabulary.added.values() if token.special}
@@ -51,6 +52,7 @@ class Marks:
         self.controls = {name: added[name] for name in controls}
         # A reply keeps the tags that set its thoughts and calls apart.
         tags |= _HARMONY if added.keys() >= _HARMONY else set()
+        tags |= {name for name in special if name in in_replies}
         self.hidden = frozenset(added[name] for name in special - tags)
 
         typed = switches | (set(filter(_FILLING.fullmatch, added)) - written)

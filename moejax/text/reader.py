@@ -48,7 +48,8 @@ class Reader:
 
     def feed(self, text: str) -> list[Piece]:
         self._unread += text
-        if self._in_call and not any(last in text for last in ">]}"):
+        calls = self._dialect.calls
+        if self._in_call and not (calls and (calls.closing or "}")[-1] in text):
             return []
         return self._read(is_whole=False)
 

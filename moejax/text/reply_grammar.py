@@ -13,7 +13,7 @@ from moejax.text.tools import Schema, alternatives, listed_values, resolved, typ
 from moejax.text.wanted import Wanted
 
 _ANYTHING = "/(?s:.*)/"
-_SPACE = r"/[ \n]{1,2}/?"
+_SPACE = r"/[ \n]{1,4}/?"
 
 
 def plain_lark(answer_rule: str) -> str:
@@ -121,6 +121,8 @@ class _Rules:
         self, form: Tagged | Braced, key: str, schema: Any, root: Schema, strict: bool
     ) -> str:
         """A string is written in the format's own way, and any other value as JSON."""
+        if not isinstance(schema, Mapping) and schema is not True:
+            raise InputError(f"the schema of {key!r:.100} must be an object")
         branches = alternatives(schema, root)
         texts = [_text(each) for each in branches if "string" in types_of(each)]
         others = [_without_text(each) for each in branches if types_of(each) - {"string"}]

@@ -73,7 +73,7 @@ def _require_an_end(schema: dict[str, Any], references: list[str]) -> None:
             or any(all(map(is_endless, each)) for each in choices)
         )
 
-    endless = {each: _target(schema, each) for each in references}
+    endless = {each: target(schema, each) for each in references}
     for _ in range(MAX_DEPTH):
         if not is_endless(schema):
             return
@@ -86,7 +86,7 @@ def _require_an_end(schema: dict[str, Any], references: list[str]) -> None:
     )
 
 
-def _target(schema: Any, reference: str) -> Any:
+def target(schema: Any, reference: str) -> Any:
     """None for an anchor, and for a pointer to nothing, which llguidance reports."""
     anchor, *steps = urllib.parse.unquote(reference[1:]).split("/")
     for step in steps:

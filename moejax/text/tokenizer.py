@@ -33,7 +33,8 @@ class Tokenizer:
         self.template = saved.templates.get("default")
         self.response_template = saved.response_template
         self._tool_template = saved.templates.get("tool_use")
-        self._marks = Marks(self.vocabulary, saved.templates.values())
+        in_replies = str((saved.response_template or {}).get("fields", "")).replace("\\", "")
+        self._marks = Marks(self.vocabulary, saved.templates.values(), in_replies)
         self._compiled = functools.cache(
             lambda source: Template(source, self._marks, self.special_tokens)
         )

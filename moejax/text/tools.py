@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from moejax.errors import InputError
 from moejax.text import library
+from moejax.text.schemas import target
 
 NAME = r"[\w./:-]{1,128}"
 MAX_TOOLS = 1024
@@ -64,16 +65,13 @@ def _described(function: Any) -> dict[str, Any]:
 
 
 def resolved(schema: Any, root: Schema) -> Schema:
-    """A schema with its references within `root` followed, or {} if they lead nowhere."""
+    """A schema with its references within `root` followed, as far as they lead anywhere."""
     seen = set()
     while isinstance(schema, Mapping) and isinstance(path := schema.get("$ref"), str):
-        if path in seen or not path.startswith("#"):
-            return {}
+        if path in seen or not isinstance(found := target(root, path), Mapping):
+            break
         seen.add(path)
-        schema = root
-        for step in path.split("/")[1:]:
-            step = step.replace("~1", "/").replace("~0", "~")
-            schema = schema.get(step) if isinstance(schema, Mapping) else None
+        schema = {**found, **{key: value for key, value in schema.items() if key != "$ref"}}
     return schema if isinstance(schema, Mapping) else {}
 
 
@@ -83,10 +81,10 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     waiting: list[tuple[Any, Schema]] = [(schema, {})]
     while waiting:
         given, inherited = waiting.pop()
-        if id(each := resolved(given, root)) in seen and each:
+        if id(given) in seen:
             continue
-        seen.add(id(each))
-        merged = {**inherited, **each}
+        seen.add(id(given))
+        merged = {**inherited, **resolved(given, root)}
         branches = merged.pop("anyOf", None) or merged.pop("oneOf", None)
         if not branches and isinstance(only := merged.get("allOf"), list) and len(only) == 1:
             branches = merged.pop("allOf")

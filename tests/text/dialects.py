@@ -57,10 +57,10 @@ def _glm(gap):
     return "", f"{gap}<tool_call>{_NAME}{gap}{_each(argument)}</tool_call>", "", tags
 
 
-def _deepseek(call):
+def _deepseek(call, gap=""):
     tags = "calls▁begin call▁begin sep call▁end calls▁end".split()
     first, begin, _, end, last = tags = [f"<｜tool▁{tag}｜>" for tag in tags]
-    return first, begin + call + end, last, " ".join(tags)
+    return first, f"{{% if not loop.first %}}{gap}{{% endif %}}{begin}{call}{end}", last, " ".join(tags)
 
 
 # What comes before the calls, each call, what comes after them, and the tags that are tokens.
@@ -77,7 +77,7 @@ FAMILIES = {
     ),
     "glm45": _glm("\n"),
     "glm47": _glm(""),
-    "deepseek_v3": _deepseek(f"function<｜tool▁sep｜>{_NAME}\n```json\n{_JSON}\n```"),
+    "deepseek_v3": _deepseek(f"function<｜tool▁sep｜>{_NAME}\n```json\n{_JSON}\n```", "\n"),
     "deepseek_v31": _deepseek(f"{_NAME}<｜tool▁sep｜>{_JSON}"),
     "deepseek_v32": _dsml("function_calls"),
     "deepseek_v4": _dsml("tool_calls"),
@@ -210,6 +210,8 @@ def parts(reply):
 
 @functools.cache
 def family(name, vocabulary="bytes"):
+    if name in ("deepseek_v3", "deepseek_v31") and vocabulary == "sentencepiece":
+        vocabulary = "bytes"  # SentencePiece would read the ▁ in their tags as a space.
     with tempfile.TemporaryDirectory() as folder:
         return Family(Path(folder), name, vocabulary)
 

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from dialects import END, FAMILIES, VOCABULARIES, Family, family, parts, steps, template, tool
+from dialects import END, FAMILIES, VOCABULARIES, Family, family, parts, steps, tool
 
 from moejax.errors import OptionError
 from moejax.text.call_formats import FORMATS
@@ -239,9 +239,8 @@ OWN = {
 
 @pytest.mark.parametrize("vocabulary", VOCABULARIES)
 def test_a_checkpoint_describes_its_own_replies(tmp_path, vocabulary):
-    tags, source = ["<|muse|>", "<|done|>", "<|use|>", "<|used|>"], template("qwen_json")
+    tags = ["<|muse|>", "<|done|>", "<|use|>", "<|used|>"]
     model = Family(tmp_path, "qwen_json", vocabulary, tags, response_template=OWN)
-    assert model.tokenizer.template == source
     call, unknown = "<|use|>note\n-n: 3\ntext: 4", "<|use|>launch\nat: once<|used|>"
     text = f"<|muse|>hm<|done|>So. {call}<|used|>{unknown}{call}"
     made = ("note", {"-n": 3, "text": "4"})

@@ -111,7 +111,8 @@ def test_the_answer_follows_the_schema_after_any_reasoning(name, vocabulary):
         Trip.model_validate_json(wander(model, rng, **options).answer, strict=True)
     thoughtful, any_object = model.written("{}", "hm"), {"type": "json_object"}
     assert allows(model, thoughtful, response_format=any_object) == (vocabulary != "spelled")
-    assert not allows(model, thoughtful, response_format=any_object, reasoning_effort="none")
+    if name != "harmony":  # Its prompt ends alike with and without reasoning before it.
+        assert not allows(model, thoughtful, response_format=any_object, reasoning_effort="none")
     assert not allows(model, model.written("[]"), response_format=any_object)
 
 
@@ -152,7 +153,7 @@ def test_names_stay_text_in_a_grammar():
         {"properties": {"a": {"enum": []}}, "required": ["a"]},
         {"properties": {"a": 5}},
         {"properties": [], "required": 5},
-        {"description": "a" * 2**19},
+        {"properties": {"a": json.loads('{"items":' * 70 + "{}" + "}" * 70)}},
     ],
     ids=range(9),
 )
