@@ -242,18 +242,21 @@ class Prompter:
         derived: dict[str, Any] = {} if effort is None else {"reasoning_effort": effort}
         if effort == "none":  # A template that has a switch for this may refuse it as an effort.
             has_switch = "enable_thinking" in self.tokenizer.template_for(None)
-            derived = {"enable_thinking": False, "thinking": False} | ({} if has_switch else derived)
+            derived = {"enable_thinking": False, "thinking": False} | (
+                {} if has_switch else derived
+            )
         return {**derived, **given}
 
     def _reading(
         self, prompt: Prompt, ids: Int[np.ndarray, " T"], options: Options, wanted: Wanted
     ) -> tuple[Grammar | None, functools.partial[Reader] | None]:
         """The grammar that a reply must follow, and what divides it. Only a chat's is divided."""
-        messages = self._messages(prompt, options.chat)
-        with blaming("response_format"):  # By itself, so that its faults are not laid on the tools.
-            plain = self._compiled(plain_lark(wanted.answer_rule)) if wanted.answer_rule else None
+        messages, grammar = self._messages(prompt, options.chat), None
+        if wanted.answer_rule and (wanted.tools or not messages):
+            with blaming("response_format"):  # Alone, so that its faults are not laid on the tools.
+                grammar = self._compiled(plain_lark(wanted.answer_rule))
         if not messages:
-            return plain, None
+            return grammar, None
         begun = messages[-1].get("content") if options.continue_final_message else None
         with blaming("messages"):
             thinking = self._dialect.is_thinking_after(ids, begun)

@@ -75,6 +75,14 @@ def test_the_python_api(python):
     assert python("python.md")["refined"].shape == (32, 3, 2, 4)
 
 
+def test_tools(python, workspace, store, capsys):
+    (folder := workspace / "granite-split").unlink()
+    tiny.copy(store, workspace).rename(folder)
+    (folder / "chat_template.jinja").write_text("{{ tools }}<tool_call>" + tiny.TEMPLATE)
+    assert python("tools.md")["messages"][-1]["role"] == "assistant"
+    assert re.search(r"\{'ocean': '\w+'\}\n$", capsys.readouterr().out)
+
+
 def test_gates(python, capsys):
     python("gates.md")
     refined = re.findall(r"mean_refined=([\d.]+)", capsys.readouterr().out)

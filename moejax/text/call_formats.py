@@ -120,9 +120,14 @@ class CallFormat:
     arguments: Tagged | Braced | None = None  # None for JSON.
     between_calls: str | None = None  # None if a block holds one call.
     between_blocks: str | None = None  # None if a reply holds one block.
+    other_opening: str | None = None  # A model may write this in place of `opening`.
     # What is read as `opening` and as `head`, where models write them in more than one way.
     opening_pattern: str | None = None
     head_pattern: str | None = None
+
+    @property
+    def openings(self) -> list[str]:
+        return [self.opening, *filter(None, [self.other_opening])]
 
     @property
     def start(self) -> str:
@@ -163,7 +168,7 @@ class CallFormat:
 
     @functools.cached_property
     def _opening(self) -> regex.Pattern:
-        return regex.compile(self.opening_pattern or loose(self.opening))
+        return regex.compile(self.opening_pattern or "|".join(map(loose, self.openings)))
 
     @functools.cached_property
     def _head(self) -> regex.Pattern:
@@ -292,7 +297,7 @@ FORMATS = {
         "}",
         "]",
         between_calls=", ",
-        opening_pattern=r"(?:<\|tool_call\|>|<tool_call>)\s*\[",
+        other_opening="<tool_call>[",  # Granite 3.1 spells this out.
     ),
     "qwen_json": CallFormat(
         ("<tool_call>",), "<tool_call>\n", _OBJECT, "}", "\n</tool_call>", between_blocks="\n"

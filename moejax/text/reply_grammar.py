@@ -8,10 +8,11 @@ from typing import Any
 from moejax.errors import InputError
 from moejax.text.call_formats import Braced, CallFormat, Tagged
 from moejax.text.dialect import Dialect
-from moejax.text.grammar import json_rule
+from moejax.text.grammar import MAX_GRAMMAR_CHARACTERS, json_rule
 from moejax.text.tools import Schema, alternatives, listed_values, resolved, types_of
 from moejax.text.wanted import Wanted
 
+MAX_ARGUMENTS = 256  # Of a format that writes each by itself.
 _ANYTHING = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,4}/?"
 
@@ -41,6 +42,7 @@ class _Rules:
     def __init__(self, dialect: Dialect) -> None:
         self._dialect, self._tokens = dialect, dialect.tokens
         self._names: dict[str, str] = {}
+        self._size = 0
         marks = f"{dialect.thinking}{dialect.calls}"
         used = [name for name in self._tokens if len(name.strip()) > 2 and name in marks]
         longest_first = map(re.escape, sorted(used, key=len, reverse=True))
@@ -69,16 +71,18 @@ class _Rules:
         call = self._rule(" | ".join(self._call(form, function) for function in functions))
         if several and form.between_calls is not None:
             call = f"{call} ({self._literal(form.between_calls)} {call})*"
-        opening, rest = self._literal(form.opening), f"{call} {self._literal(form.closing)}"
+        opening = self._rule(" | ".join(map(self._literal, form.openings)))
+        rest = f"{call} {self._literal(form.closing)}"
         if several and form.between_blocks is not None:
             rest = f"{rest} ({self._literal(form.between_blocks)} {opening} {rest})*"
         if not prose:
             return f"{opening} {rest}"
-        never = [form.opening.strip()]
+        never = [each.rstrip(" \n[") for each in form.openings]
         text = self.answer(self._until(_ANYTHING, "", never))
         if self._dialect.thinking.answer:  # An answer is a message of its own.
             return f"{text} | {opening} {rest}"
-        return f"{text} | {self._until(_ANYTHING, form.opening, never)} {rest}"
+        leading = " | ".join(self._until(_ANYTHING, each, never) for each in form.openings)
+        return f"{text} | ({leading}) {rest}"
 
     def _call(self, form: CallFormat, function: Mapping[str, Any]) -> str:
         schema, strict = {"type": "object", **function["parameters"]}, bool(function.get("strict"))
@@ -105,6 +109,8 @@ class _Rules:
         if not (is_names and isinstance(properties, Mapping)):
             raise InputError("`properties` must be an object, and `required` a list of names")
         keys = list(dict.fromkeys([*properties, *required]))
+        if len(keys) > MAX_ARGUMENTS:
+            raise InputError(f"a forced call may have {MAX_ARGUMENTS} arguments at most")
         comma = '","' if isinstance(form, Braced) else ""
         first = later = '""'  # The arguments from a key on, if none came before and if some did.
         for key in reversed(sorted(keys) if comma else keys):
@@ -168,6 +174,11 @@ class _Rules:
         return self._named(body, "rule")
 
     def _named(self, body: str, kind: str) -> str:
+        self._size += len(body) * (body not in self._names)
+        if self._size > MAX_GRAMMAR_CHARACTERS:
+            raise InputError(
+                f"the grammar is over the limit of {MAX_GRAMMAR_CHARACTERS} characters"
+            )
         return self._names.setdefault(body, f"{kind}_{len(self._names)}")
 
 

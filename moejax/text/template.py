@@ -54,7 +54,9 @@ class Template:
     ) -> str:
         """The chat, with its marks under their aliases. Messages are never template source."""
         copy, marks = Copier(), self._marks
-        chat, offered = checked_messages(messages, copy), checked_tools(tools, copy)
+        chat = checked_messages(messages, copy)
+        with blaming("tools"):
+            offered = checked_tools(tools, copy)
         with blaming("chat_template_kwargs"):
             variables = (_KEEPING_THOUGHTS if offered else {}) | self._checked(copy(options or {}))
         if continues and (not chat or "tool_calls" in chat[-1]):

@@ -8,6 +8,7 @@ import types
 from pathlib import Path
 
 import numpy as np
+import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
@@ -23,7 +24,8 @@ _SKELETON = """\
   {%- endif %}<|stop|>
 {%- endfor %}
 {%- if add_generation_prompt %}<|turn|>assistant:
-  {%- if enable_thinking is true %}OPENING{% elif enable_thinking is false %}OPENINGCLOSING{% endif %}
+  {%- if enable_thinking is true %}OPENING
+  {%- elif enable_thinking is false %}OPENINGCLOSING{% endif %}
 {%- endif %}"""
 _JSON, _NAME, _LINE = "{{ call.arguments | tojson }}", "{{ call.name }}", "{{ '\\n' }}"
 _OBJECT = '{"name": "{{ call.name }}", "arguments": {{ call.arguments | tojson }}}'
@@ -58,9 +60,14 @@ def _glm(gap):
 
 
 def _deepseek(call, gap=""):
-    tags = "calls▁begin call▁begin sep call▁end calls▁end".split()
+    tags = ["calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end"]
     first, begin, _, end, last = tags = [f"<｜tool▁{tag}｜>" for tag in tags]
-    return first, f"{{% if not loop.first %}}{gap}{{% endif %}}{begin}{call}{end}", last, " ".join(tags)
+    return (
+        first,
+        f"{{% if not loop.first %}}{gap}{{% endif %}}{begin}{call}{end}",
+        last,
+        " ".join(tags),
+    )
 
 
 # What comes before the calls, each call, what comes after them, and the tags that are tokens.
@@ -167,6 +174,12 @@ VOCABULARIES = {
     "spelled": (_byte_level, False),
     "sentencepiece": (_sentencepiece, True),
 }
+# The usual tests try each family with one vocabulary.
+CASES = [
+    pytest.param(name, each, marks=[pytest.mark.exhaustive] * (index != place % 3))
+    for place, name in enumerate(FAMILIES)
+    for index, each in enumerate(VOCABULARIES)
+]
 
 
 class Family:
@@ -208,10 +221,14 @@ def parts(reply):
     return reply.reasoning, reply.answer, [call[:2] for call in reply.tool_calls]
 
 
-@functools.cache
 def family(name, vocabulary="bytes"):
     if name in ("deepseek_v3", "deepseek_v31") and vocabulary == "sentencepiece":
         vocabulary = "bytes"  # SentencePiece would read the ▁ in their tags as a space.
+    return _made(name, vocabulary)
+
+
+@functools.cache
+def _made(name, vocabulary):
     with tempfile.TemporaryDirectory() as folder:
         return Family(Path(folder), name, vocabulary)
 

@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from dialects import END, FAMILIES, VOCABULARIES, Family, family, parts, steps, tool
+from dialects import CASES, END, FAMILIES, VOCABULARIES, Family, family, parts, steps, tool
 
 from moejax.errors import OptionError
 from moejax.text.call_formats import FORMATS
@@ -40,14 +40,14 @@ def joined(pieces):
     return "".join(p.reasoning for p in pieces), "".join(p.answer for p in pieces), calls
 
 
-def test_every_format_is_tried_and_is_chosen_by_its_template():
-    assert {name: Dialect(family(name).tokenizer).calls for name in FAMILIES} == FORMATS
+def test_every_format_is_tried():
+    assert FAMILIES.keys() == FORMATS.keys()
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+@pytest.mark.parametrize(("name", "vocabulary"), CASES)
 def test_a_message_that_the_template_writes_reads_back_as_itself(name, vocabulary):
     rng, model = random.Random(name + vocabulary), family(name, vocabulary)
+    assert Dialect(model.tokenizer).calls is FORMATS[name]
     for _ in range(8):
         reasoning, answer = (some_text(rng, WORDS[:-1]).strip() for _ in range(2))
         calls = [some_call(rng) for _ in range(rng.randrange(2 if name == "harmony" else 4))]
@@ -57,8 +57,7 @@ def test_a_message_that_the_template_writes_reads_back_as_itself(name, vocabular
         assert len({call.id for call in reply.tool_calls}) == len(calls)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("vocabulary", VOCABULARIES)
+@pytest.mark.parametrize(("name", "vocabulary"), CASES)
 def test_streamed_pieces_join_to_the_whole_however_the_text_is_damaged(name, vocabulary):
     rng, model = random.Random(name + vocabulary), family(name, vocabulary)
     dialect = Dialect(model.tokenizer)
@@ -81,11 +80,11 @@ def test_streamed_pieces_join_to_the_whole_however_the_text_is_damaged(name, voc
         assert parts(reply) == (*texts, [call[:2] for call in whole_calls])
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_what_is_no_call_of_an_offered_tool_stays_text(name):
-    model = family(name)
+@pytest.mark.parametrize(("name", "vocabulary"), CASES)
+def test_what_is_no_call_of_an_offered_tool_stays_text(name, vocabulary):
+    model = family(name, vocabulary)
     whole = model.written(calls=[NOTE])
-    cut_off = [whole[:end] for end in range(0, len(whole), 3)]
+    cut_off = [whole[:end] for end in range(0, len(whole), 7)] + [whole[:-1]]
     malformed = whole.replace("Oslo", "Oslo" + "".join(set(whole) & set('"'))).replace("</", "<")
     unknown = model.written(calls=[("launch", {})])
     for text in [*cut_off, unknown, *[malformed] * (name != "gemma4")]:
@@ -116,6 +115,12 @@ def test_a_malformed_call_stays_text_beside_a_good_one(body):
 def test_an_argument_may_hold_the_tag_that_closes_a_call(name):
     model, call = family(name), ("note", {"text": "  a </tool_call>\n<think>\n"})
     assert parts(model.read(model.written(calls=[call]), tools=TOOLS)) == ("", "", [call])
+
+
+def test_gemma_may_write_none_for_null():
+    model, call = family("gemma4"), ("note", {"flag": None, "text": "None"})
+    text = model.written(calls=[call]).replace("null", "None")
+    assert parts(model.read(text, tools=TOOLS)) == ("", "", [call])
 
 
 def test_an_argument_that_is_not_closed_does_not_swallow_the_next():
@@ -250,5 +255,5 @@ def test_a_checkpoint_describes_its_own_replies(tmp_path, vocabulary):
 
 
 def test_a_faulty_response_template_is_named(tmp_path):
-    with pytest.raises(OptionError, match="response_template: .*start_anchor"):
+    with pytest.raises(OptionError, match=r"response_template: .*start_anchor"):
         Family(tmp_path, "qwen_json", response_template={"fields": OWN["fields"]}).prepare()

@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import numpy as np
 import pydantic
 import pytest
-from dialects import END, FAMILIES, VOCABULARIES, family, parts, steps, tool
+from dialects import CASES, END, VOCABULARIES, family, parts, steps, tool
 
 from moejax.errors import OptionError
 
@@ -30,11 +30,6 @@ TRIP = {"name": "trip", "parameters": Trip.model_json_schema()}
 TOOLS = [TRIP, {"name": "ping"}]
 PLAN = ("trip", {"days": 2, "code": "12/a"})
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "trip", "schema": TRIP["parameters"]}}
-CASES = [
-    pytest.param(name, each, marks=[pytest.mark.exhaustive] * (index != place % 3))
-    for place, name in enumerate(FAMILIES)
-    for index, each in enumerate(VOCABULARIES)
-]
 
 
 def wander(model, rng, **options):
@@ -116,6 +111,27 @@ def test_the_answer_follows_the_schema_after_any_reasoning(name, vocabulary):
     assert not allows(model, model.written("[]"), response_format=any_object)
 
 
+def test_granite_may_spell_its_tag_and_is_then_held_to_a_strict_tool():
+    model, tools = family("granite"), [TRIP | {"strict": True}]
+    good, bad = (
+        model.written(calls=[call]).replace("<|tool_call|>", "<tool_call>")
+        for call in (PLAN, ("trip", {}))
+    )
+    assert parts(model.read(good, tools=tools)) == ("", "", [PLAN])
+    for choice in ("auto", "required"):
+        assert allows(model, good, tools=tools, tool_choice=choice)
+        assert not allows(model, bad, tools=tools, tool_choice=choice)
+
+
+def test_a_call_too_large_to_force_is_refused_with_the_limit():
+    many = tool("f", **{f"a{index}": {} for index in range(257)})
+    large = tool("f", **{f"a{n}": {"$ref": "#/$defs/a", "title": f"{n}"} for n in range(200)})
+    large["function"]["parameters"]["$defs"] = {"a": {"type": "integer"}}
+    for offered, limit in [(many, "256 arguments"), (large, "1048576 characters")]:
+        with pytest.raises(OptionError, match=limit):
+            family("qwen_xml").prepare(tools=[offered], tool_choice="required")
+
+
 def test_reasoning_cannot_be_ended_by_spelling_its_tag():
     model = family("qwen_json")
     options = {"response_format": SCHEMA, "chat_template_kwargs": {"enable_thinking": True}}
@@ -149,7 +165,10 @@ def test_names_stay_text_in_a_grammar():
         {"properties": {"a": {"$ref": "#/$defs/none"}}},
         {"properties": {"a": {"type": "string", "pattern": "("}}},
         {"properties": {"a": {"type": "string", "minLength": "1"}}},
-        {"properties": {"a": {"type": "string", "minLength": 3, "maxLength": 2}}, "required": ["a"]},
+        {
+            "properties": {"a": {"type": "string", "minLength": 3, "maxLength": 2}},
+            "required": ["a"],
+        },
         {"properties": {"a": {"enum": []}}, "required": ["a"]},
         {"properties": {"a": 5}},
         {"properties": [], "required": 5},
