@@ -30,7 +30,7 @@ def switch(on: bool):
 def chatty(model, tmp_path_factory):
     folder = tiny.copy(model.folder, tmp_path_factory.mktemp("chatty"))
     tiny.edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    return moejax.Model(folder, model.identity, model.executor)
+    return moejax.Model(folder, model.identity, model.executor, lambda _: model.neuron_levels)
 
 
 def prepare(model, prompt=HI, context=None, max_tokens=8, **options):
