@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -20,7 +20,6 @@ from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
 from moejax.prompting import Options, Prepared, Prompt, Prompter, TokenIds, is_messages
 from moejax.store.calibration import RECORD, read_calibration
-from moejax.text.completion import Completion, Step, stop_strings
 from moejax.text.corpus import cut_windows
 from moejax.text.reply import Reply
 from moejax.text.tokenizer import Messages, Tokenizer
@@ -303,20 +302,6 @@ class Model:
             finished = dict(self.complete(prompt, **options))
             return [reply(each, finished[index]) for index, each in enumerate(prompt)]
         return reply(prompt, self.stream(prompt, **options).finish())
-
-    def ending_tokens(self, ignore_stop: bool, stop: str | Sequence[str] | None) -> frozenset[int]:
-        """A special token has no text to match, so one that is named in `stop` is among these."""
-        named = {self.tokenizer.control_token(each) for each in stop_strings(stop)}
-        own = frozenset() if ignore_stop else self.stop_tokens
-        return own | {token for token in named if token is not None}
-
-    def completion(
-        self, request: Request, stop: str | Sequence[str] | None, steps: Iterable[Step] = ()
-    ) -> Completion:
-        """Makes text of a request's tokens: of `steps`, or of those that are pushed into it."""
-        prompt = request.prompt.tolist()
-        decode = self.tokenizer.decoder(prompt) if self.has_tokenizer else lambda _: ""
-        return Completion(request.stops, decode, stop_strings(stop), steps)
 
     def _require_neurons(self) -> None:
         if not self.has_neurons:

@@ -144,6 +144,7 @@ class CallFormat:
         """
         cursor, calls = _Cursor(text, start), []
         try:
+            cursor.expect(_SPACE)
             cursor.expect(self._opening)
             while True:
                 calls.append(self._call(cursor, tools))

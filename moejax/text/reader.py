@@ -49,7 +49,8 @@ class Reader:
     def feed(self, text: str) -> list[Piece]:
         self._unread += text
         calls = self._dialect.calls
-        if self._in_call and not (calls and (calls.closing or "}")[-1] in text):
+        may_end = self._thinking or (calls and (calls.closing or "}")[-1] in text)
+        if self._in_call and not may_end:
             return []
         return self._read(is_whole=False)
 
@@ -88,13 +89,12 @@ class Reader:
                     self._thinking, self._space = not self._thinking, ""
                 at, self._after_mark, self._may_think = mark.end(), True, True
                 continue
-            block = dialect.calls and dialect.calls.read(text, at, self._tools)
-            if is_whole and dialect.own and not block:
-                block = dialect.own.read(text, at, self._tools, ending)
-            if block:
+            closing = upcoming[dialect.thought_closing] if self._thinking else None
+            is_draft = bool(closing and not closing.partial)
+            if not is_draft and (block := self._block(text, at, is_whole, ending)):
                 pieces += self._calls(block[0])
                 at = block[1]
-            elif is_whole:
+            elif is_whole or is_draft:
                 pieces += self._text(text[at : mark.end()])
                 at = mark.end()
             else:
@@ -105,10 +105,21 @@ class Reader:
 
     def _watched(self) -> list[regex.Pattern]:
         dialect = self._dialect
+        calls = [dialect.call_opening] * bool(self._tools)
         if self._thinking:
-            return [dialect.thought_closing]
-        opening = [dialect.thought_opening] * self._may_think
-        return [*opening, *[dialect.call_opening] * bool(self._tools), dialect.silent]
+            return [dialect.thought_closing, *calls]
+        return [*[dialect.thought_opening] * self._may_think, *calls, dialect.silent]
+
+    def _block(
+        self, text: str, start: int, is_whole: bool, ending: str | None
+    ) -> tuple[list[ToolCall], int] | None:
+        """A call inside reasoning counts only if the model stops without closing that."""
+        known, own = self._dialect.calls, self._dialect.own
+        if self._thinking and ending is None:
+            return None
+        if known and (block := known.read(text, start, self._tools)):
+            return block
+        return own.read(text, start, self._tools, ending) if own and is_whole else None
 
     def _text(self, text: str) -> list[Piece]:
         """White space waits for what follows it."""
@@ -122,6 +133,8 @@ class Reader:
         return [Piece(reasoning=kept) if self._thinking else Piece(answer=kept)]
 
     def _calls(self, calls: list[ToolCall]) -> list[Piece]:
+        if self._thinking:
+            self._thinking, self._space = False, ""
         self._after_mark = self._may_think = True
         self.is_done = not self._parallel
         return [Piece(tool_call=self._named(call)) for call in calls[: 1 if self.is_done else None]]

@@ -76,7 +76,8 @@ def test_streamed_pieces_join_to_the_whole_however_the_text_is_damaged(name, voc
         assert (reasoning, answer, calls) == (reply.reasoning, reply.answer, reply.tool_calls)
         assert not stop or stop not in reply.text
         reader = Reader(dialect, schemas, parallel=parallel)
-        *texts, whole_calls = joined(reader.feed(reply.text) + reader.close())
+        ending = model.tokens(END)[0] if reply.length > len(reply.token_ids) else None
+        *texts, whole_calls = joined(reader.feed(reply.text) + reader.close(ending))
         assert parts(reply) == (*texts, [call[:2] for call in whole_calls])
 
 
@@ -194,6 +195,15 @@ def test_reasoning_comes_apart_and_the_text_stays_whole(name, thinks, text, reas
     assert (reply.text, reply.reasoning, reply.answer) == (text, reasoning, answer)
 
 
+def test_a_call_inside_reasoning_counts_only_if_that_is_never_closed():
+    model = family("qwen_json")
+    call = model.written(calls=[NOTE])
+    assert parts(model.read(f"<think>hm{call}", tools=TOOLS)) == ("hm", "", [NOTE])
+    assert parts(model.read(f"<think>hm{call}</think>No", tools=TOOLS)) == (f"hm{call}", "No", [])
+    cut_off = model.prepare(tools=TOOLS).reply(steps(model.tokens(f"<think>hm{call}"))).finish()
+    assert parts(cut_off) == (f"hm{call}", "", [])
+
+
 def test_only_a_chat_is_divided_and_a_user_opens_no_reasoning():
     model, text = family("qwen_json"), "<think>hm</think>42"
     assert parts(model.read(text, chat=False)) == ("", text, [])
@@ -252,6 +262,19 @@ def test_a_checkpoint_describes_its_own_replies(tmp_path, vocabulary):
     assert parts(model.read(text, tools=TOOLS)) == ("hm", f"So. {unknown}", [made, made])
     cut_off = model.prepare(tools=TOOLS).reply(steps(model.tokens(call))).finish()
     assert parts(cut_off) == ("", call, [])
+
+
+def test_a_response_template_for_a_known_format_loses_no_white_space(tmp_path):
+    calls = {
+        "open_pattern": r"\s*<tool_call>\s*<function=(?P<name>\w+)>",
+        "close": "</tool_call>",
+        "content": "xml-inline",
+        "content_args": {"tag_pattern": r"=(?P<key>\w+)>\s*(?P<value>.*?)\s*</"},
+        "transform": {"name": "{name}", "arguments": "{content}"},
+    }
+    own = {"start_anchor": "assistant:", "fields": {"tool_calls": calls}}
+    model, call = Family(tmp_path, "qwen_xml", response_template=own), ("note", {"text": "  a\n"})
+    assert parts(model.read(model.written("So.", "", [call]), tools=TOOLS)) == ("", "So.", [call])
 
 
 def test_a_faulty_response_template_is_named(tmp_path):
