@@ -67,7 +67,9 @@ class Dialect:
         self.thought_opening = _either([opening, regex.escape(self.thinking.opening)])
         self.thought_closing = _either([closing, regex.escape(self.thinking.closing)])
         self.silent = _either([self.thinking.silent, *(own.silent if own else ())])
-        self.call_opening = _either([self.calls and self.calls.start, own and own.call_opening])
+        self.call_opening = _either(
+            [self.calls.start if self.calls else None, own.call_opening if own else None]
+        )
 
     def require_tools(self) -> None:
         if self._refusal:

@@ -77,7 +77,8 @@ def resolved(schema: Any, root: Schema) -> Schema:
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """A schema's branches through `anyOf` and `oneOf`, each with what its parents say."""
-    found, seen = [], set()
+    found: list[Schema] = []
+    seen = set()
     waiting: list[tuple[Any, Schema]] = [(schema, {})]
     while waiting:
         given, inherited = waiting.pop()

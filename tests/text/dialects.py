@@ -12,6 +12,7 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
+from moejax.models.shapes import UNLIMITED
 from moejax.prompting import Options, Prompter
 
 END = "<|stop|>"
@@ -191,6 +192,7 @@ class Family:
         settings = {"eos_token": END, "chat_template": template(name)} | settings
         (folder / "tokenizer_config.json").write_text(json.dumps(settings))
         sizes = types.SimpleNamespace(vocabulary=tokenizer.get_vocab_size(), context=10**5)
+        sizes.windows = [UNLIMITED]
         self.name, self.prompter = name, Prompter(folder, sizes)
         self.tokenizer, self.stops = self.prompter.tokenizer, self.prompter.stop_tokens
 
