@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from moejax.engine.context import Context
 from moejax.engine.executor import Executor
 from moejax.engine.feeding import checked_ids, feed, run_sequence
+from moejax.engine.forks import Forks
 from moejax.engine.requests import Request, Score
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
@@ -45,7 +46,7 @@ class Model:
     ) -> None:
         self.folder, self._own_levels = folder, own_levels
         self.identity = identity  # Differs between models whose weights do.
-        self.executor = executor
+        self.executor, self._forks = executor, Forks(executor.caches)
         self.architecture = executor.architecture
         self.prompter = Prompter(folder, self.architecture)
         self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by the text.
@@ -145,8 +146,22 @@ class Model:
         batch = tokens if isinstance(tokens, Batch) else Batch.continuing(cache, tokens)
         return self.executor.step(params, cache, batch, self.gate(gate), split_head)
 
+    def fork(self, cache: Cache, sources: Sequence[int] | Int[Array, " S"]) -> Cache:
+        """A cache whose sequence i continues sequence `sources[i]`, sharing its full pages.
+
+        It is pure, as `step` is: call it under `jit` and donate the cache, or that is copied.
+        """
+        return self._forks.fork(cache, sources)
+
+    def truncate(self, cache: Cache, lengths: Sequence[int] | Int[Array, " S"]) -> Cache:
+        """The same sequences, cut back to these lengths. It is pure, as `fork` is.
+
+        It raises where state cannot be cut. Under `jit`, `check` does so in its place.
+        """
+        return self._forks.truncate(cache, lengths)
+
     def check(self, cache: Cache) -> None:
-        """Raises if a step on this cache failed, or if its sequences overwrite each other."""
+        """Raises if a step, fork or cut of this cache failed, or sequences overwrite each other."""
         cache.require_own_entries()
         self.executor.check(cache)
 

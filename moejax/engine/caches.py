@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Int
 
 from moejax.backends.cpu import CpuOps
 from moejax.backends.hybrid.memory import (
@@ -21,19 +22,31 @@ from moejax.backends.hybrid.memory import (
 )
 from moejax.backends.hybrid.slots import DIVIDED, WHOLE
 from moejax.backends.hybrid.weights import place
-from moejax.backends.parallel.program import ENTRIES
+from moejax.backends.parallel.program import ENTRIES, merged
 from moejax.distributed.job import AXIS
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
 from moejax.models.backend import Ops
 from moejax.models.batch import CHUNKS
-from moejax.models.cache import Cache, entries_needed, own_table
+from moejax.models.cache import Cache, History, entries_needed, own_table
 from moejax.models.decoder import Decoder
 from moejax.models.shapes import FIXED, PAGE
 from moejax.sizes import size
 
 Arrays = dict[str, Array]
 SEQUENCES, HOST_CACHE_TOKENS = 16, 16384  # The usual number, and the least default.
+
+
+class Moves(NamedTuple):
+    """Entries to copy, numbered across all partitions. No target is another move's source."""
+
+    sources: Int[Array, " M"]
+    targets: Int[Array, " M"]
+
+    def picked(self, mask: Bool[Array, " M"]) -> tuple["Moves", Int[Array, ""]]:
+        """With those of the mask first, and their number."""
+        [order] = jnp.nonzero(mask, size=len(mask))
+        return Moves(self.sources[order], self.targets[order]), mask.sum()
 
 
 def host_cache_tokens(params: Decoder, memory: float) -> int:
@@ -70,14 +83,11 @@ class CacheAllocator:
         self._spec = DIVIDED if plan else ENTRIES
         self.partitions = mesh.size if mesh and not plan else 1
 
-        def own(indices: Array) -> Array:
-            return indices[jax.lax.axis_index(AXIS) if self.partitions > 1 else 0]
+        def begin_with(array: Array, old: Array) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(array, old, 0, axis=2)
 
-        def read(array: Array, at: Array) -> Array:
-            return jax.lax.dynamic_slice_in_dim(array, own(at), 1, axis=2)
-
-        def write(array: Array, entries: Array, at: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(array, entries, own(at), axis=2)
+        def copy(array: Array, partition: Array, moves: Moves) -> Array:
+            return ops.copy_entries(array, *moves, jnp.int32(partition == self._own_partition()))
 
         def zeros(shape: tuple[int, ...], dtype: Any) -> Array:
             """The shape is that of one device's part."""
@@ -90,9 +100,11 @@ class CacheAllocator:
 
         sharding = mesh and NamedSharding(mesh, self._spec)
         self._zeros = jax.jit(zeros, static_argnums=(0, 1), out_shardings=sharding)
-        # In a single program, XLA would copy a whole array to move one entry.
-        self._read = jax.jit(self._on_each_device(read, 1))
-        self._write = jax.jit(self._on_each_device(write, 2), donate_argnums=0)
+        spec = self._spec
+        self._begin_with = jax.jit(self._on_each_device(begin_with, spec, spec), donate_argnums=0)
+        self._copy = jax.jit(
+            self._on_each_device(copy, (spec, WHOLE, WHOLE), spec), donate_argnums=0
+        )
 
     def new(self, sequences: int, capacity: int) -> Cache:
         """A cache in which sequences share nothing. Sequence s is in partition s mod N."""
@@ -106,9 +118,41 @@ class CacheAllocator:
             for window, count in entries.items()
         }
         arrays = self.allocate(entries, sequences * capacity)
-        rest: Any = tables, np.zeros(sequences, np.int32), np.int32(0)
+        seats, history = each * self.partitions, None
+        if self.partitions > 1 or any(
+            entries_needed(w, capacity) < t.shape[1] for w, t in tables.items()
+        ):
+            history = History(*(np.zeros([seats] * n, np.int32) for n in (1, 2)))
+        rest: Any = tables, np.zeros(sequences, np.int32), np.int32(0), history
         rest = place(rest, self._mesh) if self._mesh else jax.device_put(rest)
-        return Cache(arrays, rest[0], rest[1], rest[2], capacity)
+        return Cache(arrays, rest[0], rest[1], rest[2], capacity, history=rest[3])
+
+    def seats(self, cache: Cache) -> int:
+        """How many sequences a cache from `new` has room for."""
+        name, state = next(iter(self._architecture.states.items()))
+        return cache.arrays[name].shape[2] // entries_needed(state.window, cache.capacity)
+
+    def with_seats(self, cache: Cache, sequences: int) -> Cache:
+        """The same sequences, in larger arrays if these have no room for so many."""
+        old, new = self.seats(cache) // self.partitions, -(-sequences // self.partitions)
+        if new <= old:
+            return cache
+        sizes = {window: entries_needed(window, cache.capacity) for window in cache.tables}
+        entries = {window: new * size for window, size in sizes.items()}
+        tables = {
+            window: table + table // (old * sizes[window]) * (new - old) * sizes[window]
+            for window, table in cache.tables.items()
+        }
+
+        def widened(each: Array) -> Array:
+            apart = each.reshape([self.partitions, old] * each.ndim)
+            padded = jnp.pad(apart, [(0, 0), (0, new - old)] * each.ndim)
+            return padded.reshape([self.partitions * new] * each.ndim)
+
+        arrays = self.allocate(entries, sequences * cache.capacity, cache.arrays)
+        return cache.replace(
+            arrays=arrays, tables=tables, history=jax.tree.map(widened, cache.history)
+        )
 
     def allocate(
         self, entries: Mapping[int, int], tokens: int, old: Arrays | None = None
@@ -130,16 +174,42 @@ class CacheAllocator:
             shape = division.most(state.layers), state.heads, count, *entry.shape
             arrays[name] = self._zeros(shape, entry.dtype)
             if old:
-                arrays[name] = self._write(arrays[name], old[name], self._at(0, 0))
+                arrays[name] = self._begin_with(arrays[name], old[name])
         return jax.block_until_ready(arrays)
 
     def copy(self, arrays: Arrays, partition: int, window: int, source: int, target: int) -> None:
         """Copies an entry in each array of that window, in place."""
-        at = functools.partial(self._at, partition)
-        for name, state in self._architecture.states.items():
-            if state.window == window:
-                entry = self._read(arrays[name], at(source))
-                arrays[name] = self._write(arrays[name], entry, at(target))
+        moves = Moves(*np.array([[source], [target]], np.int32))
+        for name in arrays:
+            if self._window(name) == window:
+                arrays[name] = self._copy(arrays[name], np.int32(partition), moves)
+
+    def moved(
+        self, arrays: Arrays, moves: dict[int, Moves], lengths: Array
+    ) -> tuple[Arrays, Array]:
+        """In a program: makes each window's moves in place, but for those that go nowhere.
+
+        `lengths` pass through, so that the collectives of a later step wait for these.
+        """
+
+        def move(arrays: Arrays, lengths: Array, moves: dict[int, Moves]) -> tuple[Arrays, Array]:
+            for window, (sources, targets) in moves.items():
+                own = {name: each for name, each in arrays.items() if self._window(name) == window}
+                share = next(iter(own.values())).shape[2]
+                me, origins, homes = self._own_partition(), sources // share, targets // share
+                is_near = (sources != targets) & (origins == me) & (homes == me)
+                near, count = Moves(sources % share, targets % share).picked(is_near)
+                own = {
+                    name: self._ops.copy_entries(each, *near, count) for name, each in own.items()
+                }
+                if self.partitions > 1:
+                    far, count = Moves(sources, targets).picked(origins != homes)
+                    own, lengths = _send(own, far, count, lengths)
+                arrays = arrays | own
+            return arrays, lengths
+
+        specs = self._spec, WHOLE
+        return self._on_each_device(move, (*specs, WHOLE), specs)(arrays, lengths, moves)
 
     def place_rows(self, array: np.ndarray) -> Array:
         """Each partition's device gets an equal share of the rows."""
@@ -148,13 +218,34 @@ class CacheAllocator:
         sharding = NamedSharding(self._mesh, jax.P(AXIS) if self.partitions > 1 else WHOLE)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
-    def _at(self, partition: int, entry: int) -> np.ndarray:
-        return np.where(np.arange(self.partitions) == partition, entry, 0).astype(np.int32)
+    def _window(self, name: str) -> int:
+        return self._architecture.states[name].window
 
-    def _on_each_device(self, function: Callable[..., Array], arrays: int) -> Any:
+    def _own_partition(self) -> Array | int:
+        return jax.lax.axis_index(AXIS) if self.partitions > 1 else 0
+
+    def _on_each_device(self, function: Callable[..., Any], inputs: Any, outputs: Any) -> Any:
         if self._mesh is None or self._mesh.size == 1:
             return function
-        specs = *[self._spec] * arrays, WHOLE
         return jax.shard_map(
-            function, mesh=self._mesh, in_specs=specs, out_specs=self._spec, check_vma=False
+            function, mesh=self._mesh, in_specs=inputs, out_specs=outputs, check_vma=False
         )
+
+
+def _send(arrays: Arrays, moves: Moves, count: Array, lengths: Array) -> tuple[Arrays, Array]:
+    """Copies between partitions, with one collective for each move."""
+    me, share = jax.lax.axis_index(AXIS), next(iter(arrays.values())).shape[2]
+
+    def send(n: Array, carry: tuple[Arrays, Array]) -> tuple[Arrays, Array]:
+        (origin, source), (home, target) = (divmod(each[n], share) for each in moves)
+        at = jnp.where(me == origin, source, target)
+        held = {k: jax.lax.dynamic_slice_in_dim(each, at, 1, 2) for k, each in carry[0].items()}
+        words = {k: each.view(jnp.int32) for k, each in held.items()}, carry[1]
+        words, lengths = merged(jax.tree.map(lambda each: each * (me == origin), words))
+        new = {
+            k: jnp.where(me == home, words[k].view(each.dtype), each) for k, each in held.items()
+        }
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=at, axis=2)
+        return jax.tree.map(write, carry[0], new), lengths
+
+    return jax.lax.fori_loop(0, count, send, (arrays, lengths))

@@ -17,7 +17,7 @@ from moejax.engine.steering import DTYPES, Steering
 from moejax.errors import InputError
 from moejax.models.backend import Backend
 from moejax.models.batch import CHUNKS, Batch, Routing
-from moejax.models.cache import STATE_IS_GONE, Cache
+from moejax.models.cache import MISTAKES, Cache
 from moejax.models.decoder import Decoder
 from moejax.models.head import Marks
 from moejax.umia.base import Gate
@@ -79,7 +79,7 @@ class Executor:
         self, params: Decoder, cache: Cache, batch: Batch, gate: Gate, split: bool = False
     ) -> tuple[Float[Array, "N V"], Cache, Routing]:
         """`forward` and `head`. These four are pure, and the other methods call programs."""
-        hidden, cache, routing = self.forward(params, cache, batch, gate)
+        hidden, cache, routing = self.forward(params, cache.admitting(batch), batch, gate)
         return self.head(params, hidden, split), cache, routing
 
     def run(self, cache: Cache, batch: Batch, gate: Gate) -> tuple[np.ndarray, Cache, Routing]:
@@ -140,11 +140,8 @@ class Executor:
 
     def check(self, cache: Cache) -> None:
         """Raises if a step that led to this cache failed."""
-        if (status := int(cache.status)) == STATE_IS_GONE:
-            raise InputError(
-                "a step needed state that the cache no longer has: this model's tokens must follow"
-                " in order from each sequence's length, or begin again at position 0"
-            )
+        if (status := int(cache.status)) in MISTAKES:
+            raise InputError(MISTAKES[status])
         if status:
             raise self._failure(status)
 

@@ -54,6 +54,17 @@ class Ops(Protocol):
         """An array of a new cache."""
         return jnp.zeros(shape, dtype)
 
+    def copy_entries(
+        self, array: Array, sources: Int[Array, " M"], targets: Int[Array, " M"], count: Index
+    ) -> Array:
+        """Makes the first `count` of these copies within an array of a cache, in place."""
+
+        def copy(n: Array, array: Array) -> Array:
+            entry = jax.lax.dynamic_slice_in_dim(array, sources[n], 1, axis=2)
+            return jax.lax.dynamic_update_slice_in_dim(array, entry, targets[n], axis=2)
+
+        return jax.lax.fori_loop(0, count, copy, array)
+
     def embed(self, table: Weights, ids: Int[Array, " T"]) -> Float[Array, "T D"]:
         """Rows of a stack of one matrix."""
 

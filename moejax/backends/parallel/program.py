@@ -40,7 +40,9 @@ def forward(
     gate: Gate,
 ) -> tuple[Float[Array, "N D"], Cache, Routing, Report]:
     """A token runs on the device that has its sequence's state."""
-    most = -(-len(batch.ids) // mesh.size) if batch.evenly_divided else len(batch.ids)
+    # After a fork to fewer sequences, all those that are left may be on one device.
+    spread = max(len(batch.ids), len(cache.history.peaks) if cache.history else 0)
+    most = -(-spread // mesh.size) if batch.evenly_divided else len(batch.ids)
     specs = cache.partition_specs(ENTRIES)
     return jax.shard_map(
         functools.partial(_on_device, backend, most),
@@ -81,12 +83,12 @@ def _on_device(
         lambda own: jnp.zeros((jax.lax.axis_size(AXIS), *own.shape), own.dtype).at[me].set(own),
         Report(flows[0].staging.loads, flows[0].staging.copy_status, local.status),
     )
-    hidden, routing, lengths, report = _merged((hidden, routing, lengths, report))
+    hidden, routing, lengths, report = merged((hidden, routing, lengths, report))
     cache = cache.replace(arrays=local.arrays, lengths=lengths, status=report.status.max())
     return jnp.where(cache.status == 0, hidden, jnp.nan), cache, routing, report
 
 
-def _merged(tree: Any) -> Any:
+def merged(tree: Any) -> Any:
     """Joins arrays of which each entry is zero on all devices but one, in a single collective."""
     leaves, structure = jax.tree.flatten(tree)
     words = [
