@@ -95,7 +95,7 @@ def load(
     else:
         executor = host_executor(chosen, lambda: store.load(chosen))
     levels = functools.partial(_own_levels, threads=threads, progress=progress)
-    return Model(folder, store.identity, executor, levels)
+    return Model(folder, lambda: store.identity, executor, levels)
 
 
 def default_backend() -> str:
@@ -142,11 +142,12 @@ def _hybrid_executor(store: SplitStore, settings: Hybrid, threads: int | None) -
 
 def _own_levels(model: Model, threads: int | None, progress: Progress) -> NeuronLevels:
     def on_cpu() -> Model:
-        if isinstance(model.executor.backend.experts, CpuExperts):
+        is_on_cpu = isinstance(model.executor.backend.experts, CpuExperts)
+        if is_on_cpu and model.identity == model.stored_identity:
             return model
         store, backend = SplitStore(model.folder), cpu_backend(choose_host(threads))
         executor = host_executor(backend, lambda: store.load(backend, preload=False))
-        return Model(model.folder, model.identity, executor)
+        return Model(model.folder, model.stored_identity, executor)
 
     return own_levels(model, on_cpu, progress)
 

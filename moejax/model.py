@@ -15,10 +15,13 @@ from moejax.engine.feeding import checked_ids, feed, run_sequence
 from moejax.engine.forks import Forks
 from moejax.engine.requests import Request, Score
 from moejax.errors import InputError
+from moejax.files import digest
 from moejax.models.architecture import Architecture
 from moejax.models.batch import Batch, Routing
 from moejax.models.cache import Cache
 from moejax.models.decoder import Decoder
+from moejax.models.parameters import Originals
+from moejax.progress import Progress, quietly
 from moejax.prompting import Options, Prepared, Prompt, Prompter, TokenIds, is_messages
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.text.corpus import cut_windows
@@ -40,21 +43,39 @@ class Model:
     def __init__(
         self,
         folder: Path,
-        identity: str,
+        identity: str | Callable[[], str],
         executor: Executor,
         own_levels: Callable[["Model"], NeuronLevels] | None = None,
     ) -> None:
         self.folder, self._own_levels = folder, own_levels
-        self.identity = identity  # Differs between models whose weights do.
         self.executor, self._forks = executor, Forks(executor.caches)
+        self._identity = identity
+        self._originals = Originals((self.params.dense, self.params.pool.stacks))
         self.architecture = executor.architecture
         self.prompter = Prompter(folder, self.architecture)
-        self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by the text.
+        self.measured: dict[bytes, Any] = {}  # What `fit` has measured, by weights and text.
 
     @property
     def params(self) -> Decoder:
         """All weights, as a pytree. Pass it to jitted functions rather than closing over it."""
         return self.executor.params
+
+    @functools.cached_property
+    def stored_identity(self) -> str:
+        """`identity`, as the files had it."""
+        return self._identity if isinstance(self._identity, str) else self._identity()
+
+    @property
+    def identity(self) -> str:
+        """Differs between models whose weights do, also once `params` has been changed in place."""
+        replaced = self._originals.replaced_in((self.params.dense, self.params.pool.stacks))
+        return digest(self.stored_identity, replaced) if replaced else self.stored_identity
+
+    def save(self, output: str | Path, *, progress: Progress = quietly) -> Path:
+        """Writes a copy of the store that has the present values of `params`' `nnx.Param`s."""
+        from moejax.store.revision import save_copy  # Loading a model does not wait for Orbax.
+
+        return save_copy(self.folder, self.stored_identity, self.params, output, progress)
 
     @property
     def backend(self) -> str:

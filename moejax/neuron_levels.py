@@ -63,7 +63,7 @@ def measure_levels(
 
 def own_levels(model: Model, on_cpu: Callable[[], Model], progress: Progress) -> NeuronLevels:
     """From a little text that the model writes on the `cpu` backend. They are kept in the cache."""
-    path = cache_folder() / "levels" / f"{model.identity}.json"
+    path = cache_folder() / "levels" / f"{model.stored_identity}.json"
 
     def measure() -> _Saved:
         writer, size = on_cpu(), min(_OWN_SIZE, model.architecture.context)

@@ -217,6 +217,7 @@ def by_expert(
     def multiply(block: tuple[Array, Array]) -> Array:
         return function(locations[block[1]], *(each[block[0] // sharing] for each in rows))
 
+    @jax.checkpoint  # Or a gradient would keep every block's matrix, decoded.
     def multiply_if_used(block: tuple[Array, Array]) -> Array:
         shape = jax.eval_shape(multiply, block)
         return jax.lax.cond(

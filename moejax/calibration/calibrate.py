@@ -76,7 +76,8 @@ def calibrate(
     )
 
     with claim(model.folder, progress):
-        journal = _Journal(model.folder / JOURNAL, digest(reference.identity, cut.tolist()))
+        inputs = digest(model.identity, reference.identity, cut.tolist())
+        journal = _Journal(model.folder / JOURNAL, inputs)
         sensitivity = Sensitivity(model, cut, reference, progress, journal)
         spatial = Spatial(beta_exponent, sensitivity.layer_kl)
         impact, umia = Impact(gains=sensitivity.gains), Threshold(spatial)

@@ -126,7 +126,7 @@ def _run_and_count(model: Model, windows: np.ndarray, progress: Progress, gate: 
 def _measurement(model: Model, windows: np.ndarray, progress: Progress, name: str) -> Any:
     if model.is_calibrated or name == "layer_gains":
         return model.measurement(name)
-    key = windows.tobytes()
+    key = model.identity.encode() + windows.tobytes()
     if key not in model.measured:
         model.measured[key] = Sensitivity(model, windows, model, progress)
     return getattr(model.measured[key], name)

@@ -16,6 +16,7 @@ from moejax.models.batch import Batch, Index, Routing
 from moejax.models.cache import Cache
 from moejax.models.head import Marks, SplitHead
 from moejax.models.layer import Layer
+from moejax.models.parameters import PlainWeights, with_params, without_params
 from moejax.models.streams import Stream
 from moejax.models.walker import Visit, walk
 from moejax.umia.base import Gate
@@ -48,18 +49,47 @@ class Flow(NamedTuple):
 Walk = Callable[[Sequence[LayerKind], Visit[Flow], Flow], Flow]  # `walk`, or what builds on it.
 
 
-class Decoder(nnx.Module):
-    """A pytree of all weights. `weights` has the architecture's stacks, but for the experts'."""
+@jax.tree_util.register_pytree_with_keys_class
+class Decoder(nnx.Module, pytree=False):
+    """A pytree of all weights. `dense` has the architecture's stacks, but for the experts'.
+
+    As a pytree it has bare arrays, since flattening `nnx.Param`s would double a step's dispatch.
+    """
 
     def __init__(
-        self, architecture: Architecture, weights: Mapping[str, Weights], pool: ExpertPool
+        self,
+        architecture: Architecture,
+        weights: Mapping[str, Weights],
+        pool: ExpertPool,
+        location: Any = ...,
     ) -> None:
         self.architecture = architecture
-        self.weights = nnx.data(dict(weights))
-        self.pool: Any = nnx.data(pool)  # A backend may extend it.
-        shape = len(architecture.sparse_layers), architecture.experts.count
-        location = np.arange(shape[0] * shape[1], dtype=np.int32).reshape(shape)
-        self.location = nnx.data(jax.device_put(location))
+        self.dense = with_params(architecture, weights)
+        self.pool: Any = pool  # A backend may extend it.
+        if location is ...:
+            shape = len(architecture.sparse_layers), architecture.experts.count
+            location = jax.device_put(np.arange(np.prod(shape), dtype=np.int32).reshape(shape))
+        self.location = location
+
+    @property
+    def weights(self) -> PlainWeights:
+        """`dense`, with arrays in place of its `nnx.Param`s."""
+        return PlainWeights(self.architecture, self.dense)
+
+    @weights.setter
+    def weights(self, stacks: Mapping[str, Weights]) -> None:
+        self.dense = with_params(self.architecture, stacks)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Architecture]:
+        return (without_params(self.dense), self.pool, self.location), self.architecture
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Architecture]:
+        keys = map(jax.tree_util.GetAttrKey, ("weights", "pool", "location"))
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), self.architecture
+
+    @classmethod
+    def tree_unflatten(cls, architecture: Architecture, parts: Sequence[Any]) -> "Decoder":
+        return cls(architecture, *parts)
 
     def __call__(
         self, backend: Backend, cache: Cache, batch: Batch, gate: Gate, walk: Walk = walk

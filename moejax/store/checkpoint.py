@@ -157,8 +157,8 @@ class Checkpoint:
 
     def _loaded_dtype(self, name: str) -> np.dtype:
         stack = self._stacks[name]
-        if stack.is_plain:
-            return np.dtype(np.float32 if stack.kind == "float" else np.uint32)
+        if stack.kind != "expert":  # They can be tuned, and bfloat16 would lose small steps.
+            return np.dtype(np.uint32 if stack.kind == "integer" else np.float32)
         narrow = all(
             self._tensors.fits_bfloat16(source.tensor) and not source.times
             for source in self._all_sources(name, range(stack.count))

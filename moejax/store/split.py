@@ -20,6 +20,7 @@ from moejax.resplit.records import by_row
 from moejax.store.arrays import UNREADABLE, load_arrays, open_arrays
 from moejax.store.contents import SPLIT_HEAD
 from moejax.store.fit import dense_misfit, dense_stacks, misfit, mismatch, table_file
+from moejax.store.hashes import content_hash
 from moejax.store.integrity import require_intact
 from moejax.store.manifest import RevisedError, damaged, read_manifest, was_revised
 from moejax.store.model_config import CONFIG, ModelConfig
@@ -55,7 +56,10 @@ class SplitStore:
     def identity(self) -> str:
         """It differs between stores whose weights do, and outlasts a change of the template."""
         manifest = self.manifest
-        weights = [manifest.checksums.get(name, name) for name in manifest.weight_files]
+        weights = [
+            manifest.checksums.get(name) or content_hash(self.folder / name)  # Version 1 has none.
+            for name in manifest.weight_files
+        ]
         return digest(weights, manifest.experts, manifest.dense, self.architecture)
 
     def summary(self) -> dict[str, Any]:

@@ -1,0 +1,70 @@
+"""Runs every script of examples/ on a tiny model. `NAME.py` needs a test called `test_NAME`."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+import moejax
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def text(tmp_path):
+    (path := tmp_path / "text.txt").write_text(tiny.text(250))
+    return path
+
+
+@pytest.fixture
+def example(request, store, model, original, monkeypatch, capsys):
+    """Runs the test's script on the store, with further arguments. Returns what it printed."""
+    script, load = EXAMPLES / f"{request.node.originalname.removeprefix('test_')}.py", moejax.load
+    loaded = {(str(store),): model, (str(store), "cpu"): model, (str(original.folder),): original}
+
+    def shared(*arguments, **options):
+        """The fixtures' models have their programs compiled already."""
+        known = not options and loaded.get(tuple(map(str, arguments)))
+        return known or load(*arguments, **options)
+
+    def example(*arguments):
+        monkeypatch.setattr(moejax, "load", shared, raising=False)
+        monkeypatch.setattr(sys, "argv", [*map(str, (script, store, *arguments))])
+        runpy.run_path(str(script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return example
+
+
+def numbers(output):
+    return [float(each) for each in re.findall(r"-?\d+\.\d+", output)]
+
+
+def test_every_example_has_a_test_and_is_listed():
+    for script in EXAMPLES.glob("*.py"):
+        assert f"test_{script.stem}" in globals()
+        assert f"({script.name})" in (EXAMPLES / "README.md").read_text()
+
+
+def test_tune_router(example, text, tmp_path, run):
+    options = ["--steps", 6, "--tokens", 32, "--learning-rate", 0.01]
+    text.write_text(tiny.text(20))
+    before, _, after, _ = numbers(example(text, tmp_path / "tuned", *options))
+    assert after < 0.9 * before
+    run("verify", tmp_path / "tuned")
+
+
+def test_placement_policy(store):
+    script = EXAMPLES / "placement_policy.py"
+    command = [sys.executable, "-m", "moejax", "launch", "-n", "2", script, store]
+    quick = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    job = subprocess.run(command, capture_output=True, text=True, timeout=500, env=quick)
+    assert job.returncode == 0 and "warning" not in job.stderr.lower(), job.stderr
+    *replies, own, plain = job.stdout.splitlines()
+    assert len(set(replies)) == 4 and "2 devices" in own
+    assert numbers(own)[0] > numbers(plain)[0] + 0.05
