@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, overload
 
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, ArrayLike, Float, Int
 
 from moejax.engine.context import Context
 from moejax.engine.executor import Executor
 from moejax.engine.feeding import checked_ids, feed, run_sequence
 from moejax.engine.forks import Forks
 from moejax.engine.requests import Request, Score
+from moejax.engine.taps import DEFAULT_TAPS, trace
 from moejax.errors import InputError
 from moejax.files import digest
 from moejax.models.architecture import Architecture
@@ -146,9 +147,10 @@ class Model:
             self._require_neurons()
         return with_plain_numbers(with_measurements(chosen, self.measurement))
 
-    def new_cache(self, sequences: int = 1, capacity: int = 1024) -> Cache:
-        """An empty cache in which each sequence can hold at least `capacity` tokens."""
-        return self.executor.caches.new(sequences, capacity)
+    def new_cache(self, sequences: int = 1, capacity: int = 1024, gate: GateLike = None) -> Cache:
+        """An empty cache in which each sequence can hold `capacity` tokens, and a gate's state."""
+        cache = self.executor.caches.new(sequences, capacity)
+        return cache if gate is None else self.executor.caches.with_room_for(cache, self.gate(gate))
 
     def step(
         self,
@@ -210,13 +212,34 @@ class Model:
         return np.stack(logits), cache
 
     def logits(
-        self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None
+        self,
+        token_ids: TokenIds,
+        gate: GateLike = None,
+        *,
+        decode_from: int | None = None,
+        experts: Int[ArrayLike, "L T K"] | None = None,
     ) -> Float[np.ndarray, "T V"]:
-        """The logits after each token. Gates see those from `decode_from` on as decode steps."""
+        """The logits after each token. Gates see those from `decode_from` on as decode steps.
+
+        `experts` take the place of the routers' choices, and are weighed by the routers' logits.
+        """
         ids = checked_ids(self.architecture, token_ids)
         return self.executor.logits(
-            run_sequence(self.executor, ids, self.gate(gate), decode_from)[0]
+            run_sequence(self.executor, ids, self.gate(gate), decode_from, experts)[0]
         )
+
+    def trace(
+        self,
+        token_ids: TokenIds,
+        gate: GateLike = None,
+        taps: Sequence[str] = DEFAULT_TAPS,
+        *,
+        decode_from: int | None = None,
+        experts: Int[ArrayLike, "L T K"] | None = None,
+    ) -> dict[str, Any]:
+        """What is inside the model as `logits` runs: an array [layers, T, ...] for each tap."""
+        ids = checked_ids(self.architecture, token_ids)
+        return trace(self.executor, ids, self.gate(gate), taps, decode_from, experts)
 
     def routing(
         self, token_ids: TokenIds, gate: GateLike = None, *, decode_from: int | None = None

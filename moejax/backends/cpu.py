@@ -100,6 +100,8 @@ def _operands(choices: Choices) -> list[Array]:
 class CpuOps(Ops):
     host: Host
 
+    is_exact = True
+
     @staticmethod
     def entry(state: StateShape) -> jax.ShapeDtypeStruct:
         if isinstance(state, Fixed):

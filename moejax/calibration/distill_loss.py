@@ -15,6 +15,7 @@ from moejax.calibration.distill_backend import Scaled
 from moejax.calibration.distill_factors import Factors
 from moejax.evaluation.quality import compare, decode_start
 from moejax.models.architecture import LayerKind
+from moejax.models.asking import gate_needs, state_name
 from moejax.models.backend import Backend, ExpertPool
 from moejax.models.batch import Batch, Index
 from moejax.models.cache import empty_cache
@@ -79,7 +80,8 @@ def mean_kl(
         phase=jnp.where(jnp.arange(size) < decode_start(size), PREFILL, DECODE),
         outputs=jnp.arange(first_scored(size), size),
     )
-    cache = empty_cache(model.architecture, backend.ops, size)
+    state = state_name(gate_needs(gate, model.architecture, size))
+    cache = empty_cache(model.architecture, backend.ops, size, state)
     hidden, _, _ = model(backend, cache, batch, gate, _walk_and_forget)
     softened = expected / TEMPERATURE, model.logits(backend, hidden) / TEMPERATURE
     return compare(*softened, ids[batch.outputs])[0].mean()

@@ -13,6 +13,7 @@ from jaxtyping import Array, Int
 
 from moejax.calibration.sensitivity import Sensitivity
 from moejax.engine.feeding import run_sequence
+from moejax.engine.gate_keys import needs_of_kind
 from moejax.errors import InputError
 from moejax.evaluation.quality import decode_start
 from moejax.model import GateLike, Model, TokenIds
@@ -32,6 +33,7 @@ from moejax.umia.base import (
 
 _TOLERANCE = 0.25  # Experts. A gate that moves in whole steps cannot meet every budget.
 _CLOSE = 0.01  # Of the budget: near enough, where each try is a run of the model.
+_UNRECORDED = {"router_logits", "expert_input", "seconds"}  # Nor are neurons: they are too many.
 
 
 def _routings(model: Model, gate: Gate, windows: np.ndarray, progress: Progress) -> list[Routing]:
@@ -102,7 +104,8 @@ def fit(
     fitted = model.gate(
         with_measurements(unfitted, functools.partial(_measurement, model, cut, progress))
     )
-    if fitted.needs_neurons:  # What such a gate sees is too much to record.
+    read = needs_of_kind(fitted, model.architecture).fields
+    if fitted.needs_neurons or fitted.has_state or read & _UNRECORDED:
         count = functools.partial(_run_and_count, model, cut, progress)
         fitted, reached = _solve(fitted, field, count, budget, _CLOSE * budget)
     else:

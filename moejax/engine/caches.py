@@ -24,14 +24,17 @@ from moejax.backends.hybrid.slots import DIVIDED, WHOLE
 from moejax.backends.hybrid.weights import place
 from moejax.backends.parallel.program import ENTRIES, merged
 from moejax.distributed.job import AXIS
+from moejax.engine.gate_keys import needs_of_kind
 from moejax.errors import InputError
 from moejax.models.architecture import Architecture
+from moejax.models.asking import state_name
 from moejax.models.backend import Ops
 from moejax.models.batch import CHUNKS
 from moejax.models.cache import Cache, History, entries_needed, own_table
 from moejax.models.decoder import Decoder
 from moejax.models.shapes import FIXED, PAGE
 from moejax.sizes import size
+from moejax.umia.base import Gate
 
 Arrays = dict[str, Array]
 SEQUENCES, HOST_CACHE_TOKENS = 16, 16384  # The usual number, and the least default.
@@ -154,6 +157,27 @@ class CacheAllocator:
             arrays=arrays, tables=tables, history=jax.tree.map(widened, cache.history)
         )
 
+    def with_room_for(self, cache: Cache, gate: Gate) -> Cache:
+        """A user's cache, with an entry in each sequence for the gate's state, if it has any."""
+        if (name := self.name_for(gate)) is None or name in cache.arrays:
+            return cache
+        table = cache.tables.get(FIXED, cache.seats[:, None])
+        array = self.zeros(name, self.seats(cache) // self.partitions)
+        return cache.replace(
+            arrays=cache.arrays | {name: array}, tables=cache.tables | {FIXED: table}
+        )
+
+    def name_for(self, gate: Gate) -> str | None:
+        """Of the array that has the gate's state, if it has any."""
+        return state_name(needs_of_kind(gate, self._architecture)) if gate.has_state else None
+
+    def zeros(self, name: str, count: int) -> Array:
+        """An array with so many entries in each partition."""
+        state = self._architecture.state(name)
+        layers = self._plan.division.most(state.layers) if self._plan else len(state.layers)
+        entry = self._ops.entry(state)
+        return self._zeros((layers, state.heads, count, *entry.shape), entry.dtype)
+
     def allocate(
         self, entries: Mapping[int, int], tokens: int, old: Arrays | None = None
     ) -> Arrays:
@@ -166,13 +190,12 @@ class CacheAllocator:
                 f"a cache of {tokens} tokens needs {size(needed)} of the device budget, which has"
                 f" {size(room)} for it; raise the cache tokens, the sequences or the budget"
             )
-        for name, state in architecture.states.items():
-            entry, count = self._ops.entry(state), entries[state.window]
+        for name in old or architecture.states:
+            count = entries[architecture.state(name).window]
             if old and old[name].shape[2] == count * self.partitions:
                 arrays[name] = old[name]
                 continue
-            shape = division.most(state.layers), state.heads, count, *entry.shape
-            arrays[name] = self._zeros(shape, entry.dtype)
+            arrays[name] = self.zeros(name, count)
             if old:
                 arrays[name] = self._begin_with(arrays[name], old[name])
         return jax.block_until_ready(arrays)
@@ -219,7 +242,7 @@ class CacheAllocator:
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
     def _window(self, name: str) -> int:
-        return self._architecture.states[name].window
+        return self._architecture.state(name).window
 
     def _own_partition(self) -> Array | int:
         return jax.lax.axis_index(AXIS) if self.partitions > 1 else 0

@@ -29,6 +29,7 @@ class LoopInputs(NamedTuple):
     steering: Steering
     stops: Int[np.ndarray, "S N"]
     limit: np.int32  # Steps.
+    seconds: Any = None  # [S], for a gate that reads the clock.
 
 
 class LoopState(NamedTuple):
@@ -56,7 +57,7 @@ def decode_loop(
     gate: Gate,
 ) -> LoopState:
     """Runs up to the limit, or until a sequence draws one of its stops."""
-    first, sampling, steering, stops, limit = rows
+    first, sampling, steering, stops, limit, seconds = rows
     architecture, count, live = params.architecture, len(first), first >= 0
     sequences = jnp.where(live, jnp.arange(count, dtype=jnp.int32), -1)
     amount = jnp.float32 if gate.needs_neurons else jnp.int32
@@ -64,7 +65,8 @@ def decode_loop(
     def advance(carried: _Carried) -> _Carried:
         state, steering = carried
         ids = jnp.where(live, state.tokens[state.length], 0)
-        batch = Batch(ids, sequences, state.cache.lengths, jnp.full_like(ids, DECODE))
+        where = sequences, state.cache.lengths, jnp.full_like(ids, DECODE)
+        batch = Batch(ids, *where, one_each=True, seconds=seconds)
         hidden, cache, routing = forward(params, state.cache, batch, gate)
         drawn = draw(head(params, hidden, True, steering.marks), cache.lengths, sampling, steering)
         state = LoopState(

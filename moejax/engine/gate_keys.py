@@ -1,16 +1,18 @@
-"""When two gates leave the same state in a cache."""
+"""What the engine must know of a gate: what it needs, and when two leave the same in a cache."""
 
 import functools
 from collections.abc import Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from moejax.files import digest
 from moejax.models.architecture import Architecture
-from moejax.umia.base import Candidates, Gate
+from moejax.models.asking import gate_needs
+from moejax.models.shapes import FIXED
+from moejax.umia.base import Gate
+from moejax.umia.state import Needs
 
 
 def gate_key(gate: Gate) -> Hashable:
@@ -25,26 +27,26 @@ def gate_digest(gate: Gate) -> str:
     return digest(type(gate).__name__, [np.asarray(x).tolist() for x in jax.tree.leaves(gate)])
 
 
+def needs_of_kind(gate: Gate, architecture: Architecture) -> Needs:
+    """`gate_needs`, which is traced once for each kind of gate."""
+    leaves, structure = jax.tree.flatten(gate)
+    return _needs(structure, tuple(map(jax.typeof, leaves)), architecture)
+
+
 def reads_phase(gate: Gate, architecture: Architecture) -> bool:
     """If it does not, a token that was decoded can later count as a token of a prompt."""
-    leaves, structure = jax.tree.flatten(gate)
-    shapes = tuple(jax.typeof(leaf) for leaf in leaves)
-    experts = architecture.experts
-    sizes = len(architecture.sparse_layers), experts.per_token, experts.width
-    return _reads_phase(structure, shapes, *sizes)
+    return not needs_of_kind(gate, architecture).fields.isdisjoint({"phase", "seconds"})
+
+
+def windows_under(gate: Gate, architecture: Architecture) -> list[int]:
+    """Of the states that a sequence has: the model's, and the gate's."""
+    return sorted({*architecture.windows, *[FIXED] * gate.has_state})
 
 
 @functools.lru_cache(64)
-def _reads_phase(
-    structure: Any, shapes: tuple[Any, ...], layers: int, per_token: int, width: int
-) -> bool:
-    def decide(phase: jax.Array, *leaves: jax.Array) -> jax.Array:
-        gate, ones = jax.tree.unflatten(structure, leaves), jnp.ones((1, per_token))
-        index, norms = jnp.zeros(1, jnp.int32), ones if gate.needs_norms else None
-        experts = ones.astype(jnp.int32)
-        neurons = [jnp.ones((1, per_token, width))] * 2 if gate.needs_neurons else []
-        fields = ones, experts, index[0], phase, index, index, ones[:, 0], norms, layers
-        return gate(Candidates(*fields, *neurons))
-
-    traced = jax.make_jaxpr(decide)(np.zeros(1, np.int32), *shapes).jaxpr
-    return any(each is traced.invars[0] for step in traced.eqns for each in step.invars)
+def _needs(structure: Any, shapes: tuple[Any, ...], architecture: Architecture) -> Needs:
+    found = []
+    jax.eval_shape(
+        lambda *leaves: found.append(gate_needs(structure.unflatten(leaves), architecture)), *shapes
+    )
+    return found[0]

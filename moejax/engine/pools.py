@@ -31,8 +31,10 @@ def common_length(first: np.ndarray, second: np.ndarray) -> int:
 class Lease:
     """One sequence's entries, by window. They have the state of its first `length` tokens."""
 
-    def __init__(self, gate: Hashable, keys: Callable[[int, int], TokenKeys]) -> None:
-        self.keys, self._prefixes = keys, [(gate, b"")]
+    def __init__(
+        self, gate: Hashable, keys: Callable[[int, int], TokenKeys], windows: Iterable[int]
+    ) -> None:
+        self.keys, self._prefixes, self.windows = keys, [(gate, b"")], tuple(windows)
         self.entries: dict[int, list[int]] = {}  # -1 for a page that has left the window.
         self.length = 0
         self.marks: set[int] = set()  # Lengths from which a later prompt is likely to resume.
@@ -132,12 +134,14 @@ class EntryAllocator:
 
 
 class Partition:
-    """A pool for each window. Full pages are shared. A step has at most `step` tokens."""
+    """A pool for each window. Full pages are shared. A step has at most `step` tokens.
+
+    A lease has every window of pages, and the fixed-size one if its model or its gate needs it.
+    """
 
     def __init__(self, windows: Iterable[int], step: int) -> None:
         self.pools, self._step = {window: EntryAllocator(window) for window in windows}, step
         self.paged = [pool for pool in self.pools.values() if pool.window != FIXED]
-        self._forgetful = [pool for pool in self.pools.values() if pool.window != UNLIMITED]
 
     def enlarge(self, entries: Mapping[int, int]) -> None:
         for window, pool in self.pools.items():
@@ -148,14 +152,14 @@ class Partition:
 
         Returns copies to make before any step, and the length that it shares with earlier tokens.
         """
-        found = {window: pool.find(lease, reusable) for window, pool in self.pools.items()}
+        found = {window: pool.find(lease, reusable) for window, pool in self._of(lease)}
 
         resumable = np.all([self.pools[w].resumable(each) for w, each in found.items()], axis=0)
         lease.length = length = int(np.flatnonzero(resumable)[-1])
         fork = max(np.flatnonzero(each >= 0).max(initial=-1) + 1 for each in found.values())
         self._revalue(lease, found, resumable)
         sources = {}
-        for window, pool in self.pools.items():
+        for window, pool in self._of(lease):
             whole = 0 if window == FIXED else length // PAGE
             gone = min(int(pool.first_needed(length)) // PAGE, whole)
             shared = found[window][gone * PAGE : whole * PAGE : PAGE].tolist()
@@ -174,7 +178,7 @@ class Partition:
     def extend(self, lease: Lease, positions: int) -> bool:
         """Adds entries for `positions` or, in a window, for a step, if enough are idle."""
         missing = {}
-        for window, pool in self.pools.items():
+        for window, pool in self._of(lease):
             end = positions if window == UNLIMITED else min(positions, lease.length + self._step)
             missing[pool] = (1 if window == FIXED else -(-end // PAGE)) - len(lease.entries[window])
         if any(count > len(pool.idle) for pool, count in missing.items()):
@@ -209,7 +213,8 @@ class Partition:
         if keep and (end := lease.length):
             saving = end - max((mark for mark in lease.marks if mark < end), default=0)
             self._keep_windows(lease, end, saving)
-            if pool := self.pools.get(FIXED):
+            if FIXED in lease.windows:
+                pool = self.pools[FIXED]
                 pool.label(lease.entries[FIXED][0], lease, end)
                 pool.keep(lease.entries[FIXED][0], end, saving)
         for window, entries in lease.entries.items():
@@ -223,9 +228,12 @@ class Partition:
             for entry in range(pool.size):
                 pool.forget(entry)
 
+    def _of(self, lease: Lease) -> list[tuple[int, EntryAllocator]]:
+        return [(window, self.pools[window]) for window in lease.windows]
+
     def _keep_windows(self, lease: Lease, length: int, saving: int) -> None:
-        for pool in self._forgetful:
-            if pool.window != FIXED:
+        for pool in self.paged:
+            if pool.window != UNLIMITED:
                 pages = lease.entries[pool.window]
                 for entry in pages[pool.first_needed(length) // PAGE : -(-length // PAGE)]:
                     pool.keep(entry, length, saving)
@@ -235,12 +243,13 @@ class Partition:
 
         Any other saves no more than the tokens since the one before it.
         """
-        kept = {lease.length}.union(*(p.kept_lengths(found[p.window]) for p in self._forgetful))
+        forgetful = [pool for window, pool in self._of(lease) if window != UNLIMITED]
+        kept = {lease.length}.union(*(p.kept_lengths(found[p.window]) for p in forgetful))
         lengths = sorted(n for n in kept | lease.marks if 0 < n <= lease.length and resumable[n])
         savings = {length: length - before for before, length in itertools.pairwise([0, *lengths])}
         in_use = savings.keys() & {lease.length, *lease.marks}
         for length in sorted(savings, key=in_use.__contains__):
-            for pool in self._forgetful:
+            for pool in forgetful:
                 for entry in set(found[pool.window][pool.first_needed(length) : length].tolist()):
                     pool.keep(entry, length, length if length in in_use else savings[length])
                     if length in in_use:

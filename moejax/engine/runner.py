@@ -10,8 +10,10 @@ import numpy as np
 from jaxtyping import Float, Real
 
 from moejax.backends.hybrid.memory import planned_entries
+from moejax.distributed import job
 from moejax.engine.decode_loop import MAX_RUN, LoopInputs, LoopState, stop_table
 from moejax.engine.executor import HEAD_SIZES, Executor
+from moejax.engine.gate_keys import needs_of_kind, windows_under
 from moejax.engine.pools import Copy, Partition
 from moejax.engine.requests import Score
 from moejax.engine.sampling import Sampling, stacked
@@ -56,7 +58,7 @@ class Runner:
             not limits.has_decode_loop
         ):  # Decode steps run here too. A long step would hold up other replies.
             self._chunks = sorted({sequences, *limits.chunks[: 2 if sequences > 1 else None]})
-        windows = executor.architecture.windows
+        windows = sorted({FIXED, *executor.architecture.windows})  # A gate may bring the first.
         self.partitions = [Partition(windows, self._chunks[-1]) for _ in range(count)]
         self.decode_sizes = [
             1 << n for n in range((sequences - 1).bit_length() + 1) if limits.has_decode_loop
@@ -76,8 +78,7 @@ class Runner:
             architecture, step = self._executor.architecture, self._chunks[-1]
             windows = min(max(self._sequences, self._snapshots), self._executor.limits.states)
             entries = planned_entries(architecture, tokens, windows, step)
-            if FIXED in entries:
-                entries[FIXED] = self._sequences + self._snapshots
+            entries[FIXED] = self._sequences + self._snapshots
             self._arrays = self._executor.caches.allocate(entries, tokens, self._arrays)
             self._tokens = tokens
             for partition in self.partitions:
@@ -93,6 +94,14 @@ class Runner:
     def copy(self, partition: int, *copies: Copy) -> None:
         for copy in copies:
             self._executor.caches.copy(self._arrays, partition, *copy)
+
+    def note_time(self, sequences: Collection[Sequence], gate: Gate) -> None:
+        """After a step. On a mesh all processes take the first one's clock, so they agree."""
+        if self._is_timed(gate):
+            now = time.perf_counter()
+            now = job.gather(now)[0] if len(self.partitions) > 1 else now
+            for sequence in sequences:
+                sequence.note_time(now)
 
     def warm_up(self, gates: list[Gate], progress: Progress) -> None:
         """Compiles every program that steps under these kinds of gate can need."""
@@ -155,10 +164,13 @@ class Runner:
             positions[span] = range(start, start + count)
             phases[span] = sequence.phases(start, start + count)
             used += count
-        cache = self._cache(counts, min(size, self._sequences) * partitions)
+        cache = self._cache(counts, min(size, self._sequences) * partitions, gate)
         batch = Batch(ids, owners, positions, phases, evenly_divided=True)  # type: ignore[arg-type]
+        if (seconds := self._seconds(counts, len(cache.lengths), gate)) is not None:
+            batch = dataclasses.replace(batch, seconds=seconds[owners])
         hidden, cache, routing = self._executor.run(cache, batch, gate)
-        self._arrays, refined = cache.arrays, routing.amounts[:, :used].sum(axis=-1)
+        self._arrays |= cache.arrays
+        refined = routing.amounts[:, :used].sum(axis=-1)
         self.totals.tokens += np.bincount(phases[:used], minlength=2)
         self.totals.refined += np.bincount(phases[:used], refined.mean(axis=0), minlength=2)
         return hidden, refined  # type: ignore[return-value]
@@ -172,24 +184,40 @@ class Runner:
             *self._settings([*sequences, *[None] * padding]),
             stop_table([each.request.stops for each in sequences] + [()] * padding),
             np.int32(limit),
+            self._seconds(sequences, size, gate),
         )
-        run = self._executor.decode(self._cache(sequences, size), rows, gate)
-        self._arrays = run.cache.arrays
+        run = self._executor.decode(self._cache(sequences, size, gate), rows, gate)
+        self._arrays |= run.cache.arrays
         self.totals.tokens[DECODE] += len(run.tokens) * len(sequences)
         self.totals.refined[DECODE] += run.refined.sum() / run.refined.shape[-1]
         return run
 
-    def _cache(self, sequences: Collection[Sequence], rows: int) -> Cache:
-        """Its tables have rows for only the sequences of one step."""
+    def _is_timed(self, gate: Gate) -> bool:
+        return "seconds" in needs_of_kind(gate, self._executor.architecture).fields
+
+    def _seconds(self, sequences: Collection[Sequence], rows: int, gate: Gate) -> Any:
+        own = [each.seconds for each in sequences] + [0.0] * (rows - len(sequences))
+        return np.array(own, np.float32) if self._is_timed(gate) else None
+
+    def _cache(self, sequences: Collection[Sequence], rows: int, gate: Gate) -> Cache:
+        """It has rows for only the sequences of one step, and no state of other kinds of gate."""
+        architecture, caches = self._executor.architecture, self._executor.caches
+        names = list(architecture.states)
+        if name := caches.name_for(gate):
+            names.append(name)
+            if name not in self._arrays:
+                self._arrays[name] = caches.zeros(name, self._sequences + self._snapshots)
         pages, pools = -(-min(self._context, self._tokens) // PAGE), self.partitions[0].pools
-        tables: Any = {w: np.zeros((rows, 1 if w == FIXED else pages), np.int32) for w in pools}
+        windows = windows_under(gate, architecture)
+        tables: Any = {w: np.zeros((rows, 1 if w == FIXED else pages), np.int32) for w in windows}
         lengths: Any = np.zeros(rows, np.int32)
         for row, sequence in enumerate(sequences):
             lengths[row] = sequence.lease.length
             for window, entries in sequence.lease.entries.items():
                 tables[window][row, : len(entries)] = np.maximum(entries, 0)
                 tables[window][row] += sequence.partition * pools[window].size
-        return Cache(self._arrays, tables, lengths, np.int32(0), pages * PAGE)  # type: ignore[arg-type]
+        arrays = {name: self._arrays[name] for name in names}
+        return Cache(arrays, tables, lengths, np.int32(0), pages * PAGE)  # type: ignore[arg-type]
 
     def _outputs(
         self, block: list[tuple[int, Sequence, int]], hidden: np.ndarray, refined: np.ndarray

@@ -62,7 +62,7 @@ class Scheduler:
             spare = 2 * limits.states - self.sequences
             snapshots = max(self.sequences, min(_LEAST_SNAPSHOTS, spare))
         self._grows, self._turns = grows, turns
-        self._takes_snapshots = snapshots > 0 and FIXED in architecture.windows
+        self._has_snapshots = snapshots > 0
         self._runner = Runner(executor, self.sequences, snapshots, self.context)
         self._runner.reserve(0 if grows else cache_tokens)
         self._partitions, self.totals = self._runner.partitions, self._runner.totals
@@ -126,10 +126,11 @@ class Scheduler:
             partition, end = self._partitions[sequence.partition], sequence.lease.length + count
             sequence.overran = end > len(sequence.ids)
             partition.advance(sequence.lease, min(end, len(sequence.ids)))
-            if self._takes_snapshots and end in sequence.lease.marks and not sequence.overran:
+            if sequence.takes_snapshots and end in sequence.lease.marks and not sequence.overran:
                 self._runner.copy(sequence.partition, partition.snapshot(sequence.lease))
             if sequence.has_ended:
                 self.cancel(sequence.request)
+        self._runner.note_time(counts, leader.request.gate)
         return updates + self._fail(damaged, InputError(NOT_FINITE)) if damaged else updates
 
     def _run(self, group: list[Sequence], gate: Gate) -> tuple[dict[Sequence, int], list[Output]]:
@@ -152,6 +153,7 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.cancel(sequence.request)
+        sequence.note_time(None)
         self.waiting[sequence.request] = sequence
         self.waiting.move_to_end(sequence.request, last=False)
 
@@ -180,7 +182,7 @@ class Scheduler:
             if other.pending > 1 and other.gate_key == sequence.gate_key:
                 own = sequence.keys(0, min(sequence.first_output, len(other.ids)))
                 common = common_length(own, other.keys(0, len(own)))
-                is_marked = self._takes_snapshots and common in other.lease.marks
+                is_marked = other.takes_snapshots and common in other.lease.marks
                 if common - other.lease.length >= (1 if is_marked else _WORTH_WAITING):
                     other.lease.marks.add(common)
                     return True
@@ -194,7 +196,7 @@ class Scheduler:
         )
         self._runner.reserve(capacity_for(len(sequence.ids)) * self._grows)
         sequence.lease.marks = _likely_forks(sequence.request) if self._turns else set()
-        sequence.takes_snapshots = self._takes_snapshots
+        sequence.takes_snapshots = self._has_snapshots and FIXED in sequence.lease.windows
         if not (
             opened := self._partitions[index].open(sequence.lease, reusable, len(sequence.ids))
         ):

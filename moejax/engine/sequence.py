@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Int
 
 from moejax.engine.executor import Executor
-from moejax.engine.gate_keys import gate_key, reads_phase
+from moejax.engine.gate_keys import gate_key, reads_phase, windows_under
 from moejax.engine.pools import Lease, TokenKeys
 from moejax.engine.requests import Request, Score, Update
 from moejax.engine.sampling import RANDOM
@@ -31,13 +31,15 @@ class Sequence:
         self._matcher = request.grammar and request.grammar.matcher()
         self.settings["steers"] |= self._tally.is_needed or bool(self._matcher)
         self._keyed_by_phase = reads_phase(request.gate, architecture)
-        self.lease = Lease(self.gate_key, self.keys)
+        self.lease = Lease(self.gate_key, self.keys, windows_under(request.gate, architecture))
         self.takes_snapshots = False  # Of its fixed-size state, at its lease's marks.
         self.partition = 0  # Of the cache, which a mesh divides among its devices.
         self.turn = 0  # The last step that was its gate's.
         self.cached: int | None = None  # When it first got pages.
         self.prompt_scores: list[Score] = []
         self.has_ended = self._is_closing = False
+        self.seconds = 0.0  # That its last tokens each took, if its gate reads that.
+        self._timed: tuple[float, int] | None = None  # When it last had how many tokens.
         self.overran = False  # Whether steps after its end have changed its fixed-size state.
 
     @property
@@ -100,6 +102,14 @@ class Sequence:
                 return Update(request, last=True, error=error)
         self.has_ended = self._is_closing and not request.runs_final_token
         return Update(request, self.has_ended, token, refined, score, scores, cached)
+
+    def note_time(self, now: float | None) -> None:
+        """After a step, or with None when it is set back. Only a reply's tokens are timed."""
+        earlier, self._timed, self.seconds = self._timed, None, 0.0
+        if now is not None and self.is_decoding:
+            self._timed = now, len(self.ids)
+            if earlier and len(self.ids) > earlier[1]:
+                self.seconds = (now - earlier[0]) / (len(self.ids) - earlier[1])
 
     def phases(self, start: int, end: int) -> Int[np.ndarray, " T"]:
         return np.where(np.arange(start, end) < len(self.request.prompt), PREFILL, DECODE)

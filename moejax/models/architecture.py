@@ -13,7 +13,7 @@ from moejax.models.mixers.latent import Latent
 from moejax.models.mixture import RoutedExperts, feed_forward_stacks
 from moejax.models.ngrams import Ngrams
 from moejax.models.router import Router
-from moejax.models.shapes import StackShape, StateShape, merge_layer_shapes, of_variant
+from moejax.models.shapes import Fixed, StackShape, StateShape, merge_layer_shapes, of_variant
 from moejax.models.streams import Single, Streams
 
 __all__ = ["Architecture", "GroupedQuery", "Latent", "LayerKind", "RoutedExperts", "Router"]
@@ -97,6 +97,12 @@ class Architecture:
             }
             for kind in self.kinds
         )
+
+    def state(self, name: str) -> StateShape:
+        """Of any array of a cache: one of `states`, or a gate's, whose name ends in its width."""
+        if name in self.states:
+            return self.states[name]
+        return Fixed(1, (1, int(name.rpartition("_")[2])), self.sparse_layers)
 
     @property
     def reused_positions(self) -> int:

@@ -7,7 +7,7 @@ import abc
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -47,8 +47,14 @@ class Ops(Protocol):
     form of the backend's own, which is why it is called `Inputs`; `values_of` gives the array.
     """
 
+    is_exact: ClassVar[bool] = False  # Whether a token's results have the same bits in any batch.
+
     def entry(self, state: StateShape) -> jax.ShapeDtypeStruct:
         """How one head's page, or its fixed-size value, is laid out."""
+
+    def own(self, state: LayerState) -> LayerState:
+        """With the layer's place in this device's part of the array."""
+        return state
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """An array of a new cache."""

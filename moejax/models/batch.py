@@ -33,6 +33,11 @@ class Batch:
     outputs: Int[Array, " N"] | None = None  # The tokens whose logits are wanted; default all.
     # Whether it is known that no device of a mesh has more than its equal share of the tokens.
     evenly_divided: bool = dataclasses.field(default=False, metadata={"static": True})
+    # Whether it is known that no sequence has two of the tokens.
+    one_each: bool = dataclasses.field(default=False, metadata={"static": True})
+    seconds: Float[Array, " T"] | None = None  # For `Candidates`; by default 0.
+    experts: Int[Array, "L T K"] | None = None  # To take in place of the routers' choices.
+    taps: tuple[str, ...] = dataclasses.field(default=(), metadata={"static": True})
 
     @classmethod
     def prompt(cls, ids: Int[Array, " T"]) -> "Batch":
@@ -49,14 +54,19 @@ class Batch:
                 f"expected one token for each of the cache's {len(lengths)} sequences,"
                 f" not an array of shape {ids.shape}"
             )
-        sequences = jnp.arange(len(ids), dtype=jnp.int32)
-        return cls(ids, sequences, lengths, jnp.full_like(ids, DECODE), evenly_divided=True)
+        sequences, phase = jnp.arange(len(ids), dtype=jnp.int32), jnp.full_like(ids, DECODE)
+        return cls(ids, sequences, lengths, phase, evenly_divided=True, one_each=True)
 
     def take(self, rows: Int[Array, "*N"]) -> "Batch":
         """Some of the tokens. A row past the last gives padding."""
         fills = (self.ids, 0), (self.sequence, -1), (self.position, 0), (self.phase, 0)
         fields: list[Any] = [jnp.take(field, rows, fill_value=fill) for field, fill in fills]
-        return Batch(*fields)
+        seconds = None if self.seconds is None else jnp.take(self.seconds, rows, fill_value=0)
+        experts = None if self.experts is None else jnp.take(self.experts, rows, 1, mode="clip")
+        taken = Batch(*fields)
+        return dataclasses.replace(
+            taken, one_each=self.one_each, seconds=seconds, experts=experts, taps=self.taps
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -71,6 +81,7 @@ class Routing:
     activation_norms: Float[Array, "L T K"] | None  # If the gate asked for them.
     scale: Float[Array, "L T"]
     shares: Float[Array, "L T K"] | None = None  # Of each expert's neurons, if it chose those.
+    taps: dict[str, Float[Array, "layers T n"]] = dataclasses.field(default_factory=dict)
 
     @property
     def mixing(self) -> Float[Array, "L T K"]:

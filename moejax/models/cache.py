@@ -171,11 +171,15 @@ class Cache:
         return jnp.maximum(position + 1 - window, 0) < oldest
 
 
-def empty_cache(architecture: "Architecture", ops: "Ops", length: int) -> Cache:
-    """For one sequence that runs in a single step, inside a program."""
+def empty_cache(
+    architecture: "Architecture", ops: "Ops", length: int, gate_state: str | None = None
+) -> Cache:
+    """For one sequence that runs in a single step, inside a program. It names a gate's array."""
     pages, arrays = -(-length // PAGE), {}
-    tables = {w: jnp.arange(1 if w == FIXED else pages)[None] for w in architecture.windows}
-    for name, state in architecture.states.items():
+    states = architecture.states | {n: architecture.state(n) for n in [gate_state] if n}
+    windows = sorted({state.window for state in states.values()})
+    tables = {w: jnp.arange(1 if w == FIXED else pages)[None] for w in windows}
+    for name, state in states.items():
         entry, count = ops.entry(state), tables[state.window].size
         arrays[name] = jnp.zeros((len(state.layers), state.heads, count, *entry.shape), entry.dtype)
     return Cache(arrays, tables, jnp.zeros(1, jnp.int32), jnp.int32(0), pages * PAGE)

@@ -10,7 +10,9 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.activations import values_of
 from moejax.models.architecture import Architecture, LayerKind
+from moejax.models.asking import Asking, gate_needs
 from moejax.models.backend import Backend, ExpertPool, Weights
 from moejax.models.batch import Batch, Index, Routing
 from moejax.models.cache import Cache
@@ -20,6 +22,9 @@ from moejax.models.parameters import PlainWeights, with_params, without_params
 from moejax.models.streams import Stream
 from moejax.models.walker import Visit, walk
 from moejax.umia.base import Gate
+from moejax.umia.state import Needs
+
+Carried = tuple[Stream, Array | None, Array | None]
 
 
 class Flow(NamedTuple):
@@ -29,21 +34,35 @@ class Flow(NamedTuple):
     cache: Cache
     records: Float[Array, "L T fields"]  # A `Routing` in one array, so that a layer writes once.
     staging: Any  # The backend's, for its experts.
+    states: (
+        Float[Array, "T width"] | None
+    )  # That the gate left in the last layer, if they are read.
+    tapped: dict[str, Float[Array, "layers T n"]]
 
     @property
-    def carried(self) -> tuple[Stream, Array | None]:
+    def carried(self) -> Carried:
         """All that a layer needs of the layers before it."""
-        return self.stream, self.cache.chosen
+        return self.stream, self.cache.chosen, self.states
 
-    def with_carried(self, carried: tuple[Stream, Array | None]) -> "Flow":
-        return self._replace(stream=carried[0], cache=self.cache.replace(chosen=carried[1]))
+    def with_carried(self, carried: Carried) -> "Flow":
+        stream, chosen, states = carried
+        return self._replace(stream=stream, cache=self.cache.replace(chosen=chosen), states=states)
+
+    def with_taps(self, index: Index, **values: Any) -> "Flow":
+        """Keeps those of a layer's values that were asked for."""
+        own = {
+            name: jax.lax.dynamic_update_index_in_dim(array, values_of(values[name]), index, 0)
+            for name, array in self.tapped.items()
+            if name in values
+        }
+        return self._replace(tapped=self.tapped | own)
 
     def routing(self, per_token: int, by_neuron: bool = False) -> Routing:
         norm, scale, rest = self.records[..., 0], self.records[..., 1], self.records[..., 2:]
         experts, weights, actions, *last = jnp.split(rest, rest.shape[2] // per_token, axis=2)
         experts, actions = experts.astype(jnp.int32), actions.astype(jnp.int8)
         norms, shares = (None, last[0]) if by_neuron else (last[0] if last else None, None)
-        return Routing(experts, weights, actions, norm, norms, scale, shares)
+        return Routing(experts, weights, actions, norm, norms, scale, shares, self.tapped)
 
 
 Walk = Callable[[Sequence[LayerKind], Visit[Flow], Flow], Flow]  # `walk`, or what builds on it.
@@ -145,21 +164,42 @@ class Decoder(nnx.Module, pytree=False):
         fields = 2 + (3 + (gate.needs_norms or gate.needs_neurons)) * architecture.experts.per_token
         records = jnp.zeros((len(self.location), tokens, fields), jnp.float32)
         staging = backend.experts.begin_step(self.pool, self.location, tokens)
-        flow = Flow(stream, cache.advanced_by(batch), records, staging)
-        return walk(architecture.kinds, Halves(self, backend, batch, gate), flow)
+        needs, states = gate_needs(gate, architecture, tokens), None
+        if needs.packing and ("state_below" in needs.fields or "gate_state" in batch.taps):
+            states = jnp.zeros((tokens, needs.packing.width))
+        sizes = tap_sizes(architecture, needs)
+        tapped = {name: jnp.zeros((sizes[name][0], tokens, sizes[name][1])) for name in batch.taps}
+        flow = Flow(stream, cache.advanced_by(batch), records, staging, states, tapped)
+        return walk(architecture.kinds, Halves(self, backend, batch, gate, needs), flow)
+
+
+def tap_sizes(architecture: Architecture, needs: Needs) -> dict[str, tuple[int, int]]:
+    """What a step can keep: in how many layers, and how many values of each token."""
+    layers, width = len(architecture.sparse_layers), architecture.width
+    return {
+        "stream": (architecture.depth, architecture.streams.count * width),
+        "router_logits": (layers, architecture.experts.count),
+        "expert_input": (layers, width),
+        "expert_output": (layers, width),
+        **({"gate_state": (layers, needs.packing.width)} if needs.packing else {}),
+    }
 
 
 class Halves:
     """The `Visit` of a step: a layer's mixer, and then its feed-forward block."""
 
-    def __init__(self, decoder: Decoder, backend: Backend, batch: Batch, gate: Gate) -> None:
-        self._decoder, self._experts, self.batch, self._gate = decoder, backend.experts, batch, gate
+    def __init__(
+        self, decoder: Decoder, backend: Backend, batch: Batch, gate: Gate, needs: Needs
+    ) -> None:
+        self._decoder, self._experts, self.batch = decoder, backend.experts, batch
+        self._asking = functools.partial(Asking, gate, needs)
         self._architecture = architecture = decoder.architecture
         self._layer = functools.partial(Layer, architecture, backend.ops, decoder.weights)
         self._prepared = {m: m.prepare(batch) for m in dict.fromkeys(architecture.mixers)}
 
     def __call__(self, kind: LayerKind, number: Index, flow: Flow) -> Flow:
-        return self.feed_forward(kind, number, self.mix(kind, number, flow))
+        flow = self.feed_forward(kind, number, self.mix(kind, number, flow))
+        return flow.with_taps(number, stream=flow.stream)
 
     def mix(self, kind: LayerKind, number: Index, flow: Flow) -> Flow:
         stream, cache, mixer, ngrams = flow.stream, flow.cache, kind.mixer, kind.ngrams
@@ -171,13 +211,14 @@ class Halves:
         return flow._replace(stream=reading.write(update), cache=cache)
 
     def feed_forward(self, kind: LayerKind, number: Index, flow: Flow) -> Flow:
-        (stream, cache, records, staging), layer = flow, self._layer(number)
+        (stream, cache, records, staging, states, tapped), layer = flow, self._layer(number)
         reading = self._architecture.streams.read(layer, "feed_forward", stream)
         if not kind.sparse:
             return flow._replace(stream=reading.write(layer.feed_forward("dense_", reading.x)))
         block, decoder = self._architecture.experts, self._decoder
-        task, (experts, weights, scale) = block.task(
-            layer, decoder.location, stream, reading, self.batch, self._gate, hashed=kind.hashed
+        ask = self._asking(layer, cache, self.batch, states)
+        task, (experts, weights, scale), logits = block.task(
+            layer, decoder.location, stream, reading, self.batch, ask, hashed=kind.hashed
         )
         result, staging = self._experts.run(decoder.pool, task, staging)
         decided = result.actions, result.norms, result.shares
@@ -186,5 +227,12 @@ class Halves:
         records = jax.lax.dynamic_update_index_in_dim(
             records, record, task.choices.layer, 0, allow_negative_indices=False
         )
-        stream = reading.write(block.update(layer, stream, task, result))
-        return Flow(stream, cache.with_status(result.status), records, staging)
+        update = block.update(layer, stream, task, result)
+        cache = cache.replace(arrays=ask.arrays).with_status(result.status)
+        return Flow(reading.write(update), cache, records, staging, ask.states, tapped).with_taps(
+            task.choices.layer,
+            router_logits=logits,
+            expert_input=reading.x,
+            expert_output=update,
+            gate_state=ask.states,
+        )

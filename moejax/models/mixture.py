@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.activations import Inputs
+from kernels_pallas.activations import Inputs, values_of
+from moejax.models.asking import Asking
 from moejax.models.backend import Choices, ExpertResult, ExpertTask
 from moejax.models.batch import Batch
 from moejax.models.late_gates import by_neuron, by_norms
@@ -16,7 +17,7 @@ from moejax.models.router import Routed, Router, weigh
 from moejax.models.shapes import StackShape, vectors
 from moejax.models.streams import Reading
 from moejax.models.sums import plain_product, sum_in_turn
-from moejax.umia.base import SKIP, Candidates, Gate, decide
+from moejax.umia.base import SKIP, Candidates, decide
 from moejax.umia.gates import Top
 
 
@@ -86,14 +87,25 @@ class RoutedExperts:
         stream: Array,
         reading: Reading,
         batch: Batch,
-        gate: Gate,
+        ask: Asking,
         *,
         hashed: bool,
-    ) -> tuple[ExpertTask, Routed]:
-        """Routes the tokens and asks the gate. What is left is for a backend's `Experts`."""
+    ) -> tuple[ExpertTask, Routed, Float[Array, "T E"] | None]:
+        """Routes the tokens and asks the gate. What is left is for a backend's `Experts`.
+
+        Also returns the router's logits, if a gate or a tap wants them.
+        """
         index, where = jnp.asarray(layer.stack_index("router")), (batch.position, batch.sequence)
         seen = layer.normed_inputs("router_norm", stream)[0] if self.apart else reading.x
-        routed = self._by_token(layer, seen, batch) if hashed else self._route(layer, index, seen)
+        gate, read, logits = ask.gate, ask.needs.fields, None
+        if hashed or batch.experts is not None or "router_logits" in {*read, *batch.taps}:
+            logits = layer.linear("router", seen)
+            logits = layer.biased("router_bias", logits) if self.router.logit_bias else logits
+        if logits is None or not (hashed or batch.experts is not None):
+            routed = self._route(layer, index, seen)
+        else:
+            routed = weigh(self.router, logits, self._given(layer, index, batch))
+        seconds = jnp.zeros(len(stream)) if batch.seconds is None else batch.seconds
         candidates = Candidates(
             routed.weights,
             routed.experts,
@@ -103,10 +115,13 @@ class RoutedExperts:
             reading.norm,
             None,
             len(location),
+            router_logits=logits if "router_logits" in read else None,
+            expert_input=values_of(reading.x) if "expert_input" in read else None,
+            seconds=seconds if "seconds" in read else None,
         )
 
         is_late = gate.needs_norms or gate.needs_neurons
-        actions = decide(Top(0) if is_late else gate, candidates).actions
+        actions = (decide(Top(0), candidates) if is_late else ask(candidates)).actions
         shares_input = self.shared_width and not self.apart
         task = ExpertTask(
             Choices(
@@ -117,8 +132,8 @@ class RoutedExperts:
             shared=functools.partial(self._shared, layer) if shares_input else None,
         )
         if gate.needs_neurons:
-            return task._replace(late=by_neuron(gate, candidates, layer, task)), routed
-        return task._replace(late=by_norms(gate, candidates) if is_late else None), routed
+            return task._replace(late=by_neuron(ask, candidates, layer, task)), routed, logits
+        return task._replace(late=by_norms(ask, candidates) if is_late else None), routed, logits
 
     def update(
         self, layer: Layer, stream: Array, task: ExpertTask, result: ExpertResult
@@ -142,9 +157,12 @@ class RoutedExperts:
             bias = jnp.broadcast_to(layer.small_weight("router_bias")[None], stack.shape[:2])
         return layer.ops.route(self.router, self.per_token, stack, bias, index, x)
 
-    def _by_token(self, layer: Layer, x: Inputs, batch: Batch) -> Routed:
+    def _given(self, layer: Layer, index: Array, batch: Batch) -> Int[Array, "T K"]:
+        """By the batch, or else by a hashed layer's table."""
+        if batch.experts is not None:
+            return batch.experts[index]
         experts = layer.stack("token_experts")[layer.stack_index("token_experts"), batch.ids]
-        return weigh(self.router, layer.linear("router", x), experts.astype(jnp.int32))
+        return experts.astype(jnp.int32)
 
     def _shared(self, layer: Layer, x: Inputs) -> Float[Array, "T D"]:
         output = layer.feed_forward("shared_", x)

@@ -48,16 +48,15 @@ def route(
     best, experts = _top_k(eligible, k)
     if router.steered:
         return weigh(router, logits, experts)
-    weights, total = _relative(best)
-    share = jnp.ones_like(total)
-    if not router.renormalise:
-        share = total / sum_by_halves(jnp.exp(scores - best[:, :1]))
-    return Routed(experts, weights, share * router.scale)
+    return _by_softmax(router, scores, best, experts)
 
 
 def weigh(router: Router, logits: Float[Array, "T E"], experts: Int[Array, "T K"]) -> Routed:
-    """For a steered router, once experts are chosen. In logarithms: every score may underflow."""
+    """Once experts are chosen, in any order. In logarithms, since every score may underflow."""
     own = jnp.take_along_axis(logits, experts, axis=1)
+    if not router.steered:
+        best, order = _top_k(own, experts.shape[1])
+        return _by_softmax(router, logits, best, jnp.take_along_axis(experts, order, axis=1))
     if router.sigmoid:
         logs = jax.nn.log_sigmoid(own)
     else:
@@ -67,6 +66,14 @@ def weigh(router: Router, logits: Float[Array, "T E"], experts: Int[Array, "T K"
     weights, total = _relative(best)
     share = jnp.ones_like(total) if router.renormalise else total * jnp.exp(best[:, :1])
     return Routed(jnp.take_along_axis(experts, order, axis=1), weights, share * router.scale)
+
+
+def _by_softmax(router: Router, logits: Array, best: Array, experts: Array) -> Routed:
+    weights, total = _relative(best)
+    share = jnp.ones_like(total)
+    if not router.renormalise:
+        share = total / sum_by_halves(jnp.exp(logits - best[:, :1]))
+    return Routed(experts, weights, share * router.scale)
 
 
 def _relative(logs: Float[Array, "T K"]) -> tuple[Float[Array, "T K"], Float[Array, "T 1"]]:

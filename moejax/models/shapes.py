@@ -107,6 +107,11 @@ def without_variant(name: str) -> str:
     return name.partition("__")[0]
 
 
+def gate_state_name(width: int) -> str:
+    """Of a cache's array that has so many values of a gate for each layer and sequence."""
+    return of_variant("gate", str(width))
+
+
 def merge_layer_shapes(each_layer: Iterable[Mapping[str, Shape]]) -> dict[str, Shape]:
     """Joins the shapes that layers have under one name, and notes which layers those are."""
     found: dict[str, tuple[Shape, list[int]]] = {}

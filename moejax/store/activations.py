@@ -107,7 +107,7 @@ def _begin_window(
 
     flow = _run(single, recorder := _Recorder(weights), weights, ids, passage, walk)
     inputs = {name: x for name, x in recorder.inputs.items() if not single.stacks[name].is_plain}
-    return flow.carried, inputs, flow.routing(single.experts.per_token)
+    return flow.carried[:2], inputs, flow.routing(single.experts.per_token)
 
 
 @jax.jit(static_argnums=0)

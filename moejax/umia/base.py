@@ -76,6 +76,26 @@ class Candidates(Parameters):
     # is expected to leave in its expert's output unless it is refined.
     activations: Float[Array, "T K I"] | None = None
     neuron_errors: Float[Array, "T K I"] | None = None
+    # A step provides these to a gate that reads them.
+    router_logits: Float[Array, "T E"] | None = None
+    expert_input: Float[Array, "T D"] | None = None
+    seconds: Float[Array, " T"] | None = None  # That the reply's last tokens each took, or 0.
+    state_below: Any = None  # In `update`: the state that this token left in the layer before.
+
+    def with_kernel(self, kernel: Callable[[Array], Array]) -> Self:
+        """With a faster way to `neurons_reaching`, which holds until the errors are replaced."""
+        copy = self.replace()
+        vars(copy)["_kernel"] = self.neuron_errors, kernel
+        return copy
+
+    def neurons_reaching(self, bounds: Float[ArrayLike, "#T #K"]) -> Bool[Array, "T K I"]:
+        """The neurons whose error is at least their expert's bound."""
+        assert self.neuron_errors is not None
+        spread = jnp.broadcast_to(jnp.asarray(bounds, jnp.float32), self.experts.shape)
+        errors, kernel = vars(self).get("_kernel", (None, None))
+        if errors is self.neuron_errors:
+            return kernel(spread)
+        return self.neuron_errors >= spread[..., None]
 
     def at_layer(self, table: ArrayLike) -> Array:
         """This layer's entry of a table that has one for each layer, or one for all."""
@@ -92,6 +112,8 @@ class Gate(Parameters):
 
     Set `needs_norms` to receive `Candidates.activation_norms`, or `needs_neurons` to receive
     `activations` and `neuron_errors`. Base gate and up then run for all K experts before the gate.
+
+    A gate with state has `init` and `update` in place of `__call__`. Both see one token, so T is 1.
     """
 
     needs_norms: ClassVar[bool] = False
@@ -102,7 +124,26 @@ class Gate(Parameters):
 
         With `needs_neurons`, it may return a mask of the neurons to refine instead.
         """
-        raise NotImplementedError
+        if self.has_state:
+            raise GateError(
+                f"{type(self).__name__} has state, so a gate that wraps it needs init and update"
+            )
+        raise GateError(f"{type(self).__name__} must define __call__, or both init and update")
+
+    def init(self, candidates: Candidates) -> Any:
+        """A sequence's state in one layer, as a pytree, given its first token there."""
+        raise GateError(f"{type(self).__name__} needs init(candidates), which returns a state")
+
+    def update(self, candidates: Candidates, state: Any) -> tuple[Array, Any]:
+        """What `__call__` would return, and the state for the next token in this layer."""
+        raise GateError(
+            f"{type(self).__name__} has init, so it needs update(candidates, state), which returns"
+            " (actions, state)"
+        )
+
+    @property
+    def has_state(self) -> bool:
+        return type(self).init is not Gate.init or type(self).update is not Gate.update
 
     def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
         """If the rule is to refine each expert whose own norm reaches a bound: those bounds.
@@ -200,7 +241,12 @@ def as_pytree(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def decide(gate: Gate, candidates: Candidates) -> Decision:
     """Runs a gate. The actions are int8, and padding is skipped."""
-    actions, each_neuron = _result_of(gate, candidates), candidates.activations
+    return interpret(gate(candidates), candidates, lambda: gate(candidates))
+
+
+def interpret(result: Any, candidates: Candidates, again: Callable[[], Any]) -> Decision:
+    """What a gate's result means. `again` computes it once more, to show what it can be."""
+    actions, each_neuron = _checked(result, candidates, again), candidates.activations
     live = jnp.broadcast_to(candidates.sequence[:, None] >= 0, candidates.experts.shape)
     if actions.ndim == 3:
         return Decision.of_neurons(actions, actions.sum(axis=2), live)
@@ -212,9 +258,9 @@ def decide(gate: Gate, candidates: Candidates) -> Decision:
     return decision._replace(shares=decision.amounts.astype(jnp.float32))
 
 
-def _result_of(gate: Gate, candidates: Candidates) -> Array:
-    """What the gate returns, once that is known to be a mask or actions."""
-    result, shape, neurons = gate(candidates), candidates.experts.shape, candidates.activations
+def _checked(result: Any, candidates: Candidates, again: Callable[[], Any]) -> Array:
+    """The result, once it is known to be a mask or actions."""
+    shape, neurons = candidates.experts.shape, candidates.activations
     expected = f"a gate must return a mask of booleans, or SKIP, BASE and REFINE, of shape {shape}"
     if neurons is not None:
         expected += f", or a mask of booleans of shape {neurons.shape}"
@@ -227,7 +273,7 @@ def _result_of(gate: Gate, candidates: Candidates) -> Array:
     if array.shape != shape or not jnp.issubdtype(array.dtype, jnp.integer):
         advice = "; a mask of neurons takes needs_neurons" * (array.ndim == 3 and neurons is None)
         raise GateError(f"{expected}, not {array.dtype} of shape {array.shape}{advice}")
-    values, is_cast = possible_values(lambda: jnp.asarray(gate(candidates)))
+    values, is_cast = possible_values(lambda: jnp.asarray(again()))
     meaning = "0 and 1 mean SKIP and BASE, and so refine nothing"
     if is_cast:
         raise GateError(f"{expected}, not a mask of {array.dtype}, in which {meaning}")

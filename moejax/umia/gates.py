@@ -151,8 +151,7 @@ class Neurons(Gate):
         vars(self).update(modulators=pytrees, level=level, layer_gains=layer_gains)
 
     def __call__(self, candidates: Candidates) -> Bool[Array, "T K I"]:
-        assert candidates.neuron_errors is not None
-        return candidates.neuron_errors >= self._bounds(candidates)[..., None]
+        return candidates.neurons_reaching(self._bounds(candidates))
 
     def norm_thresholds(self, candidates: Candidates) -> Float[Array, "T K"] | None:
         ones = jnp.ones((*candidates.weights.shape, 1))

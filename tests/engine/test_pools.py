@@ -10,9 +10,11 @@ from moejax.models.shapes import FIXED, PAGE, UNLIMITED
 class Text:
     """A sequence whose tokens change from 0 to 1 at `fork`."""
 
-    def __init__(self, gate, fork, length):
+    def __init__(self, windows, gate, fork, length):
         self.gate, self.fork, self.length = gate, fork, length
-        self.lease = Lease(gate, lambda start, end: np.int64(np.arange(start, end) >= fork))
+        self.lease = Lease(
+            gate, lambda start, end: np.int64(np.arange(start, end) >= fork), windows
+        )
 
     def history(self, end):
         return self.gate, min(self.fork, end), end
@@ -36,7 +38,7 @@ def test_a_pool_never_claims_what_an_entry_does_not_hold(windows, seed):
         memory.update({(window, target, n): memory.get((window, source, n)) for n in range(PAGE)})
 
     for _ in range(120):
-        text = Text(*(generator.integers([2, 3, 400]) * [1, 130, 1] + [0, 0, 2]).tolist())
+        text = Text(windows, *(generator.integers([2, 3, 400]) * [1, 130, 1] + [0, 0, 2]).tolist())
         if len(running) < 3 and (
             opened := partition.open(text.lease, text.length - 1, text.length)
         ):

@@ -39,6 +39,9 @@ class DeviceOps(Ops):
 
     entry = staticmethod(device_entry)
 
+    def own(self, state: LayerState) -> LayerState:
+        return state._replace(layer=state.layer - self.division.own(state.shape.layers)[0])
+
     def rms_norm(self, gains: Array, index: Index, x: Array, epsilon: float) -> tuple[Array, Array]:
         """XLA fuses the norms of many rows well. That of one it may repeat in every thread."""
         if len(x) > 1:
@@ -136,7 +139,7 @@ class DeviceOps(Ops):
         self, twin: Any, kernel: Any, state: LayerState, batch: Batch, arrays: Any, *options: Any
     ) -> tuple[Array, Array]:
         if self.kernels.mode == "twin":
-            return twin(self._own(state), batch, *arrays, *options)
+            return twin(self.own(state), batch, *arrays, *options)
         job = Recurring(state.array, *self._where(state, batch))
         array, outputs = kernel(job, *map(_apart, arrays), *options)
         return outputs, array
@@ -156,10 +159,7 @@ class DeviceOps(Ops):
         return self.kernels.store_heads(heads, state.array)
 
     def _where(self, state: LayerState, batch: Batch) -> tuple[Array, Array, Array, Array]:
-        return jnp.int32(self._own(state).layer)[None], state.table, batch.sequence, batch.position
-
-    def _own(self, state: LayerState) -> LayerState:
-        return state._replace(layer=state.layer - self.division.own(state.shape.layers)[0])
+        return jnp.int32(self.own(state).layer)[None], state.table, batch.sequence, batch.position
 
 
 def _apart(operand: Array) -> Array:

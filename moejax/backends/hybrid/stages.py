@@ -30,7 +30,8 @@ def take_turns(
 
     flow = jax.lax.fori_loop(0, division.devices + 1, turn, flow)
     cache = flow.cache.replace(status=jax.lax.pmax(flow.cache.status, AXIS))
-    return flow._replace(cache=cache, records=jax.lax.psum(flow.records, AXIS))
+    records, tapped = _summed((flow.records, flow.tapped))
+    return flow._replace(cache=cache, records=records, tapped=tapped)
 
 
 def _summed(tree: Any) -> Any:

@@ -57,9 +57,7 @@ def _on_device(
     backend: Any, most: int, params: Decoder, cache: Cache, batch: Batch, gate: Gate
 ) -> tuple[Array, Cache, Routing, Report]:
     me, tokens = jax.lax.axis_index(AXIS), len(batch.ids)
-    counts = {
-        s.window: cache.arrays[name].shape[2] for name, s in params.architecture.states.items()
-    }
+    counts = {params.architecture.state(n).window: x.shape[2] for n, x in cache.arrays.items()}
     is_mine = cache.tables[min(counts)][:, 0] // counts[min(counts)] == me
     mine = (batch.sequence >= 0) & is_mine[batch.sequence]
     [rows] = jnp.nonzero(mine, size=most, fill_value=tokens)
