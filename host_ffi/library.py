@@ -18,6 +18,7 @@ from host_ffi.cores import default_threads
 MAX_THREADS = 1024
 _HANDLERS = (
     "zeros",
+    "copy_entries",
     "embed",
     "rms_norm",
     "turn_last_neighbours",

@@ -1,4 +1,6 @@
 // The XLA FFI handlers of the cpu backend that update a mixer's state in place.
+#include <cstring>
+
 #include "attention.h"
 #include "handlers.h"
 #include "indexer.h"
@@ -108,6 +110,25 @@ void Pool(Workspace& workspace, State state, Ints<2> table, Ints<0> layer, Ints<
        shaped(*outputs, {job.tokens, overlap ? channels / 2 : channels}));
 }
 
+void CopyEntries(Workspace& workspace, ffi::AnyBuffer state, Ints<1> sources, Ints<1> targets,
+                 Ints<0> used, Out<ffi::AnyBuffer> updated) {
+  check(updated->untyped_data() == state.untyped_data(), "the state must be updated in place");
+  check(state.dimensions().size() > 3 && state.size_bytes() > 0, "a state has no entries");
+  const int count = *used.typed_data(), entries = size(state, 2);
+  check(count >= 0 && count <= size(sources, 0), "there are not so many entries to copy");
+  const int32_t *from = sources.typed_data(), *to = shaped(targets, {size(sources, 0)});
+  for (int n = 0; n < count; ++n) {
+    check(std::min(from[n], to[n]) >= 0 && std::max(from[n], to[n]) < entries,
+          "an entry to copy is outside the cache");
+  }
+  const int heads = size(state, 0) * size(state, 1);
+  const size_t bytes = state.size_bytes() / heads / entries;
+  workspace.for_each(count ? heads : 0, count * bytes / sizeof(float), [&](int head) {
+    auto* own = static_cast<std::byte*>(state.untyped_data()) + head * bytes * entries;
+    for (int n = 0; n < count; ++n) std::memmove(own + to[n] * bytes, own + from[n] * bytes, bytes);
+  });
+}
+
 }  // namespace
 }  // namespace moejax
 
@@ -115,4 +136,5 @@ MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale", "window", "sparse"}
 MOEJAX_HANDLER(moejax_convolve, make_handler(Convolve))
 MOEJAX_HANDLER(moejax_delta_rule, make_handler(DeltaRule))
 MOEJAX_HANDLER(moejax_choose, make_handler(Choose))
+MOEJAX_HANDLER(moejax_copy_entries, make_handler(CopyEntries))
 MOEJAX_HANDLER(moejax_pool, make_handler(Pool, {"block", "overlap"}))

@@ -114,6 +114,10 @@ class CpuOps(Ops):
         """They take no memory until they are written."""
         return self.host.call("zeros", jax.ShapeDtypeStruct(shape, dtype))
 
+    def copy_entries(self, array: Array, sources: Array, targets: Array, count: Index) -> Array:
+        moves = _ints(sources, targets, count)
+        return self.host.call("copy_entries", array, array, *moves, aliases={0: 0})
+
     def embed(self, table: Packed, ids: Array) -> Array:
         result, format = floats(len(ids), table.layout.columns), table.layout.describe()
         return self.host.call("embed", result, table.data, *_ints(ids), format=format)
