@@ -19,8 +19,10 @@ from moejax.backends.hybrid.memory import Division, device_entry, held_stacks, p
 from moejax.backends.hybrid.slots import DIVIDED, WHOLE, Held, fill
 from moejax.backends.hybrid.weights import DevicePool, arrange, partitioning
 from moejax.backends.parallel import program
+from moejax.engine.caches import CacheAllocator
 from moejax.engine.decode_loop import LoopInputs, stop_table
 from moejax.engine.executor import Executor
+from moejax.engine.forks import Forks
 from moejax.engine.hybrid import HybridExecutor, Setup
 from moejax.engine.mesh_loading import mesh_parts
 from moejax.engine.sampling import Sampling, stacked
@@ -126,6 +128,17 @@ class Programs:
         steering = Steering(*(np.zeros(shape, dtype) for dtype in DTYPES))
         rows = LoopInputs(np.zeros(count, np.int32), settings, steering, stops, np.int32(1))
         return self._executor._decode, self.params, self.cache, *self._whole([rows, gate])
+
+    def fork(self):
+        """And a cut, in a loop."""
+        architecture, ops = self.params.architecture, self._executor.backend.ops
+        forks = Forks(CacheAllocator(architecture, ops, self._mesh, self.plan))
+
+        def body(cache, sources):
+            return forks.truncate(forks.fork(cache, sources), cache.lengths - 1), None
+
+        loop = jax.jit(lambda *inputs: jax.lax.scan(body, *inputs)[0], donate_argnums=0)
+        return loop, self.cache, self._whole(np.zeros((3, len(self.cache.lengths)), np.int32))
 
     def refill(self):
         pool = self.params.pool

@@ -181,6 +181,15 @@ def test_a_batch_is_sampled_on_the_device(capability):
     assert_the_host_waits_only_between_steps(compile_for(mesh, *programs.decode(moejax.Top(2))))
 
 
+def test_forks_and_cuts_copy_single_pages(capability):
+    mesh, settings = gpu_mesh(capability), moejax.Hybrid(long_prompt=0)
+    programs = Programs(GRANITE, settings, mesh, capability, sequences=4)
+    memory = compile_for(mesh, *programs.fork()).executable.memory_analysis()
+    [pages] = programs.cache.arrays.values()
+    assert memory.alias_size_in_bytes >= 2 * pages.size
+    assert memory.temp_size_in_bytes < 1.5 * 2 * pages.size / pages.shape[2]
+
+
 def assert_nothing_large_is_copied(text):
     # Weights are the only large arrays of uint32, and the cache the only one of float16.
     for shape, source in re.findall(
