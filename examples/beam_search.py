@@ -38,7 +38,7 @@ def search(model, params, gate, cache, logits, stops, steps):
 def beam_search(model, prompt, width, steps, gate=None):
     """The likeliest replies as token ids, best first, each with its log-probability."""
     ids, gate, stops = model.encode(prompt), model.gate(gate), sorted(model.stop_tokens)
-    logits, cache = model.prefill(model.new_cache(1, len(ids) + steps), [ids], gate)
+    logits, cache = model.prefill(model.new_cache(1, len(ids) + steps, gate), [ids], gate)
     cache = model.fork(cache, [0] * width)
     cache, beams, scores = search(model, model.params, gate, cache, logits, jnp.int32(stops), steps)
     model.check(cache)
@@ -48,13 +48,13 @@ def beam_search(model, prompt, width, steps, gate=None):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("store")
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
     parser.add_argument("--width", type=int, default=4)
     parser.add_argument("--max-tokens", type=int, default=32)
     parser.add_argument("--gate")
     options = parser.parse_args()
-    model = moejax.load(options.model)
+    model = moejax.load(options.store)
     settings = options.prompt, options.width, options.max_tokens, options.gate
     for reply, score in beam_search(model, *settings):
         print(f"{score:.3f} {model.tokenizer.decode(reply)!a}")

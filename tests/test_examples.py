@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import scipy.special
 import tiny
 
 import moejax
@@ -57,6 +58,26 @@ def test_tune_router(example, text, tmp_path, run):
     before, _, after, _ = numbers(example(text, tmp_path / "tuned", *options))
     assert after < 0.9 * before
     run("verify", tmp_path / "tuned")
+
+
+def test_beam_search(example, model, monkeypatch):
+    """Against a search that runs each beam anew. It crosses a page's end, and one beam stops."""
+    prompt = next(p for n in range(1, 999) if len(model.encode(p := "a " * n)) >= 125)
+    ids, beams = model.encode(prompt).tolist(), [([], 0.0)]
+    stop = model.generate(ids, gate="top:2", max_tokens=2, ignore_stop=True)[1]
+    monkeypatch.setattr(moejax.Model, "stop_tokens", frozenset([stop]))
+    for _ in range(7):
+        longer = [beam for beam in beams if stop in beam[0]]
+        for reply, score in (beam for beam in beams if stop not in beam[0]):
+            gains = scipy.special.log_softmax(model.logits(ids + reply, "top:2")[-1])
+            longer += [([*reply, token], score + gain) for token, gain in enumerate(gains)]
+        beams = sorted(longer, key=lambda beam: -beam[1])[:4]
+    assert 0 < sum(stop in reply for reply, _ in beams) < 4
+    lines = example(prompt, "--max-tokens", 7, "--gate", "top:2").splitlines()
+    for line, (reply, score) in zip(lines, beams, strict=True):
+        text = model.tokenizer.decode([token for token in reply if token != stop])
+        assert line.partition(" ")[2] == ascii(text)
+        assert numbers(line)[0] == pytest.approx(score, abs=1e-3)
 
 
 def test_placement_policy(store):

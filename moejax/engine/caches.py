@@ -122,9 +122,8 @@ class CacheAllocator:
         }
         arrays = self.allocate(entries, sequences * capacity)
         seats, history = each * self.partitions, None
-        if self.partitions > 1 or any(
-            entries_needed(w, capacity) < t.shape[1] for w, t in tables.items()
-        ):
+        has_rings = any(entries[window] < each * tables[window].shape[1] for window in tables)
+        if has_rings or self.partitions > 1:
             history = History(*(np.zeros([seats] * n, np.int32) for n in (1, 2)))
         rest: Any = tables, np.zeros(sequences, np.int32), np.int32(0), history
         rest = place(rest, self._mesh) if self._mesh else jax.device_put(rest)
@@ -263,11 +262,12 @@ def _send(arrays: Arrays, moves: Moves, count: Array, lengths: Array) -> tuple[A
         (origin, source), (home, target) = (divmod(each[n], share) for each in moves)
         at = jnp.where(me == origin, source, target)
         held = {k: jax.lax.dynamic_slice_in_dim(each, at, 1, 2) for k, each in carry[0].items()}
-        words = {k: each.view(jnp.int32) for k, each in held.items()}, carry[1]
-        words, lengths = merged(jax.tree.map(lambda each: each * (me == origin), words))
-        new = {
-            k: jnp.where(me == home, words[k].view(each.dtype), each) for k, each in held.items()
-        }
+        words, lengths = merged(
+            jax.tree.map(lambda each: each.view(jnp.int32) * (me == origin), (held, carry[1]))
+        )
+        new = jax.tree.map(
+            lambda w, own: jnp.where(me == home, w.view(own.dtype), own), words, held
+        )
         write = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=at, axis=2)
         return jax.tree.map(write, carry[0], new), lengths
 

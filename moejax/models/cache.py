@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from moejax.models.architecture import Architecture
     from moejax.models.backend import Ops
 
-# A cache's statuses, beside those of the host's jobs, which are below the first and no multiple.
+# A cache's statuses for a user's mistakes are multiples of 100. Those of the host's jobs are less.
 STATE_IS_GONE, OVERWRITTEN, BAD_SOURCE, BAD_LENGTH = 100, 200, 300, 400
 _USE_FORK = (
     "Indexing a cache's rows copies no state, so repeat sequences with model.fork, and go back in"

@@ -16,7 +16,7 @@ from moejax.backends.reference import ReferenceOps
 from moejax.engine.caches import CacheAllocator
 from moejax.engine.forks import Forks
 from moejax.models.cache import entries_needed
-from moejax.models.shapes import FIXED, PAGE, UNLIMITED, Fixed, Pages
+from moejax.models.shapes import PAGE, UNLIMITED, Fixed, Pages
 
 CAPACITY, WINDOW = 8 * PAGE, 20
 STATES = {
@@ -30,7 +30,7 @@ exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 def allocator(names, devices=1):
     states = {name: STATES[name] for name in names}
     windows = sorted({each.window for each in states.values()})
-    architecture = types.SimpleNamespace(states=states, windows=windows, depth=1)
+    architecture = types.SimpleNamespace(states=states, state=states.get, windows=windows, depth=1)
     mesh = moejax.distributed.init() if devices > 1 else None
     return CacheAllocator(architecture, ReferenceOps(), mesh)
 
@@ -54,7 +54,7 @@ def random_program(rng, forks, cache, extend, counts=(4,), rounds=30):
                 near_an_end(max(low, len(text) - 200), len(text)) * (rng.random() > 0.1)
                 for low, text in zip(least, texts, strict=True)
             ]
-            cache = forks.truncate(cache, lengths)
+            cache = forks.truncate(cache, np.int32(lengths))
             texts = [text[:length] for text, length in zip(texts, lengths, strict=True)]
         else:
             ends = [near_an_end(len(text), min(len(text) + 260, CAPACITY - 1)) for text in texts]
@@ -102,12 +102,12 @@ def test_every_sequence_keeps_its_state_in_entries_that_only_it_writes(names, de
         empty = caches.new(counts[0], CAPACITY)
         for cache, texts in random_program(rng, forks, empty, write_tokens, counts, 60):
             cache.require_own_entries()
-            arrays, tables, least = jax.device_get((cache.arrays, cache.tables, cache.peaks))
+            arrays, tables, peaks = jax.device_get((cache.arrays, cache.tables, cache.peaks))
             homes = []
             for name, array in arrays.items():
                 window = STATES[name].window
                 homes.append(tables[window] // (array.shape[2] // devices))
-                for table, text, peak in zip(tables[window], texts, least, strict=True):
+                for table, text, peak in zip(tables[window], texts, peaks, strict=True):
                     held = array[0, 0, table].ravel()
                     if name == "fixed":
                         assert not text or held == sum(text)
@@ -136,11 +136,8 @@ def test_a_fork_copies_only_pages_that_differ(name, devices):
 
 def assert_forks_match_plain_sequences(model, gate="top:2", tolerance=0, rounds=12):
     step, each = jax.jit(model.step, donate_argnums=1), 32
-    forks = types.SimpleNamespace(
-        fork=jax.jit(model.fork, donate_argnums=0),
-        truncate=lambda cache, lengths: cut(cache, np.int32(lengths)),
-    )
-    cut, gate = jax.jit(model.truncate, donate_argnums=0), model.gate(gate)
+    fork, truncate = (jax.jit(call, donate_argnums=0) for call in (model.fork, model.truncate))
+    forks, gate = types.SimpleNamespace(fork=fork, truncate=truncate), model.gate(gate)
 
     def run(cache, added):
         """Also returns the logits of all those tokens."""
@@ -162,19 +159,30 @@ def assert_forks_match_plain_sequences(model, gate="top:2", tolerance=0, rounds=
         return cache
 
     latest, compared, rng = [], 0, np.random.default_rng(1)
-    start = model.new_cache(4, CAPACITY)
+    start = model.new_cache(4, CAPACITY, gate)
     for cache, texts in random_program(rng, forks, start, extend, rounds=rounds):
         model.check(cache)
         if latest:
-            _, plain = run(model.new_cache(4, CAPACITY), texts)
+            _, plain = run(model.new_cache(4, CAPACITY, gate), texts)
             for ours, theirs in zip(latest.pop(), plain, strict=True):
                 expected, compared = theirs[len(theirs) - len(ours) :], compared + len(ours)
                 np.testing.assert_allclose(ours, expected, 0, tolerance, equal_nan=False)
     assert compared > 1000
 
 
-def test_on_cpu_forked_sequences_are_bit_identical_to_plain_ones(model):
-    assert_forks_match_plain_sequences(model)
+class Counting(moejax.Gate):
+    """What it refines depends on every earlier token."""
+
+    def init(self, candidates):
+        return 0
+
+    def update(self, candidates, total):
+        return (candidates.experts + total) % 2 == 0, total + candidates.experts.sum()
+
+
+@pytest.mark.parametrize("gate", ["top:2", exhaustive(Counting())], ids=["plain", "stateful"])
+def test_on_cpu_forked_sequences_are_bit_identical_to_plain_ones(model, gate):
+    assert_forks_match_plain_sequences(model, gate)
 
 
 @pytest.mark.exhaustive
@@ -262,9 +270,15 @@ def test_under_jit_check_reports_a_mistake(model, call):
 def test_fixed_size_state_can_only_be_emptied():
     caches = allocator(["pages", "fixed"])
     forks, cache = Forks(caches), write_tokens(caches.new(2, 128), [[1, 2], [3]])
-    assert forks.truncate(cache, [0, 1]).lengths.tolist() == [0, 1] and FIXED in cache.tables
+    assert forks.truncate(cache, [0, 1]).lengths.tolist() == [0, 1]
     with pytest.raises(InputError, match=r"cut to 1: .* fixed-size state"):
         forks.truncate(cache, [1, 1])
+
+
+def test_a_gates_state_cannot_be_cut(model):
+    cache = model.new_cache(1, 128, Counting())
+    with pytest.raises(InputError, match="its gate keeps fixed-size state"):
+        model.truncate(cache.replace(lengths=cache.lengths + 2), [1])
 
 
 def test_a_ring_remembers_how_far_it_went():
