@@ -16,6 +16,12 @@ from moejax.text.schemas import MAX_DEPTH as MAX_SCHEMA_DEPTH
 T = TypeVar("T")
 Json = dict[str, Any]
 List = Annotated[list[T], Field(fail_fast=True)]  # Or a million items would be a million errors.
+# No value of these bears on a result, wherever they stand.
+_LABELS = frozenset(
+    {"user", "metadata", "store", "service_tier", "safety_identifier", "include_obfuscation"}
+    | {"cache_control", "prompt_cache_key", "promptCacheKey", "prompt_cache_retention"}
+    | {"prompt_cache_options", "prompt_cache_breakpoint", "provider_specific_fields"}
+)
 
 
 def _listed(value: Any) -> Any:
@@ -43,8 +49,7 @@ Length = Annotated[Annotated[int, Field(ge=1)] | None, pydantic.BeforeValidator(
 class Fields(pydantic.BaseModel, strict=True, allow_inf_nan=False):
     """A field that is null counts as left out."""
 
-    # No value of these bears on a result.
-    labels: ClassVar[set[str]] = {"cache_control", "prompt_cache_breakpoint"}
+    labels: ClassVar[set[str]] = set()  # Besides `_LABELS`.
     # These are not supported, but clients send them with the values that turn them off.
     off: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
@@ -60,7 +65,7 @@ class Fields(pydantic.BaseModel, strict=True, allow_inf_nan=False):
             return fields
         given = {name: value for name, value in fields.items() if value is not None}
         for name, value in given.items():
-            is_idle = name in cls.labels or value in cls.off.get(name, ())
+            is_idle = name in _LABELS or name in cls.labels or value in cls.off.get(name, ())
             if not is_idle and name not in cls.model_fields:
                 raise unsupported(f"{name:.80} = {value!r:.80}", name[:80])
         return given
@@ -92,7 +97,6 @@ class SamplingFields(Fields):
 
 
 class StreamOptions(Fields):
-    labels = {"include_obfuscation"}
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -100,11 +104,7 @@ class StreamOptions(Fields):
 class Common(SamplingFields):
     """What all the APIs take here, whether or not their makers' servers do."""
 
-    labels = Fields.labels | {
-        *("user", "metadata", "store", "service_tier", "safety_identifier", "client_metadata"),
-        *("prompt_cache_key", "promptCacheKey", "prompt_cache_retention", "prompt_cache_options"),
-        *("chat_id", "session_id", "request_id", "prediction", "keep_alive"),
-    }
+    labels = {"client_metadata", "chat_id", "session_id", "request_id", "prediction", "keep_alive"}
     model: Annotated[str, Field(max_length=4096)] = ""
     gate: Annotated[str, Field(max_length=64)] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
@@ -156,7 +156,7 @@ class TextBody(Generation):
 
 class Part(Fields):
     off = {"annotations": ([],)}
-    type: Literal["text"]
+    type: Literal["text", "input_text", "output_text"]
     text: str
 
 
@@ -167,7 +167,7 @@ class Function(Fields):
 
 
 class Call(Fields):
-    labels = Fields.labels | {"index", "extra_content", "provider_specific_fields"}
+    labels = {"index", "extra_content"}
     id: str = ""
     type: Literal["function"] = "function"
     function: Function
@@ -176,7 +176,7 @@ class Call(Fields):
 class Message(Fields):
     """Clients hand a reply back with what their libraries have added to it."""
 
-    labels = Fields.labels | {"id", "parsed", "provider_specific_fields", "reasoning_details"}
+    labels = {"id", "parsed", "reasoning_details"}
     off = {"annotations": ([],), "thinking_blocks": ([],), "images": ([],), "refusal": ("",)}
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Parts[Part] | None = None

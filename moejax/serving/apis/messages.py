@@ -17,13 +17,13 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 
 
 class Text(Fields):
-    labels = Fields.labels | {"citations", "parsed_output"}
+    labels = {"citations", "parsed_output"}
     type: Literal["text"]
     text: str
 
 
 class Thought(Fields):
-    labels = Fields.labels | {"signature", "data"}  # Only Anthropic can read these.
+    labels = {"signature", "data"}  # Only Anthropic can read these.
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""
 
@@ -70,7 +70,7 @@ class Message(Fields):
 
 
 class Tool(Fields):
-    labels = Fields.labels | {"eager_input_streaming"}
+    labels = {"eager_input_streaming"}
     off = {"type": ("custom",), "allowed_callers": (["direct"],)}
     name: str
     description: str | None = None

@@ -18,13 +18,13 @@ _WEB_SEARCH = ("web_search", "web_search_preview")
 
 
 class Text(Fields):
-    labels = Fields.labels | {"annotations", "logprobs", "parsed"}
+    labels = {"annotations", "logprobs", "parsed"}
     type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
 
 
 class Item(Fields):
-    labels = Fields.labels | {"id", "status", "phase"}
+    labels = {"id", "status", "phase"}
 
 
 class Message(Item):
