@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import hmac
 import time
+from collections.abc import Iterator
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -73,15 +74,18 @@ class Guard:
         self, headers: Headers, receive: Receive, cleanup: contextlib.ExitStack
     ) -> bytearray:
         body, declared = bytearray(), int(headers.get("content-length", 0))
-        cleanup.callback(self._release, body)
+        most = self._most_bytes if "transfer-encoding" in headers else declared
+        if most <= self._most_bytes:
+            cleanup.enter_context(self._holding(most))
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 while max(declared, len(body)) <= self._most_bytes:
                     message = await receive()
                     if message["type"] == "http.disconnect":
                         raise asyncio.CancelledError
-                    self._hold(body, message.get("body", b""))
+                    body += message.get("body", b"")
                     if not message.get("more_body") and len(body) <= self._most_bytes:
+                        cleanup.enter_context(self._holding(len(body) - most))  # Frees the rest.
                         return body
         except TimeoutError:
             raise ApiError(f"the body did not arrive in {BODY_SECONDS} s", status=408) from None
@@ -89,15 +93,17 @@ class Guard:
             f"the body is larger than {self._most_bytes} bytes", status=413, code="body_too_large"
         )
 
-    def _hold(self, body: bytearray, more: bytes) -> None:
-        if len(more) > self._free_bytes:
+    @contextlib.contextmanager
+    def _holding(self, size: int) -> Iterator[None]:
+        """A body may take half of what is free, so that large ones leave room for small ones."""
+        if 2 * size > self._free_bytes:
             message = "too many large requests are in hand; try again later"
             raise ApiError(message, status=429, code="queue_full")
-        self._free_bytes -= len(more)
-        body += more
-
-    def _release(self, body: bytearray) -> None:
-        self._free_bytes += len(body)
+        self._free_bytes -= size
+        try:
+            yield
+        finally:
+            self._free_bytes += size
 
 
 def _hashed(key: bytes) -> bytes:

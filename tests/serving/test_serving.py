@@ -438,12 +438,14 @@ def test_bodies_are_limited_together(model, steps, monkeypatch):
     with running(model, **SHAPES, max_body_bytes=1000) as url:
         try:
             steps.clear()
-            held = [send(url, TEXT, body | {"stream": True}).getresponse() for _ in range(4)]
-            assert call(url, TEXT, body)[0] == 429 and call(url, "/health")[0] == 200
+            held = [send(url, TEXT, body | {"stream": True}).getresponse() for _ in range(3)]
+            assert call(url, TEXT, body)[0] == call(url, TEXT, iter([b"{}"]))[0] == 429
+            assert call(url, "/tokenize", {"prompt": "a"})[0] == 200
         finally:
             steps.set()
         assert all(each.read().endswith(b"[DONE]\n\n") for each in held)
-        assert [call(url, TEXT, body)[0] for _ in range(5)] == [200] * 5
+        for chunks in [[json.dumps(body).encode()], [b'{"prompt":', b'"a"}']] * 5:
+            assert call(url, TEXT, iter(chunks))[0] == 200
 
 
 @pytest.mark.exhaustive
