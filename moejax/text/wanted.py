@@ -44,7 +44,9 @@ class Wanted:
                 )
             functions, parallel_tool_calls = {name: functions[name]}, False
         parallel = parallel_tool_calls in (None, True)
-        return cls([*named.values()], [*functions.values()], must_call, parallel, answer_rule)
+        # A deferred tool is described in a message, so the prompt's start stays in the cache.
+        listed = [tool for tool in named.values() if not tool.get("defer_loading")]
+        return cls(listed, [*functions.values()], must_call, parallel, answer_rule)
 
 
 def _with_parameters(function: Mapping[str, Any]) -> dict[str, Any]:

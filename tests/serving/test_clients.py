@@ -259,7 +259,8 @@ def texts(kind, *texts, **fields):
 
 
 def test_a_request_as_claude_code_makes_it(url, recite):
-    prompts, cached = recite("a", "b"), {"cache_control": {"type": "ephemeral"}}
+    prompts = recite("a", '<tool_call>{"name": "later", "arguments": {}}</tool_call>')
+    cached = {"cache_control": {"type": "ephemeral"}}
     later = {"name": "later", "input_schema": {"type": "object"}, "defer_loading": True}
     body = {
         "system": texts("text", "x-anthropic-billing-header: cch=1;", "Be", "brief.", **cached),
@@ -279,9 +280,10 @@ def test_a_request_as_claude_code_makes_it(url, recite):
     result["content"] = [{"type": "tool_reference", "tool_name": "later"}]
     body["messages"] += [{"role": "assistant", "content": [use]}]
     body["messages"] += [{"role": "user", "content": [result, *texts("text", "Go")]}]
-    post(url, MESSAGES, body)
-    assert '"name": "later"' in prompts[1]
-    assert "tool\nError: later<|end|><|role|>user\nGo<|end|>" in prompts[1]
+    assert post(url, MESSAGES, body)["content"][0]["name"] == "later"
+    assert prompts[1].startswith(prompts[0].removesuffix("high\n"))
+    definition = '{"name": "later", "parameters": {"type": "object"}}'
+    assert f"tool\nError: {definition}<|end|><|role|>user\nGo<|end|>" in prompts[1]
 
 
 def test_a_request_as_codex_makes_it(url, recite):

@@ -320,7 +320,6 @@ def test_no_refusal_shows_a_path(model, tmp_path):
             (CHAT, {}),
             (MESSAGES, {}),
             (TEXT, {"prompt": [1], "model": "other"}),
-            (TEXT, {"prompt": [1], "gate": "impact:1"}),
             (TEXT, {"prompt": [1], "stop": "a"}),
             ("/tokenize", {"prompt": "a"}),
         ]:

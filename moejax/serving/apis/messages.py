@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
+import json
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -40,6 +41,11 @@ class ToolReference(Fields):
     type: Literal["tool_reference"]
     tool_name: str
 
+    def spelled(self, unseen: dict[str, Json]) -> str:
+        """The first reference to a tool has its definition."""
+        tool = unseen.pop(self.tool_name, None)
+        return json.dumps(tool["function"], ensure_ascii=False) if tool else self.tool_name
+
 
 class ToolResult(Fields):
     type: Literal["tool_result"]
@@ -52,7 +58,7 @@ class Message(Fields):
     role: Literal["user", "assistant", "system"]
     content: Parts[Annotated[Text | Thought | ToolUse | ToolResult, Field(discriminator="type")]]
 
-    def translated(self) -> Iterator[Json]:
+    def translated(self, unseen: dict[str, Json]) -> Iterator[Json]:
         """A message for each block."""
         for block in self.content or [Text(type="text", text="")]:
             if isinstance(block, Text):
@@ -64,7 +70,9 @@ class Message(Fields):
             elif isinstance(block, ToolUse):
                 yield calling(block.id, block.name, block.input)
             else:
-                texts = (p.text if isinstance(p, Text) else p.tool_name for p in block.content)
+                texts = (
+                    p.text if isinstance(p, Text) else p.spelled(unseen) for p in block.content
+                )
                 content = "Error: " * block.is_error + "\n\n".join(texts)
                 yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
 
@@ -77,16 +85,17 @@ class Tool(Fields):
     input_schema: Json
     input_examples: List[Json] | None = None
     strict: bool | None = None
-    defer_loading: bool = False  # It is offered once a tool's result has referred to it.
+    defer_loading: bool = False  # The model learns of it from a `ToolReference`.
 
     def translated(self) -> Json:
-        return function_tool(
+        tool = function_tool(
             name=self.name,
             description=self.description,
             parameters=self.input_schema,
             examples=self.input_examples,
             strict=self.strict,
         )
+        return tool | {"defer_loading": True} if self.defer_loading else tool
 
 
 class ToolChoice(Fields):
@@ -131,20 +140,23 @@ class CountBody(Common):
 
     def translated(self) -> ChatBody:
         system = [part.text for part in self.system if not part.text.startswith(_BILLING)]
-        parts = [{"role": "system", "content": text} for text in system if text]
-        messages = joined([*parts, *(part for each in self.messages for part in each.translated())])
+        parts: list[Json] = [{"role": "system", "content": text} for text in system if text]
+        referred = self._referred_tools()
+        tools = [t.translated() for t in self.tools if not t.defer_loading or t.name in referred]
+        unseen = {tool["function"]["name"]: tool for tool in tools}
+        parts += [part for message in self.messages for part in message.translated(unseen)]
+        messages = joined(parts)
         if is_begun := messages[-1]["role"] == "assistant" and len(messages) > 1:
             is_begun = any(messages[-1][key] for key in messages[-1].keys() - {"role"})
             messages = messages if is_begun else messages[:-1]
         names = ("enable_thinking", "thinking")  # Templates read one or the other.
         switch = dict.fromkeys(names, self.thinking.type != "disabled") if self.thinking else {}
-        referred = self._referred_tools()
         return self._as_chat(
             messages=messages,
             continue_final_message=is_begun,
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
-            tools=[t.translated() for t in self.tools if not t.defer_loading or t.name in referred],
+            tools=tools,
             tool_choice=self.tool_choice.translated(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             chat_template_kwargs=switch | self.chat_template_kwargs,
