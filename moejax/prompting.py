@@ -116,9 +116,9 @@ class Prompter:
     def encode(self, prompt: Prompt, *, chat: bool = True) -> Int[np.ndarray, " T"]:
         return self._encode(prompt, Options(1, chat=chat), self._architecture.context, [])
 
-    def count(self, messages: Messages, options: Options, limit: int) -> int:
-        """The tokens of the prompt that `prepare` would make, up to a limit beyond the context."""
-        return len(self._encode_chat(messages, options, limit, self._wanted(options).tools))
+    def count(self, messages: Messages, options: Options) -> int:
+        """The tokens of the prompt that `prepare` would make, even beyond the context."""
+        return len(self._encode_chat(messages, options, None, self._wanted(options).tools))
 
     def prepare(
         self, prompts: Sequence[Prompt], gate: Gate, options: Options, context: int | None = None
@@ -210,7 +210,7 @@ class Prompter:
         return checked
 
     def _encode_chat(
-        self, messages: Messages, options: Options, limit: int, tools: Tools
+        self, messages: Messages, options: Options, limit: int | None, tools: Tools
     ) -> list[int]:
         return self.tokenizer.encode_chat(
             messages,

@@ -1,20 +1,18 @@
 """From a request's body to the choices that the scheduler is asked for, within the limits."""
 
-import contextlib
 import dataclasses
 import secrets
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moejax.errors import ContextError, InputError, TooLongError, blaming, validated
+from moejax.errors import ContextError, InputError, blaming, validated
 from moejax.files import cache_folder
 from moejax.model import Model
 from moejax.prompting import Options, Prepared
 from moejax.serving.choices import Choice
 from moejax.serving.errors import TOO_LONG, ApiError
 from moejax.serving.schema import ChatBody, Generation, Json, SamplingFields, TextBody
-from moejax.serving.settings import MAX_LOGPROBS, MAX_TOKENIZED, Settings
+from moejax.serving.settings import MAX_LOGPROBS, Settings
 from moejax.store.manifest import is_store, read_manifest
 from moejax.text.settings import optional_json
 from moejax.umia.base import Gate
@@ -71,17 +69,14 @@ class Desk:
     def count(self, body: ChatBody) -> int:
         """The tokens of a prompt, even one that is too long to run."""
         self._gate(body)
-        with self._tokenizing("messages") as limit:
-            return self._model.prompter.count(*self._chat(body), limit)
+        with blaming("messages"):
+            return self._model.prompter.count(*self._chat(body))
 
     def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
-        with self._tokenizing("prompt") as limit:
-            encode = self._model.tokenizer.encode
-            return encode(text, add_special_tokens=add_special_tokens, limit=limit)
+        with blaming("prompt"):
+            return self._model.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
     def detokenize(self, ids: list[int]) -> str:
-        if len(ids) > (limit := max(MAX_TOKENIZED, self.context)):
-            raise ApiError(f"there may be {limit} tokens at most", "tokens")
         if not all(0 <= token < self._model.architecture.vocabulary for token in ids):
             raise ApiError("a token id is outside the vocabulary", "tokens")
         return self._model.tokenizer.decode(ids, special=True)
@@ -186,13 +181,6 @@ class Desk:
     def _check_count(self, choices: int) -> None:
         if choices > (most := self._settings.sequences + self._settings.max_queue):
             raise ApiError(f"a request may have {most} choices at most, not {choices}", "n")
-
-    @contextlib.contextmanager
-    def _tokenizing(self, param: str) -> Iterator[int]:
-        try:
-            yield (limit := max(MAX_TOKENIZED, self.context))
-        except TooLongError:
-            raise ApiError(f"the text has more than the limit of {limit} tokens", param) from None
 
 
 def _default_sampling(path: Path) -> Json:

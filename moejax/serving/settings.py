@@ -6,7 +6,6 @@ from moejax.errors import InputError
 
 MAX_ALTERNATIVES = 20
 MAX_LOGPROBS = 2**20  # In one response, with the alternatives.
-MAX_TOKENIZED = 2**20  # Tokens of a text that is only counted or tokenized.
 MAX_HELD_BYTES = 64 * 2**20  # Of the bodies of all requests together.
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 BODY_SECONDS = 30  # For a request's body to arrive.

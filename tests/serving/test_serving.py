@@ -219,7 +219,6 @@ def nested(depth):
         (CHAT, {"messages": [{"role": "human", "content": "a"}]}, 400, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user", "content": [{"image_url": {}}]}]}, 400, "image_url"),
         ("/detokenize", b'{"tokens":[-1]}', 400, "outside the vocabulary"),
-        ("/tokenize", {"prompt": "a b" * 2**19}, 400, "limit of 1048576 tokens"),
         (RESPONSES, {"previous_response_id": "resp_1"}, 400, "nothing is stored"),
         (RESPONSES, {"input": [{"type": "item_reference"}]}, 400, "item_reference"),
         (RESPONSES, {"tools": [{"type": "file_search"}]}, 400, "'file_search' is not supported"),
