@@ -1,21 +1,22 @@
 """Whether replies under JSON schemas validate, and what grammars and penalties cost.
 
-pydantic, which shares nothing with the grammars, validates. Rates are ratios from alternating runs
-of the same prompts, over the tokens after each reply's first.
+pydantic, which shares nothing with the grammars, validates. Rates are those of decoding, as ratios
+to an unconstrained reply to the same prompt, whose steps alternate with theirs.
 """
 
 import argparse
 import dataclasses
 import datetime
 import itertools
-import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
+import numpy as np
 import pydantic
 
 import moejax
+from moejax.engine.context import Context
 from moejax.engine.requests import Request
 from moejax.engine.sampling import Sampling
 from moejax.engine.scheduler import Scheduler
@@ -73,74 +74,71 @@ CITIES = "Lisbon Kyoto Nairobi Lima Oslo Hanoi Cairo Quebec Perth Kraków"
 PENALTIES: dict[str, Any] = {"presence_penalty": 0.5, "repetition_penalty": 1.1}
 
 
-def run(scheduler: Scheduler, requests: Sequence[Request]) -> tuple[list[int], float]:
-    """The first request's tokens and their rate. The others end with it."""
-    for request in requests:
-        scheduler.add(request)
-    tokens: list[int] = []
-    times: list[float] = []
-    while requests[0] in scheduler.waiting | scheduler.running:
-        tokens += [u.token or 0 for u in scheduler.step() if u.request is requests[0]]
-        times += [time.perf_counter()] * (len(tokens) - len(times))
-    for request in requests:
-        scheduler.cancel(request)
-    return tokens, (len(tokens) - 1) / (times[-1] - times[0])
+def race(model: moejax.Model, groups: Sequence[Sequence[Request]]) -> list[float]:
+    """The rate of each group's first request, until one of those ends. The hindmost steps next."""
+    schedulers = [Scheduler(model.executor, sequences=2) for _ in groups]
+    for scheduler, group in zip(schedulers, groups, strict=True):
+        for request in group:
+            scheduler.add(request)
+        while not any(update.request is group[-1] for update in scheduler.step()):
+            pass
+    tokens, seconds = np.zeros((2, len(groups)))
+    while groups[index := int(tokens.argmin())][0] in schedulers[index].running:
+        started, updates = time.perf_counter(), schedulers[index].step()
+        seconds[index] += time.perf_counter() - started
+        tokens[index] += sum(update.request is groups[index][0] for update in updates)
+    return (tokens / seconds).tolist()
+
+
+def cases(model: moejax.Model) -> Iterator[tuple[type[Strict], Request]]:
+    vocabulary = Vocabulary(model.tokenizer, model.architecture.vocabulary, model.stop_tokens)
+    grammars = {shape: Grammar.json(vocabulary, shape.model_json_schema()) for shape in TASKS}
+    for seed, (city, shape) in enumerate(itertools.product(CITIES.split(), TASKS)):
+        prompt = model.encode(f"{TASKS[shape].format(city)} Answer in JSON.")
+        sampling = Sampling(0.7, seed=seed)
+        yield shape, Request(prompt, model.gate(), 1024, sampling, grammar=grammars[shape])
+
+
+def validate(model: moejax.Model) -> None:
+    shapes, requests = zip(*cases(model), strict=True)
+    replies: list[list[Any]] = [[] for _ in requests]
+    for index, update in Context.sized_for(model.executor, requests).run(requests):
+        replies[index].append(update.token)
+    valid = 0
+    for shape, reply in zip(shapes, replies, strict=True):
+        try:
+            shape.model_validate_json(text := model.tokenizer.decode(reply))
+            valid += 1
+        except pydantic.ValidationError:
+            print("Invalid:", text)
+    print(f"{valid} of {len(replies)} replies validate, with {sum(map(len, replies))} tokens")
+
+
+def compare_rates(model: moejax.Model, rounds: int) -> None:
+    found, requests = [], [request for _, request in cases(model)]
+    for constrained in requests[:1] + requests[:rounds]:  # The first round compiles.
+        free = Request(constrained.prompt, constrained.gate, 64, constrained.sampling)
+        penalized = dataclasses.replace(free, sampling=Sampling(0.7, **PENALTIES))
+        mate = dataclasses.replace(constrained, grammar=None, stops=())
+        groups = [free], [constrained], [penalized], [free, mate], [free, constrained]
+        alone, *rates, beside, beside_constrained = race(model, groups)
+        found.append([alone, *np.divide(rates, alone), beside_constrained / beside])
+    names = "tokens a second", "under a schema", "with penalties", "beside a reply under a schema"
+    for name, each in zip(names, np.transpose(found[1:]), strict=True):
+        print(f"{name:30} {np.median(each):.2f} ({each.min():.2f} to {each.max():.2f})")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
-    parser.add_argument("--replies", type=int, default=50)
-    parser.add_argument("--rounds", type=int, default=10, help="of each comparison of rates")
+    parser.add_argument("--only", choices=["validity", "rates"])
+    parser.add_argument("--rounds", type=int, default=10)
     options = parser.parse_args()
     model = moejax.load(options.store)
-    scheduler, gate = Scheduler(model.executor, sequences=4), model.gate()
-    vocabulary = Vocabulary(model.tokenizer, model.architecture.vocabulary, model.stop_tokens)
-    grammars = {shape: Grammar.json(vocabulary, shape.model_json_schema()) for shape in TASKS}
-    cases = []
-    for seed, (city, shape) in enumerate(itertools.product(CITIES.split(), TASKS)):
-        prompt = model.encode(f"{TASKS[shape].format(city)} Answer in JSON.")
-        request = Request(prompt, gate, 1024, Sampling(0.7, seed=seed), grammar=grammars[shape])
-        cases.append((shape, request))
-
-    valid = 0
-    for shape, request in cases[: options.replies]:
-        text = model.tokenizer.decode(run(scheduler, [request])[0])
-        try:
-            shape.model_validate_json(text)
-            valid += 1
-        except pydantic.ValidationError:
-            print("Invalid:", text)
-    print(f"{valid} of {min(options.replies, len(cases))} replies validate")
-
-    endless = Grammar.json(
-        vocabulary,
-        {"type": "array", "items": Dish.model_json_schema()["$defs"]["Ingredient"], "minItems": 99},
-    )
-    ratios: dict[str, list[float]] = {}
-    for number, (_, constrained) in enumerate(cases[:1] + cases[: options.rounds]):
-        tokens, rate = run(scheduler, [constrained])
-        free = Request(constrained.prompt, gate, len(tokens), constrained.sampling)
-        penalized = dataclasses.replace(free, sampling=Sampling(0.7, **PENALTIES))
-        mate = dataclasses.replace(free, max_tokens=1024, sampling=Sampling(0.7, seed=99))
-        alone, with_penalties, beside_free, beside_constrained = (
-            run(scheduler, each)[1]
-            for each in (
-                [free],
-                [penalized],
-                [free, mate],
-                [free, dataclasses.replace(mate, grammar=endless)],
-            )
-        )
-        for name, ratio in [
-            ("under a schema, against none", rate / alone),
-            ("with penalties, against none", with_penalties / alone),
-            ("beside a schema, against beside none", beside_constrained / beside_free),
-            ("tokens a second, alone", alone),
-        ]:
-            ratios.setdefault(name, []).extend([ratio] if number else [])  # The first compiles.
-    for name, found in ratios.items() if options.rounds else ():
-        print(f"{name:37} {statistics.median(found):.2f} ({min(found):.2f} to {max(found):.2f})")
+    if options.only != "rates":
+        validate(model)
+    if options.only != "validity":
+        compare_rates(model, options.rounds)
 
 
 if __name__ == "__main__":

@@ -141,10 +141,10 @@ class CacheAllocator:
                 entry = self._read(arrays[name], at(source))
                 arrays[name] = self._write(arrays[name], entry, at(target))
 
-    def place_rows(self, array: np.ndarray) -> Array:
+    def place_rows(self, array: np.ndarray) -> Any:
         """Each partition's device gets an equal share of the rows."""
         if self._mesh is None:
-            return jax.device_put(array)
+            return array  # A program takes it sooner than `device_put` would.
         sharding = NamedSharding(self._mesh, jax.P(AXIS) if self.partitions > 1 else WHOLE)
         return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 

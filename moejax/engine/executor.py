@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -117,7 +118,7 @@ class Executor:
                 if part is not None:
                     array[row] = part
             placed = self.caches.place_rows(array)
-            return self._zeros.setdefault(key, placed) if is_unused else placed
+            return self._zeros.setdefault(key, jnp.asarray(placed)) if is_unused else placed
 
         return Steering(*map(stack, zip(*rows, strict=True), DTYPES))
 

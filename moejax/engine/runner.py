@@ -112,7 +112,7 @@ class Runner:
 
     def decode(self, sequences: list[Sequence], gate: Gate, seconds: float) -> list[Output]:
         """Steps for about that long, but not past any sequence's last token or its page's end."""
-        limit = int(np.clip(seconds / self._step_seconds, 1, MAX_RUN))
+        limit = int(max(1, min(seconds / self._step_seconds, MAX_RUN)))
         for each in sequences:
             # The loop keeps only its last step's state, and has one mask of a grammar.
             needs_python = each.request.score_from is not None or each.request.grammar

@@ -2,6 +2,8 @@
 
 import collections
 import itertools
+import math
+import time
 
 from moejax.engine.decode_loop import RUN_SECONDS
 from moejax.engine.executor import Executor
@@ -108,8 +110,11 @@ class Scheduler:
         if not self.running:
             return updates
         self._turn += 1
-        leader = min(self.running.values(), key=lambda each: each.turn)
-        group = [each for each in self.running.values() if each.gate_key == leader.gate_key]
+        now = time.monotonic() if len(self._partitions) == 1 else math.inf
+        rested = [each for each in self.running.values() if each.rests_until <= now]
+        ready = rested or self.running.values()
+        leader = min(ready, key=lambda each: each.turn)
+        group = [each for each in ready if each.gate_key == leader.gate_key]
         for sequence in group:
             sequence.turn = self._turn
         try:

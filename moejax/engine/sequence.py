@@ -1,6 +1,7 @@
 """A request's progress."""
 
 import dataclasses
+import time
 
 import numpy as np
 from jaxtyping import Int
@@ -13,6 +14,9 @@ from moejax.engine.sampling import RANDOM
 from moejax.engine.steering import UNSTEERED, Steering, Tally
 from moejax.errors import InputError
 from moejax.umia.base import DECODE, PREFILL
+
+# A mask that takes longer than this makes its request rest, for so many times as long.
+_SLOW_MASK_SECONDS, _REST = 0.003, 5
 
 
 class Sequence:
@@ -35,6 +39,7 @@ class Sequence:
         self.takes_snapshots = False  # Of its fixed-size state, at its lease's marks.
         self.partition = 0  # Of the cache, which a mesh divides among its devices.
         self.turn = 0  # The last step that was its gate's.
+        self.rests_until = 0.0  # Until this time of `time.monotonic`, others run without it.
         self.cached: int | None = None  # When it first got pages.
         self.prompt_scores: list[Score] = []
         self.has_ended = self._is_closing = False
@@ -93,11 +98,14 @@ class Sequence:
         self._is_closing = token in request.stops or len(self.ids) == request.length
         self._tally.add(token)
         if self._matcher and not self._is_closing:
+            started = time.thread_time()
             try:
                 self._matcher.advance(token)
             except InputError as error:
                 self.has_ended = True
                 return Update(request, last=True, error=error)
+            if (seconds := time.thread_time() - started) > _SLOW_MASK_SECONDS:
+                self.rests_until = time.monotonic() + _REST * seconds
         self.has_ended = self._is_closing and not request.runs_final_token
         return Update(request, self.has_ended, token, refined, score, scores, cached)
 

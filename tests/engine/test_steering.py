@@ -1,6 +1,8 @@
 """Penalties, a bias and grammars, against a plain loop over the model's logits."""
 
+import itertools
 import json
+import time
 
 import jax
 import numpy as np
@@ -18,7 +20,7 @@ SETTINGS = [
     Sampling(presence_penalty=1.5),
     Sampling(0.7, seed=1, frequency_penalty=0.4, presence_penalty=-2),
     Sampling(repetition_penalty=1.8, logit_bias={"7": 9, 12: -100, 300: 1.5}),
-    Sampling(1.0, top_p=0.9, seed=3),
+    Sampling(1.0, min_p=0.1, seed=3),
 ]
 SCHEMA = {"type": "array", "items": {"enum": ["ab", 12, None]}, "minItems": 3, "maxItems": 4}
 _sample = jax.jit(sample)
@@ -52,7 +54,7 @@ def assert_follows_the_definitions(model, request, reply):
         assert token == _sample(logits, start + count, settings.arrays())
 
 
-def check_a_crowded_batch(model, grammar):
+def test_each_request_is_steered_as_defined_whatever_its_batch_mates(model, grammar):
     scheduler, gate = scheduler_of(model), model.gate("top:2")
     requests = [Request(tiny.tokens(245, n), gate, 30, each) for n, each in enumerate(SETTINGS)]
     requests.reverse()  # The last to join is the one that is set back.
@@ -62,10 +64,6 @@ def check_a_crowded_batch(model, grammar):
     mixed.append(Request(tiny.tokens(9), gate, 30, SETTINGS[0]))
     for request, updates in zip(requests + mixed, replies + finish(scheduler, *mixed), strict=True):
         assert_follows_the_definitions(model, request, tokens_of(updates))
-
-
-def test_each_request_is_steered_as_defined_whatever_its_batch_mates(model, grammar):
-    check_a_crowded_batch(model, grammar)
 
 
 @pytest.mark.exhaustive
@@ -90,28 +88,40 @@ def test_other_backends(store, grammar, backend):
 
 
 def test_a_grammar_ends_a_reply_even_without_stop_tokens(model, grammar):
-    request = Request(tiny.tokens(5), model.gate(), 400, Sampling(1.0), grammar=grammar)
+    request = Request(tiny.tokens(5), model.gate("top:2"), 400, Sampling(1.0), grammar=grammar)
     *reply, last = tokens_of(*finish(scheduler_of(model), request))
     assert last == tiny.END and len(json.loads(model.tokenizer.decode(reply))) in (3, 4)
 
 
 def test_a_matcher_or_a_bias_that_fails_fails_only_its_request(model, grammar, monkeypatch):
     def request(*settings, **options):
-        return Request(tiny.tokens(5), model.gate(), 8, *settings, **options)
+        return Request(tiny.tokens(5), model.gate("top:2"), 8, *settings, **options)
 
     advance = Matcher.advance
     monkeypatch.setattr(Matcher, "advance", lambda self, _: advance(self, 257))
     requests = request(grammar=grammar), request(Sampling(logit_bias={301: 1})), request()
     [stuck], [outside], good = finish(scheduler_of(model), *requests)
     assert "cannot follow its grammar" in str(stuck.error) and "301" in str(outside.error)
-    assert tokens_of(good) == model.generate(tiny.tokens(5), max_tokens=8, ignore_stop=True)
+    assert tokens_of(good) == model.generate(
+        tiny.tokens(5), gate="top:2", max_tokens=8, ignore_stop=True
+    )
+
+
+def test_others_run_on_while_a_request_with_slow_masks_rests(model, grammar, monkeypatch):
+    monkeypatch.setattr(time, "thread_time", itertools.count(step=1000).__next__)
+    scheduler, gate = scheduler_of(model), model.gate("top:2")
+    scheduler.add(slow := Request(tiny.tokens(5), gate, 6, grammar=grammar))
+    scheduler.add(other := Request(tiny.tokens(6, 1), gate, 20))
+    updates = [update for _ in range(30) for update in scheduler.step()]
+    assert [update.request for update in updates] == [slow] + [other] * 20 + [slow] * 5
+    assert_follows_the_definitions(model, slow, tokens_of(u for u in updates if u.request is slow))
 
 
 def test_steering_compiles_nothing(model, grammar, compilations):
     scheduler = scheduler_of(model)
-    finish(scheduler, Request(tiny.tokens(5), model.gate(), 3))
+    finish(scheduler, Request(tiny.tokens(5), model.gate("top:2"), 3))
     compilations.clear()
-    finish(scheduler, Request(tiny.tokens(5), model.gate(), 3, SETTINGS[2], grammar=grammar))
+    finish(scheduler, Request(tiny.tokens(5), model.gate("top:2"), 3, SETTINGS[2], grammar=grammar))
     assert compilations == []
 
 
