@@ -43,6 +43,9 @@ def agree(mesh, store, output):
         np.testing.assert_array_less(errors, by_layer.FLOAT32)
     replies = model.generate(PROMPTS, gate="top:2", max_tokens=8, ignore_stop=True)
     counts, loads = map(np.stack, zip(*history, strict=True))
+    sampling = {"temperature": 2, "seed": -1, "logit_bias": dict.fromkeys(range(100), 100)}
+    drawn = model.generate([1], gate="top:2", max_tokens=8, presence_penalty=1, **sampling)
+    assert max(drawn) < 100 and job.gather(drawn) == [drawn] * jax.process_count()
     nodes = model.describe()["nodes"]
     np.savez(
         f"{output}/{jax.process_index()}.npz",

@@ -119,7 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     models = ["qwen3-235b", "qwen3.5-35b", "gpt-oss-20b", "gemma-4-26b", "deepseek-v4-flash"]
     parser.add_argument("--models", nargs="+", default=models)
-    parser.add_argument("--turns", type=int, default=24)
+    parser.add_argument("--turns", type=int, default=13)
     options = parser.parse_args()
     print("The least share of the earlier prompt, of that part which the template keeps")
     for model in options.models:

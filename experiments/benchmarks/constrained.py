@@ -59,8 +59,8 @@ class Trip(Strict):
 
 
 class Walk(Strict):
-    street: Line
-    then: "Walk | None"
+    streets: tuple[Line, Line]
+    destination: Place | None
 
 
 TASKS: dict[type[Strict], str] = {
@@ -107,10 +107,10 @@ def validate(model: moejax.Model) -> None:
     valid = 0
     for shape, reply in zip(shapes, replies, strict=True):
         try:
-            shape.model_validate_json(text := model.tokenizer.decode(reply))
+            shape.model_validate_json(model.tokenizer.decode(reply))
             valid += 1
         except pydantic.ValidationError:
-            print("Invalid:", text)
+            print(f"Invalid: {shape.__name__}, with {len(reply)} tokens")
     print(f"{valid} of {len(replies)} replies validate, with {sum(map(len, replies))} tokens")
 
 
@@ -132,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
     parser.add_argument("--only", choices=["validity", "rates"])
-    parser.add_argument("--rounds", type=int, default=10)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     model = moejax.load(options.store)
     if options.only != "rates":

@@ -45,7 +45,8 @@ def after_drawing(
     marks, bias, counts = steering
     at = jnp.arange(len(tokens)), tokens
     marked = marks[at] | _mark_of_reply(settings)
-    return Steering(marks.at[at].set(marked), bias, counts.at[at].add(1))
+    marks = marks.at[at].set(marked, unique_indices=True)
+    return Steering(marks, bias, counts.at[at].add(1, unique_indices=True))
 
 
 def _mark_of_reply(settings: Mapping[str, Any]) -> Any:
