@@ -287,17 +287,17 @@ class Model:
     ) -> Reply:
         """Starts a reply. It ends at a stop token or string, at `max_tokens` or with the context.
 
-        `options` are those of `Options`, such as `tools`, and of `Sampling`; the default is greedy.
+        `options` are those of `Options`, such as `draft`, and of `Sampling`; the default is greedy.
         """
+        asked = Options.of(max_tokens, chat=chat, ignore_stop=ignore_stop, stop=stop, **options)
         context = (
             gate
             if isinstance(gate, Context)
-            else Context(self.executor, self.gate(gate), snapshots=0)
+            else Context.for_one_reply(self.executor, self.gate(gate), drafts=bool(asked.draft))
         )
-        asked = Options.of(max_tokens, chat=chat, ignore_stop=ignore_stop, stop=stop, **options)
         [prepared] = self.prompter.prepare([prompt], context.gate, asked)
         updates = context.run([prepared.replace(runs_final_token=True).request])
-        steps: Any = ((update.token, update.refined) for _, update in updates)
+        steps: Any = ((u.token, u.refined, u.drafted, u.accepted) for _, u in updates)
         return prepared.reply(steps)
 
     def complete(
@@ -379,7 +379,9 @@ class Model:
             unfinished[index].push(update.token, update.refined)
             if update.last or unfinished[index].stopped:
                 context.drop(update.request)
-                yield index, unfinished.pop(index).finish()
+                reply = unfinished.pop(index)
+                reply.drafted_tokens, reply.accepted_tokens = update.drafted, update.accepted
+                yield index, reply.finish()
 
 
 def checked_windows(

@@ -44,6 +44,7 @@ class Options:
     stop: str | Sequence[str] | None = None
     stop_token_ids: Collection[int] = ()
     ignore_stop: bool = False
+    draft: str | None = None  # "ngram" checks guesses at the next tokens, and changes none.
     tools: Sequence[ToolLike] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
     parallel_tool_calls: bool | None = None
@@ -51,6 +52,10 @@ class Options:
     chat_template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: str | int | None = None
     continue_final_message: bool | None = None
+
+    def __post_init__(self) -> None:
+        if self.draft not in (None, "ngram"):
+            raise OptionError(f"draft must be 'ngram' or None, not {self.draft!r:.40}", "draft")
 
     @classmethod
     def of(cls, max_tokens: int, **options: Any) -> Self:
@@ -149,7 +154,14 @@ class Prompter:
             length = min(options.max_tokens, context - len(ids))
             asked = self._question_end(prompt, options, context, wanted.tools)
             request = Request(
-                ids, gate, length, sampling, stops, grammar=grammar, question_end=asked
+                ids,
+                gate,
+                length,
+                sampling,
+                stops,
+                grammar=grammar,
+                question_end=asked,
+                drafts=bool(options.draft),
             )
             prepared.append(Prepared(request, tokenizer, strings, new_reader))
         return prepared

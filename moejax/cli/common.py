@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import rich.console
 import rich.progress
@@ -39,6 +39,13 @@ def check_gates(names: Any) -> Any:
 
 
 GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP, callback=check_gates)]
+Draft = Annotated[
+    Literal["ngram"] | None,
+    typer.Option(
+        case_sensitive=False,
+        help="Guess tokens from earlier text, and check several at once. The reply is the same.",
+    ),
+]
 Threads = Annotated[
     int | None, typer.Option(help="Host threads. Default: every core but one for each GPU in use.")
 ]

@@ -9,6 +9,7 @@ import moejax
 from moejax.cli.common import (
     GATE_HELP,
     AsJson,
+    Draft,
     GateName,
     ModelName,
     ReferenceRevision,
@@ -104,6 +105,7 @@ def bench(
     load: Loader,
     model: ModelName,
     gate: GateName = None,
+    draft: Draft = None,
     prompt_tokens: Annotated[int, typer.Option(min=1, help="Tokens to prefill.")] = 512,
     decoded_tokens: Annotated[int, typer.Option(min=1, help="Tokens to decode.")] = 128,
     depth: Annotated[int, typer.Option(min=0, help="Tokens of context before decoding.")] = 0,
@@ -130,6 +132,7 @@ def bench(
             decoded_tokens=decoded_tokens,
             depth=depth,
             repeats=repeats,
+            draft=draft,
             progress=progress,
         )
     result = vars(rates) | {"gate": gate or loaded.default_gate} | loaded.describe()
@@ -138,7 +141,7 @@ def bench(
     stages = {}
     if breakdown:
         result["memory_bytes_per_s"] = bandwidth
-        workload = speed.Workload(loaded, gate, depth)
+        workload = speed.Workload(loaded, gate, depth, draft)
         for phase, prepare, tokens in [
             ("prefill", workload.prefill, rates.prompt_tokens),
             ("decode", workload.decode, rates.decoded_tokens),

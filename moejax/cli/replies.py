@@ -55,6 +55,8 @@ def fields(reply: Reply) -> dict[str, Any]:
         "token_ids": reply.token_ids,
         "finish_reason": reply.finish_reason,
         "mean_refined": reply.mean_refined,
+        "drafted_tokens": reply.drafted_tokens,
+        "accepted_tokens": reply.accepted_tokens,
     }
 
 

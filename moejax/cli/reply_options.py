@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from moejax.cli.common import key_and_json, with_options
+from moejax.cli.common import Draft, key_and_json, with_options
 
 if TYPE_CHECKING:
     from moejax.model import Model
@@ -61,6 +61,7 @@ def reply_options(
         list[str] | None,
         typer.Option(metavar="KEY=JSON", help="A variable of the chat template. Repeat for more."),
     ] = None,
+    draft: Draft = None,
 ) -> dict[str, Any]:
     """Keywords for `Model.stream`, checked as far as they can be before a model is loaded."""
     from moejax.engine.sampling import Sampling
@@ -75,6 +76,7 @@ def reply_options(
         "response_format": None if json_schema is None else _response_format(json_schema),
         "reasoning_effort": reasoning_effort and reasoning_effort.lower(),
         "chat_template_kwargs": variables,
+        "draft": draft,
     }
 
 

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from moejax.cli.common import GateName, ModelName, progress_bar
+from moejax.cli.common import Draft, GateName, ModelName, progress_bar
 from moejax.cli.loading import Loader, loads_a_model_to_serve
 from moejax.errors import InputError
 from moejax.serving.settings import Settings
@@ -20,6 +20,7 @@ def serve(
     load: Loader,
     model: ModelName,
     gate: GateName = None,
+    draft: Draft = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = Settings.host,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any.")] = Settings.port,
     api_key: Annotated[
@@ -62,6 +63,7 @@ def serve(
     settings = Settings(
         name=name or model,
         gate=gate,
+        draft=draft,
         host=host,
         port=port,
         api_key=api_key,

@@ -32,6 +32,11 @@ class Context:
         self._index: dict[Request, int] = {}
 
     @classmethod
+    def for_one_reply(cls, executor: Executor, gate: Gate, *, drafts: bool) -> Self:
+        """It keeps nothing for a later one. A draft needs room to set fixed-size state aside."""
+        return cls(executor, gate, snapshots=int(drafts), turns=False)
+
+    @classmethod
     def sized_for(cls, executor: Executor, requests: Sequence[Request]) -> Self:
         """With a cache no larger than these requests can use together."""
         limits, each = executor.limits, -(-len(requests) // executor.caches.partitions)
@@ -42,7 +47,7 @@ class Context:
             executor,
             requests[0].gate,
             sequences=sequences,
-            snapshots=sequences * (len(requests) > 1),
+            snapshots=sequences * (len(requests) > 1 or requests[0].drafts),
             cache_tokens=max(capacity_for(longest[0]), min(together, limits.cache_tokens)),
             context=capacity_for(longest[0], 256),
             grows=False,
@@ -82,5 +87,6 @@ def _require_agreement(requests: Sequence[Request]) -> None:
     prompts = [(r.prompt.tolist(), r.max_tokens, sorted(r.stops), r.score_from) for r in requests]
     facts: dict[str, Any] = {"prompts": prompts, "sampling": [each.sampling for each in requests]}
     facts["grammars"] = [each.grammar and each.grammar.lark for each in requests]
+    facts["drafts"] = [each.drafts for each in requests]
     facts["gate"] = list(map(gate_digest, gates))
     job.require_agreement({name: digest(fact) for name, fact in facts.items()})

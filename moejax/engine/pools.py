@@ -38,6 +38,7 @@ class Lease:
         self.entries: dict[int, list[int]] = {}  # -1 for a page that has left the window.
         self.length = 0
         self.marks: set[int] = set()  # Lengths from which a later prompt is likely to resume.
+        self.backup: int | None = None  # While a step checks a draft: its earlier fixed-size state.
 
     def prefix(self, page: int) -> Prefix:
         while (known := len(self._prefixes)) <= page:
@@ -102,6 +103,12 @@ class EntryAllocator:
             entry = min(self.idle, key=self._worth)
         self.forget(entry)
         return self.hold(entry)
+
+    def borrow(self) -> int:
+        """An entry for one step. Taking it ages no other."""
+        entry = self.take()
+        self._clock -= 1
+        return entry
 
     def keep(self, entry: int, length: int, saving: int) -> None:
         """Resuming from `length` needs the entry, and spares so many tokens.
@@ -208,8 +215,26 @@ class Partition:
         pool.release(entry)
         return FIXED, lease.entries[FIXED][0], entry
 
+    def spare_backups(self) -> int:
+        """Each may cost a snapshot, so most of those are left alone."""
+        return -(-len(self.pools[FIXED].idle) // 4)
+
+    def back_up(self, lease: Lease) -> Copy:
+        """Sets its fixed-size state aside, once the caller has made the copy."""
+        lease.backup = self.pools[FIXED].borrow()
+        return FIXED, lease.entries[FIXED][0], lease.backup
+
+    def end_backup(self, lease: Lease, *, restore: bool) -> None:
+        assert lease.backup is not None
+        if restore:
+            lease.backup, lease.entries[FIXED][0] = lease.entries[FIXED][0], lease.backup
+        self.pools[FIXED].release(lease.backup)
+        lease.backup = None
+
     def close(self, lease: Lease, *, keep: bool) -> None:
         """With `keep`, its fixed-size state becomes a snapshot."""
+        if lease.backup is not None:
+            self.end_backup(lease, restore=True)
         if keep and (end := lease.length):
             saving = end - max((mark for mark in lease.marks if mark < end), default=0)
             self._keep_windows(lease, end, saving)

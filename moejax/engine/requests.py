@@ -35,6 +35,7 @@ class Request:
     grammar: "Grammar | None" = None  # Its stop tokens join `stops`, since nothing can follow them.
     # The prompt's length when its last question was new. The next one may rewrite what follows.
     question_end: int | None = None
+    drafts: bool = False  # Whether steps may check guesses at its next tokens, which changes none.
 
     def __post_init__(self) -> None:
         if self.grammar:
@@ -74,3 +75,5 @@ class Update(NamedTuple):
     prompt_scores: Sequence[Score] = ()  # They come with the first update.
     cached: int = 0  # Tokens of the prompt that did not have to run.
     error: Exception | None = None
+    drafted: int = 0  # Tokens of drafts so far,
+    accepted: int = 0  # and those that were right.

@@ -12,6 +12,7 @@ from jaxtyping import Float, Real
 from moejax.backends.hybrid.memory import planned_entries
 from moejax.distributed import job
 from moejax.engine.decode_loop import MAX_RUN, LoopInputs, LoopState, stop_table
+from moejax.engine.drafting import DRAFT_STEPS, Costs
 from moejax.engine.executor import HEAD_SIZES, Executor
 from moejax.engine.gate_keys import needs_of_kind, windows_under
 from moejax.engine.pools import Copy, Partition
@@ -19,7 +20,7 @@ from moejax.engine.requests import Score
 from moejax.engine.sampling import Sampling, stacked
 from moejax.engine.sequence import Sequence
 from moejax.engine.steering import UNSTEERED, Steering
-from moejax.models.batch import Batch
+from moejax.models.batch import CHUNKS, Batch
 from moejax.models.cache import Cache
 from moejax.models.shapes import FIXED, PAGE
 from moejax.progress import Progress
@@ -44,6 +45,8 @@ class Totals:
 
     tokens: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2, np.int64))
     refined: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(2))
+    drafted: int = 0  # Tokens of drafts,
+    accepted: int = 0  # and those that were right.
 
 
 class Runner:
@@ -66,11 +69,16 @@ class Runner:
         self._head_sizes = HEAD_SIZES if limits.has_decode_loop else [sequences * count]
         self._step_seconds = np.inf  # In the last run of the decode loop.
         self._arrays: dict[str, jax.Array] = {}
+        self.costs = Costs(executor.architecture, (*DRAFT_STEPS, CHUNKS[0]))
 
-    @property
-    def sizes(self) -> list[int]:
+    def sizes(self, drafts: bool) -> list[int]:
         """The tokens that a step may have."""
-        return [n for n in self._chunks if n < 2 * self._tokens]
+        sizes = {*self._chunks, *self.costs.sizes} if drafts else self._chunks
+        return sorted(n for n in sizes if n < 2 * self._tokens)
+
+    def plain_size(self, count: int) -> int:
+        """Of a step in which so many sequences of a partition decode, with no draft."""
+        return next(size for size in self.decode_sizes or self._chunks if size >= count)
 
     def reserve(self, tokens: int) -> None:
         """Enlarges the cache, if it is for fewer."""
@@ -103,10 +111,10 @@ class Runner:
             for sequence in sequences:
                 sequence.note_time(now)
 
-    def warm_up(self, gates: list[Gate], progress: Progress) -> None:
+    def warm_up(self, gates: list[Gate], progress: Progress, drafts: bool) -> None:
         """Compiles every program that steps under these kinds of gate can need."""
         kinds = {jax.tree.structure(gate): gate for gate in gates}.values()
-        shapes: list[tuple[Any, int]] = [(self._forward, size) for size in self.sizes]
+        shapes: list[tuple[Any, int]] = [(self._forward, size) for size in self.sizes(drafts)]
         shapes += [(self._decode, size) for size in self.decode_sizes]
         programs = [(run, gate, size) for gate in kinds for run, size in shapes]
         for done, (run, gate, size) in enumerate(programs):
@@ -119,18 +127,21 @@ class Runner:
         self.copy(0, *((window, 0, 0) for window in self.partitions[0].pools))
         progress("Warming up", len(programs), len(programs))
 
-    def decode(self, sequences: list[Sequence], gate: Gate, seconds: float) -> list[Output]:
+    def decode(
+        self, sequences: list[Sequence], gate: Gate, seconds: float, steps: float
+    ) -> list[Output]:
         """Steps for about that long, but not past any sequence's last token or its page's end."""
-        limit = int(max(1, min(seconds / self._step_seconds, MAX_RUN)))
+        limit = int(max(1, min(seconds / self._step_seconds, steps, MAX_RUN)))
         for each in sequences:
             # The loop keeps only its last step's state, and has one mask of a grammar.
             needs_python = each.request.score_from is not None or each.request.grammar
             room = 1 if needs_python else PAGE - each.lease.length % PAGE
             limit = min(limit, room, each.steps_left)
-        size = next(size for size in self.decode_sizes if size >= len(sequences))
+        size = self.plain_size(len(sequences))
         started = time.perf_counter()
         run = self._decode(sequences, gate, size, limit)
         self._step_seconds = (time.perf_counter() - started) / len(run.tokens)
+        self.costs.observe_plain(len(sequences), size, len(run.tokens), self._step_seconds)
         logits = self._scored_logits(sequences, run.hidden)
         return [
             _output(each, each.lease.length + step, token, run.refined[step, row], logits, row)
@@ -139,7 +150,11 @@ class Runner:
         ]
 
     def run(self, counts: dict[Sequence, int], gate: Gate, size: int) -> Iterator[Output]:
-        """One step of `size` tokens, with the next `counts` of some sequences."""
+        """One step of `size` tokens, with the next `counts` of some sequences, drafts included.
+
+        The caller must give each output to its sequence before it asks for the next.
+        """
+        started, checks_drafts = time.perf_counter(), any(each.draft for each in counts)
         hidden, refined = self._forward(counts, gate, size)
         wanted: list[tuple[int, Sequence, int]] = []
         row = 0
@@ -148,9 +163,20 @@ class Runner:
             positions = range(max(start, sequence.first_output), start + count)
             wanted += [(row + position - start, sequence, position) for position in positions]
             row += count
-        for first in range(0, len(wanted), self._head_sizes[-1]):
-            block = wanted[first : first + self._head_sizes[-1]]
+        while wanted := [(row, each, at) for row, each, at in wanted if each.awaits(at)]:
+            # Penalties and grammars follow the tokens, so under those a draft's rows take turns.
+            ready = [
+                (row, each, at)
+                for row, each, at in wanted
+                if at < len(each.ids) or not each.settings["steers"]
+            ]
+            half_full = (n for n in self._head_sizes if n < 2 * len(ready))
+            block = ready[: max(half_full, default=self._head_sizes[0])]
             yield from self._outputs(block, hidden, refined)
+            done = {row for row, _, _ in block}
+            wanted = [each for each in wanted if each[0] not in done]
+        if checks_drafts and self.decode_sizes:
+            self.costs.observe_check(sum(counts.values()), size, time.perf_counter() - started)
 
     def _forward(
         self, counts: dict[Sequence, int], gate: Gate, size: int
@@ -160,7 +186,7 @@ class Runner:
         owners[:] = -1
         for index, (sequence, count) in enumerate(counts.items()):
             start, span = sequence.lease.length, slice(used, used + count)
-            ids[span], owners[span] = sequence.ids[start : start + count], index
+            ids[span], owners[span] = sequence.ids[start : start + count] + sequence.draft, index
             positions[span] = range(start, start + count)
             phases[span] = sequence.phases(start, start + count)
             used += count
@@ -226,12 +252,15 @@ class Runner:
         tokens = self._choose(
             hidden[rows],
             [position + 1 for _, _, position in block],
-            [each if at + 1 == len(each.ids) else None for _, each, at in block],
+            [each if at + 1 >= len(each.ids) else None for _, each, at in block],
             next(size for size in self._head_sizes if size >= len(block)),
         )
         logits = self._scored_logits([each for _, each, _ in block], hidden[rows])
         for index, (row, sequence, position) in enumerate(block):
-            yield _output(sequence, position, int(tokens[index]), refined[:, row], logits, index)
+            if sequence.awaits(position):
+                yield _output(
+                    sequence, position, int(tokens[index]), refined[:, row], logits, index
+                )
 
     def _choose(
         self,

@@ -4,6 +4,7 @@ import collections
 import itertools
 import math
 import time
+from collections.abc import Iterable
 
 from moejax.engine.decode_loop import RUN_SECONDS
 from moejax.engine.executor import Executor
@@ -11,6 +12,7 @@ from moejax.engine.pools import common_length
 from moejax.engine.requests import Request, Update
 from moejax.engine.runner import Output, Runner
 from moejax.engine.sequence import Sequence
+from moejax.engine.speculation import plain_steps, propose, settle
 from moejax.errors import InputError
 from moejax.models.batch import CHUNKS, capacity_for
 from moejax.models.shapes import FIXED, PAGE
@@ -87,9 +89,11 @@ class Scheduler:
     def held_pages(self) -> int:
         return self.pages - sum(len(pool.idle) for each in self._partitions for pool in each.paged)
 
-    def warm_up(self, gates: list[Gate], progress: Progress = quietly) -> None:
+    def warm_up(
+        self, gates: list[Gate], progress: Progress = quietly, *, drafts: bool = False
+    ) -> None:
         """After this, no request under these kinds of gate compiles anything."""
-        self._runner.warm_up(gates, progress)
+        self._runner.warm_up(gates, progress, drafts)
 
     def add(self, request: Request) -> None:
         if request.length > self.context:
@@ -117,20 +121,21 @@ class Scheduler:
         group = [each for each in ready if each.gate_key == leader.gate_key]
         for sequence in group:
             sequence.turn = self._turn
+        damaged: list[Sequence] = []
         try:
             counts, outputs = self._run(group, leader.request.gate)
+            for sequence, position, token, refined, score in outputs:
+                if token < 0:
+                    sequence.has_ended = True
+                    damaged.append(sequence)
+                elif update := sequence.accept(position, token, refined, score):
+                    updates.append(update)
         except Exception as error:  # Whatever the cause, requests under other gates can go on.
             return updates + self._fail(group, error)
-        damaged = list(dict.fromkeys(each.sequence for each in outputs if each.token < 0))
-        for sequence, position, token, refined, score in outputs:
-            if sequence not in damaged and (
-                update := sequence.accept(position, token, refined, score)
-            ):
-                updates.append(update)
-        for sequence, count in counts.items():
-            partition, end = self._partitions[sequence.partition], sequence.lease.length + count
-            sequence.overran = end > len(sequence.ids)
-            partition.advance(sequence.lease, min(end, len(sequence.ids)))
+        ends = {each: settle(self._runner, each, count) for each, count in counts.items()}
+        for sequence, end in ends.items():
+            partition = self._partitions[sequence.partition]
+            partition.advance(sequence.lease, end)
             if sequence.takes_snapshots and end in sequence.lease.marks and not sequence.overran:
                 self._runner.copy(sequence.partition, partition.snapshot(sequence.lease))
             if sequence.has_ended:
@@ -138,13 +143,20 @@ class Scheduler:
         self._runner.note_time(counts, leader.request.gate)
         return updates + self._fail(damaged, InputError(NOT_FINITE)) if damaged else updates
 
-    def _run(self, group: list[Sequence], gate: Gate) -> tuple[dict[Sequence, int], list[Output]]:
-        """Returns how many tokens of each sequence ran, and what came of them."""
-        if self._runner.decode_sizes and all(each.is_decoding for each in group):
-            outputs = self._runner.decode(group, gate, self._run_seconds)
-            return dict.fromkeys(group, len(outputs) // len(group)), outputs
+    def _run(
+        self, group: list[Sequence], gate: Gate
+    ) -> tuple[dict[Sequence, int], Iterable[Output]]:
+        """Returns how many tokens of each sequence run, and what comes of them."""
+        runner = self._runner
+        if all(each.is_decoding for each in group):
+            if any(each.drafter for each in group) and (size := propose(runner, group)):
+                counts = {each: 1 + len(each.draft) for each in group}
+                return counts, runner.run(counts, gate, size)
+            if runner.decode_sizes:
+                outputs = runner.decode(group, gate, self._run_seconds, plain_steps(runner, group))
+                return dict.fromkeys(group, len(outputs) // len(group)), outputs
         counts, size = self._fill_step(group)
-        return counts, list(self._runner.run(counts, gate, size))
+        return counts, runner.run(counts, gate, size)
 
     def _make_room(self) -> None:
         """Gives each sequence entries for its next step, if need be from the latest to join."""
@@ -225,7 +237,11 @@ class Scheduler:
         limit = 2 * max(wanted) - 1
         if any(each.is_decoding for each in self.running.values()):
             limit = min(limit, self._chunk)
-        sizes, least = self._runner.sizes, min(max(wanted), max(CHUNKS[0], max(decoding) + 1))
+        drafts = any(each.drafter and each.pending > 1 for each in group)
+        sizes, least = (
+            self._runner.sizes(drafts),
+            min(max(wanted), max(CHUNKS[0], max(decoding) + 1)),
+        )
         size = next((n for n in sizes if n >= least), sizes[-1])
         size = max([size, *(n for n in sizes if n <= limit)])
         counts, room = {}, [size] * len(self._partitions)

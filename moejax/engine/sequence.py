@@ -1,11 +1,14 @@
 """A request's progress."""
 
 import dataclasses
+import math
 import time
+from typing import Any
 
 import numpy as np
 from jaxtyping import Int
 
+from moejax.engine.drafting import LONGEST_DRAFT, Drafter
 from moejax.engine.executor import Executor
 from moejax.engine.gate_keys import gate_key, reads_phase, windows_under
 from moejax.engine.pools import Lease, TokenKeys
@@ -13,6 +16,7 @@ from moejax.engine.requests import Request, Score, Update
 from moejax.engine.sampling import RANDOM
 from moejax.engine.steering import UNSTEERED, Steering, Tally
 from moejax.errors import InputError
+from moejax.models.shapes import PAGE
 from moejax.umia.base import DECODE, PREFILL
 
 # A mask that takes longer than this makes its request rest, for so many times as long.
@@ -46,6 +50,11 @@ class Sequence:
         self.seconds = 0.0  # That its last tokens each took, if its gate reads that.
         self._timed: tuple[float, int] | None = None  # When it last had how many tokens.
         self.overran = False  # Whether steps after its end have changed its fixed-size state.
+        self.drafter = Drafter(self.ids) if request.drafts else None
+        self.draft: list[int] = []  # In a step: guesses at what follows `ids`.
+        self.confirmed = 0  # Those of them that have proved right,
+        self._rejected_at = math.inf  # and the position of the first that has not.
+        self._drafted = self._accepted = 0  # In all steps.
 
     @property
     def pending(self) -> int:
@@ -67,6 +76,27 @@ class Sequence:
         return 1 if self._is_closing else self.request.length - len(self.ids)
 
     @property
+    def draft_chances(self) -> list[float]:
+        """A draft stays within the reply and within the page, so it never needs another entry."""
+        room = min(self.steps_left, PAGE - self.lease.length % PAGE) - 1
+        return self.drafter.chances(min(room, LONGEST_DRAFT)) if self.drafter else []
+
+    def propose(self, count: int) -> None:
+        assert self.drafter
+        self.draft = self.drafter.draft(count)
+        self._drafted += count
+
+    def awaits(self, position: int) -> bool:
+        """Whether what follows this position of the step may still count."""
+        return not self.has_ended and position < self._rejected_at
+
+    def end_step(self, end: int) -> int:
+        """The step ran up to `end`. Returns how far that was on the sequence's own tokens."""
+        own = int(min(end, len(self.ids), self._rejected_at))
+        self.draft, self.confirmed, self._rejected_at = [], 0, math.inf
+        return own
+
+    @property
     def steering(self) -> Steering:
         """For its next token."""
         if not self.settings["steers"]:
@@ -85,7 +115,7 @@ class Sequence:
         self, position: int, token: int, refined: Int[np.ndarray, " L"], score: Score | None
     ) -> Update | None:
         """Takes what followed a position. A run of steps may have gone on past the end."""
-        request, cached = self.request, self.cached or 0
+        request = self.request
         if self.has_ended:
             return None
         if position + 1 < len(self.ids):
@@ -95,8 +125,8 @@ class Sequence:
         scores = self.prompt_scores if len(self.ids) == len(request.prompt) else ()
         if self._is_closing or not request.max_tokens:
             self.has_ended = True
-            return Update(request, last=True, refined=refined, prompt_scores=scores, cached=cached)
-        self.ids.append(token)
+            return self._update(None, refined, None, scores)
+        self._append(token)
         self._is_closing = token in request.stops or len(self.ids) == request.length
         self._tally.add(token)
         if self._matcher and not self._is_closing:
@@ -109,7 +139,7 @@ class Sequence:
             if (seconds := time.thread_time() - started) > _SLOW_MASK_SECONDS:
                 self.rests_until = time.monotonic() + _REST * seconds
         self.has_ended = self._is_closing and not request.runs_final_token
-        return Update(request, self.has_ended, token, refined, score, scores, cached)
+        return self._update(token, refined, score, scores)
 
     def note_time(self, now: float | None) -> None:
         """After a step, or with None when it is set back. Only a reply's tokens are timed."""
@@ -125,3 +155,21 @@ class Sequence:
     def keys(self, start: int, end: int) -> TokenKeys:
         keys = 2 * np.array(self.ids[start:end], np.int64)
         return keys + self.phases(start, end) if self._keyed_by_phase else keys
+
+    def _append(self, token: int) -> None:
+        if self.confirmed < len(self.draft):
+            if self.draft[self.confirmed] == token:
+                self.confirmed, self._accepted = self.confirmed + 1, self._accepted + 1
+            else:
+                self._rejected_at = len(self.ids)
+        self.ids.append(token)
+        if self.drafter:
+            self.drafter.advance()
+
+    def _update(
+        self, token: int | None, refined: np.ndarray, score: Score | None, scores: Any
+    ) -> Update:
+        update = Update(self.request, self.has_ended, token, refined, score, scores)
+        return update._replace(
+            cached=self.cached or 0, drafted=self._drafted, accepted=self._accepted
+        )

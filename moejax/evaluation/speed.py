@@ -16,6 +16,7 @@ from moejax.engine.requests import Request
 from moejax.errors import InputError
 from moejax.model import GateLike, Model
 from moejax.progress import Progress, quietly
+from moejax.prompting import Options
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,15 +29,20 @@ class Speed:
     prompt_tokens: int
     decoded_tokens: int
     depth: int
+    drafted_tokens: int = 0  # In the last decode,
+    accepted_tokens: int = 0  # and those that were right.
 
 
 class Workload:
     """Timed runs of one model and gate. Decoding starts after `depth` tokens of context."""
 
-    def __init__(self, model: Model, gate: GateLike, depth: int = 0) -> None:
+    def __init__(
+        self, model: Model, gate: GateLike, depth: int = 0, draft: str | None = None
+    ) -> None:
         self._model, self._gate = model, model.gate(gate)
+        self._drafts = bool(Options(1, draft=draft).draft)
         self._context, self._history = model.new_context(gate), self._tokens(max(1, depth))
-        self.mean_refined = 0.0  # Of the last decode.
+        self.mean_refined, self.guesses = 0.0, (0, 0)  # Of the last decode: drafted, and accepted.
 
     def prefill(self, tokens: int) -> Callable[[], Any]:
         """Like `decode`, prepares a run and returns it, to be timed."""
@@ -45,11 +51,14 @@ class Workload:
         return lambda: list(context.run(requests))
 
     def decode(self, tokens: int) -> Callable[[], Any]:
-        updates = self._context.run([Request(self._history, self._gate, 1 + tokens)])
+        request = Request(self._history, self._gate, 1 + tokens, drafts=self._drafts)
+        updates = self._context.run([request])
         next(updates)  # The context, and the token that follows from it.
 
         def run() -> None:
-            self.mean_refined = float(np.mean(np.array([update.refined for _, update in updates])))
+            steps = [update for _, update in updates]
+            self.mean_refined = float(np.mean(np.array([each.refined for each in steps])))
+            self.guesses = steps[-1].drafted, steps[-1].accepted
 
         return run
 
@@ -72,6 +81,7 @@ def measure_speed(
     decoded_tokens: int = 128,
     depth: int = 0,
     repeats: int = 5,
+    draft: str | None = None,
     progress: Progress = quietly,
 ) -> Speed:
     """A model with a short context gets fewer tokens. A first, untimed round compiles."""
@@ -80,14 +90,15 @@ def measure_speed(
         raise InputError(f"a depth of {depth} leaves no room in the model's context of {context}")
     prompt_tokens = min(prompt_tokens, context)
     decoded_tokens = min(decoded_tokens, context - depth - 2)
-    workload, rounds = Workload(model, gate, depth), []
+    workload, rounds = Workload(model, gate, depth, draft), []
     for done in range(1 + repeats):
         progress("Measuring", done, 1 + repeats)
         prefill = prompt_tokens / seconds(workload.prefill(prompt_tokens))
         rounds.append((prefill, decoded_tokens / seconds(workload.decode(decoded_tokens))))
     progress("Measuring", 1 + repeats, 1 + repeats)
     prefill, decode = map(statistics.median, zip(*rounds[1:], strict=True))
-    return Speed(prefill, decode, workload.mean_refined, prompt_tokens, decoded_tokens, depth)
+    sizes = prompt_tokens, decoded_tokens, depth
+    return Speed(prefill, decode, workload.mean_refined, *sizes, *workload.guesses)
 
 
 def breakdown(model: Model, run: Callable[[], Any], tokens: int) -> dict[str, Stage]:

@@ -49,9 +49,12 @@ class Metrics(Collector):
             ("cache_pages_held", "Pages that running replies hold.", scheduler.held_pages),
         ]:
             yield GaugeMetricFamily(f"moejax_{name}", text, value)
-        yield CounterMetricFamily(
-            "moejax_preemptions", "Replies set back for want of pages.", scheduler.preemptions
-        )
+        for name, text, value in [
+            ("preemptions", "Replies set back for want of pages.", scheduler.preemptions),
+            ("drafted_tokens", "Guessed tokens that steps checked.", scheduler.totals.drafted),
+            ("accepted_tokens", "Those that were right.", scheduler.totals.accepted),
+        ]:
+            yield CounterMetricFamily(f"moejax_{name}", text, value)
         for name, text, values in [
             ("computed_tokens", "Tokens that ran through the model.", scheduler.totals.tokens),
             ("experts_refined", "For those tokens, in a mean layer.", scheduler.totals.refined),

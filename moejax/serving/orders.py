@@ -31,6 +31,7 @@ class Desk:
         if is_store(model.folder):
             self._names.add(read_manifest(model.folder).origin.source)
         self._names |= {Path(name).name for name in self._names}
+        Options(1, draft=settings.draft)  # Refuses it now, and not with each request.
         self.default_gate = model.gate(settings.gate)
         self._sampling = _default_sampling(model.folder / "generation_config.json")
 
@@ -136,6 +137,7 @@ class Desk:
             stop=body.stop,
             stop_token_ids=body.stop_token_ids,
             ignore_stop=body.ignore_eos,
+            draft=self._settings.draft,
             response_format=body.response_format,
             chat_template_kwargs=body.chat_template_kwargs,
         )

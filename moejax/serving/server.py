@@ -63,7 +63,8 @@ class Server:
         _ = model.stop_tokens  # Reads the tokenizer now, and fails now if it cannot.
         others = ["all", "impact:1", "umia:1"] if model.is_calibrated else ["all"]
         others += ["neurons:1"] * model.has_neurons
-        scheduler.warm_up([desk.default_gate, *map(model.gate, others)], progress)
+        gates = [desk.default_gate, *map(model.gate, others)]
+        scheduler.warm_up(gates, progress, drafts=bool(settings.draft))
         self._worker, self._listener = Worker(scheduler, settings.max_queue), listener
         config = uvicorn.Config(
             create_app(model, settings, desk, self._worker),

@@ -18,6 +18,7 @@ PARTING_SECONDS = 2  # or for so long, once the server is stopping.
 class Settings:
     name: str | None = None
     gate: str | None = None
+    draft: str | None = None
     host: str = "127.0.0.1"
     port: int = 8000
     api_key: str | None = dataclasses.field(default=None, repr=False)

@@ -11,7 +11,8 @@ from moejax.errors import InputError
 from moejax.text.vocabulary import Decoder, Hidden
 
 # A token, or None after the last, and how many experts each layer refined for the token before.
-Step = tuple[int | None, Int[np.ndarray, " L"]]
+# The counts of drafted and accepted tokens so far may follow.
+Step = tuple[int | None, Int[np.ndarray, " L"], *tuple[int, ...]]
 
 
 def stop_strings(stop: str | Sequence[str] | None) -> tuple[str, ...]:
@@ -65,9 +66,11 @@ class Completion:
         self.token_ids: list[int] = []  # Without the stop token.
         self.stopped = False  # By a stop token or string, rather than at the length limit.
         self.stop_string: str | None = None
+        self.drafted_tokens = self.accepted_tokens = 0  # Guesses that were checked, and right.
 
     def __iter__(self) -> Iterator[str]:
-        for token, refined in self._steps:
+        for token, refined, *counts in self._steps:
+            self.drafted_tokens, self.accepted_tokens = counts or (0, 0)
             if self._refined:  # A token's text does not wait for its own step.
                 self._refined[-1] = refined
             if self.stopped or token is None:

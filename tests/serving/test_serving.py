@@ -33,6 +33,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 
 import moejax
+from moejax.engine.drafting import Costs
 from moejax.evaluation.harness import MoejaxLM
 from moejax.serving.server import running
 
@@ -109,6 +110,21 @@ def test_a_seeded_request_is_the_same_alone_and_among_eight_others(client, model
         "ignore_stop": True,
     }
     assert together[0] == model.generate(tiny.tokens(3), **options)
+
+
+def test_a_server_drafts_without_compiling_and_counts_that(url, model, compilations, monkeypatch):
+    monkeypatch.setattr(Costs, "observe_check", lambda *_: None)
+    coin = {"logit_bias": {70: 99, 71: 100}, "temperature": 0.5, "max_tokens": 90, "seed": 1}
+    with running(model, draft="ngram", **SHAPES) as drafting:
+        compilations.clear()
+        assert tokens_of(drafting, **coin, n=2) == tokens_of(url, **coin, n=2)
+        found = metrics(drafting)
+    assert found["drafted_tokens_total"] > found["accepted_tokens_total"] > 0 and not compilations
+    with (
+        pytest.raises(moejax.InputError, match="draft must be"),
+        running(model, draft="x", **SHAPES),
+    ):
+        pass
 
 
 def test_how_replies_end(client, model):
