@@ -23,7 +23,7 @@ from harness.settings import FOLDER, load_settings
 
 import moejax
 from moejax import InputError
-from moejax.evaluation.balance_figure import new_figure, save
+from moejax.evaluation.figures import new_figure, save
 from moejax.files import read_json
 
 PAPERS = ("rapidmoe", "vexpert")

@@ -10,6 +10,7 @@ _MODULES = {
     "calibration.calibrate": ["calibrate"],
     "calibration.distill": ["distill"],
     "calibration.fitting": ["fit"],
+    "calibration.sweeping": ["sweep"],
     "hardware.planning": ["plan"],
     "evaluation.quality": ["evaluate"],
     "calibration.sensitivity": ["Sensitivity"],

@@ -72,7 +72,12 @@ def test_the_readme(python, shell, capsys):
 
 
 def test_the_python_api(python):
-    assert python("python.md")["refined"].shape == (32, 3, 2, 4)
+    names = python("python.md")
+    assert names["refined"].shape == (32, 3, 2, 4)
+    gradients = names["gradients"]["dense"]
+    assert {"router", "qkv", "embedding"} <= {
+        name for name in gradients if gradients[name][...].any()
+    }
 
 
 def test_tools(python, workspace, store, capsys):
@@ -87,6 +92,13 @@ def test_gates(python, capsys):
     python("gates.md")
     refined = re.findall(r"mean_refined=([\d.]+)", capsys.readouterr().out)
     assert [*map(float, refined)] == pytest.approx([3] * 4 + [1], abs=0.3)
+
+
+def test_sweeps(python, shell):
+    Path("test.txt").write_text(tiny.text(520))
+    assert len(python("sweeps.md")["table"].rows) == 4 and Path("sweep.json").exists()
+    [table] = shell("sweeps.md")
+    assert table.count("neurons") == 4 and Path("sweep.png").exists()
 
 
 def test_getting_the_best_store(shell, workspace):

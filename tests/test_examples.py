@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import scipy.special
 import tiny
@@ -50,6 +51,13 @@ def test_every_example_has_a_test_and_is_listed():
     for script in EXAMPLES.glob("*.py"):
         assert f"test_{script.stem}" in globals()
         assert f"({script.name})" in (EXAMPLES / "README.md").read_text()
+
+
+def test_ablate_modulators(example, text):
+    _, *rows = example(text, "--windows", 1).splitlines()
+    refined, _, kl = np.transpose([numbers(row)[:3] for row in rows])
+    assert refined == pytest.approx([1, 2] * 3, abs=0.3)
+    assert all(kl[1::2] < kl[::2]) and len(set(zip(refined, kl, strict=True))) > 4
 
 
 def test_tune_router(example, text, tmp_path, run):

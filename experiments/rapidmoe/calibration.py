@@ -10,8 +10,8 @@ import numpy as np
 from harness.figures import Results, bars, label, log_axis, panels
 from harness.run import Run
 
-from moejax import Impact, Model, Sensitivity, Spatial, Threshold
-from rapidmoe.measures import KL, Scores, fitted
+from moejax import Gate, Impact, Model, Sensitivity, Spatial, Threshold, fit
+from rapidmoe.measures import KL, budget, swept
 
 
 def sensitivity(model: Model, windows: np.ndarray) -> Results:
@@ -19,8 +19,12 @@ def sensitivity(model: Model, windows: np.ndarray) -> Results:
     return {"layer_kl": measured.layer_kl, "gains": measured.gains}
 
 
+def level(model: Model, gate: Gate, text: str, budget: float, windows: int) -> float:
+    return float(fit(model, gate, text, budget, windows=windows).level)
+
+
 def measure(run: Run) -> Results:
-    model, settings, score = run.inputs.model, run.settings, Scores(run)
+    model, settings = run.inputs.model, run.settings
     texts, own = run.inputs.texts("calibration"), model.calibration
     cases = {"the store's": (next(iter(texts.values())), own.layer_kl, own.gains)}
     for name, text in texts.items():
@@ -30,15 +34,18 @@ def measure(run: Run) -> Results:
             layer_kl, gains = (np.array(found[key], np.float32) for key in ("layer_kl", "gains"))
             cases[f"{name}, {windows.size} tokens"] = text, layer_kl, gains
     rows: Results = {}
-    first: Results = {}
+    fitted: Results = {}
     for name, (text, layer_kl, gains) in cases.items():
         beta, own_beta = (1 / each / np.mean(1 / each) for each in (layer_kl, own.layer_kl))
         rows[name] = {"beta": beta, "beta_variation": np.mean(np.abs(beta - own_beta))}
         gates = {"umia": Threshold(Spatial(layer_kl=layer_kl)), "impact": Impact(gains=gains)}
         for kind, unfitted in gates.items():
-            gate: Any = fitted(run, unfitted, text)
-            against = first.setdefault(kind, gate)
-            rows[name][kind] = score(gate, "both", against) | {"level": gate.level}
+            case = model, unfitted, text, budget(run), settings.fit_windows
+            fitted[f"{kind}: {name}"] = unfitted.replace(level=run.saved.once(level, *case))
+    against = {key: f"{key.partition(':')[0]}: the store's" for key in fitted}
+    for key, scores in swept(run, fitted, against).items():
+        kind, _, name = key.partition(": ")
+        rows[name][kind] = scores | {"level": fitted[key].level}
     return {"calibrations": rows}
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from harness.figures import Results, label, line, log_axis, panels
 from harness.run import Run
 
-from rapidmoe.measures import KL, Scores, counts, rates
+from rapidmoe.measures import KL, counts, rates, swept
 
 NAMES = {
     "skip": "skipping",
@@ -18,7 +18,7 @@ NAMES = {
 
 
 def measure(run: Run) -> Results:
-    model, settings, score = run.inputs.model, run.settings, Scores(run)
+    model, settings = run.inputs.model, run.settings
     gates = {
         f"{kind}:{count}": model.gate(f"{kind}:{count}")
         for kind in NAMES
@@ -28,10 +28,8 @@ def measure(run: Run) -> Results:
     for share in settings.neurons_shares if model.has_neurons else ():
         name = f"neurons:{share * model.architecture.experts.per_token:g}"
         gates[name] = model.gate(name)
-    found = {name: score(gate, "both") for name, gate in gates.items()}
-    for name, gate in gates.items():
-        if (fixed := "top:" + name.partition(":")[2]) in gates:
-            found[name] = score(gate, "both", against=gates[fixed])
+    fixed = {name: "top:" + name.partition(":")[2] for name in gates}
+    found = swept(run, gates, {name: top for name, top in fixed.items() if top in gates})
     cases = [(gate, "decode", settings.tokens) for gate in gates.values()]
     for name, rate in zip(gates, run.timed(rates, model, cases, settings.rounds), strict=True):
         found[name]["decode_tokens_per_s"] = rate

@@ -12,7 +12,7 @@ from harness.run import Run
 from jaxtyping import Array, ArrayLike, Int
 
 from moejax import BASE, DECODE, PREFILL, REFINE, SKIP, Candidates, Gate
-from rapidmoe.measures import Scores, counts
+from rapidmoe.measures import counts, swept
 
 ACTIONS = {"skipped": SKIP, "unrefined": BASE}
 EVERY = slice(None)
@@ -28,21 +28,24 @@ class Table(Gate):
 def measure(run: Run) -> Results:
     model, settings = run.inputs.model, run.settings
     layers, ranks = len(model.architecture.sparse_layers), model.architecture.experts.per_token
-    score = Scores(run, reference=model)
+    gates: dict[str, Gate] = {}
+    scores: Results = {}
 
     def harm(action: int, layer: Any = EVERY, phase: Any = EVERY, rank: Any = EVERY) -> Results:
+        """What it returns is filled in below, when all gates are scored together."""
         table = np.full((layers, 2, ranks), REFINE, np.int32)
         table[layer, phase, rank] = action
-        return score(Table(table), "decode")
+        gates[name := str(len(gates))] = Table(table)
+        return scores.setdefault(name, {})
 
     groups = np.array_split(np.arange(layers), min(settings.layer_groups, layers))
     kept, pair = counts(run, settings.kept_shares), max(1, ranks // 4)
-    routing = model.routing(score.windows[0], "all")
-    return {
+    routing = model.routing(model.windows(run.inputs.text(), 1, settings.size)[0], "all")
+    results: Results = {
         "weights": routing.weights.mean(axis=(0, 1)),
         "by_rank": {n: [harm(a, rank=r) for r in range(ranks)] for n, a in ACTIONS.items()},
-        "without_heaviest": harm(SKIP, rank=slice(pair)) | {"experts": pair},
-        "without_lightest": harm(SKIP, rank=slice(-pair, None)) | {"experts": pair},
+        "without_heaviest": harm(SKIP, rank=slice(pair)),
+        "without_lightest": harm(SKIP, rank=slice(-pair, None)),
         "layers": [f"{group[0]}–{group[-1]}" for group in groups],
         "by_layer": {
             "lighter half skipped": [harm(SKIP, g, rank=slice(ranks // 2, None)) for g in groups],
@@ -55,6 +58,10 @@ def measure(run: Run) -> Results:
             for when, phase in {"prefill": PREFILL, "decode": DECODE}.items()
         },
     }
+    for name, found in swept(run, gates, phase="decode", reference=model).items():
+        scores[name].update(found)
+    results["without_heaviest"]["experts"] = results["without_lightest"]["experts"] = pair
+    return results
 
 
 def draw(figure: Any, results: Results) -> None:

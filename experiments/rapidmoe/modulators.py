@@ -10,12 +10,11 @@ from harness.figures import Results, bars, label, panels
 from harness.run import Run
 
 from moejax import Averaged, Impact, Neurons, Spatial, Temporal, Threshold, Top
-from rapidmoe.measures import KL, Scores, budget, fitted
+from rapidmoe.measures import KL, budget, swept
 
 
 def measure(run: Run) -> Results:
-    model, settings, score = run.inputs.model, run.settings, Scores(run)
-    count, text = budget(run), run.inputs.text("calibration")
+    model, settings, count = run.inputs.model, run.settings, budget(run)
     temporal, searched = Temporal(settings.alpha), model.gate(f"umia:{count:g}")
     gates = {
         "S": Top(count, Spatial()),
@@ -33,10 +32,9 @@ def measure(run: Run) -> Results:
     if model.has_neurons:
         gates["neurons"] = Neurons()
         gates["neurons + S"] = Neurons(Spatial(0.5))
-    found = {"fixed count": score(Top(count), "both", against=Top(count))}
-    for name, gate in gates.items():
-        if name not in settings.omit:
-            found[name] = score(fitted(run, gate, text), "both", against=Top(count))
+    chosen: Results = {"fixed count": f"top:{int(count + 0.5)}"}
+    chosen |= {name: model.gate(gate) for name, gate in gates.items() if name not in settings.omit}
+    found = swept(run, chosen, dict.fromkeys(chosen, "fixed count"), fitted=True)
     return {"gates": found, "searched_alpha": searched.modulators[1].alpha}
 
 

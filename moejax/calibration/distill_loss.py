@@ -74,7 +74,7 @@ def mean_kl(
         }
 
     pool = dataclasses.replace(student.pool, **scaled(student.pool.stacks))
-    model, size = Decoder(student.architecture, scaled(student.weights), pool), len(ids)
+    model, size = Decoder(student.architecture, scaled({**student.weights}), pool), len(ids)
     batch = dataclasses.replace(
         Batch.prompt(ids),
         phase=jnp.where(jnp.arange(size) < decode_start(size), PREFILL, DECODE),

@@ -36,6 +36,10 @@ _CLOSE = 0.01  # Of the budget: near enough, where each try is a run of the mode
 _UNRECORDED = {"router_logits", "expert_input", "seconds"}  # Nor are neurons: they are too many.
 
 
+class BudgetError(InputError):
+    """A gate cannot meet a budget."""
+
+
 def _routings(model: Model, gate: Gate, windows: np.ndarray, progress: Progress) -> list[Routing]:
     routings = []
     for done, ids in enumerate(windows):
@@ -115,7 +119,7 @@ def fit(
             count = functools.partial(_mean_refined, recorded=recorded)
             fitted, reached = _solve(fitted, field, count, budget, 0)
     if abs(reached - budget) > _TOLERANCE:
-        raise InputError(
+        raise BudgetError(
             f"no {field} makes this gate refine {budget:g} experts; the nearest is {reached:.2f}"
         )
     return fitted

@@ -10,7 +10,6 @@ from moejax.cli.common import (
     GateName,
     ModelName,
     cell,
-    check_output,
     print_table,
     progress_bar,
     report,
@@ -18,6 +17,7 @@ from moejax.cli.common import (
 )
 from moejax.cli.loading import Loader, loads_a_model
 from moejax.errors import InputError
+from moejax.output import check_output
 
 POLICY_HELP = (
     "vanilla, waterfill (the default), exact, or eplb, offload or vexpert with an optional period,"
@@ -95,7 +95,7 @@ def balance(
     """
     import numpy as np
 
-    from moejax.evaluation import balance_figure
+    from moejax.evaluation import balance_figure, figures
     from moejax.evaluation.balance import load_traces
     from moejax.evaluation.traces import make_steps
     from moejax.vexpert.cost import CostModel
@@ -111,7 +111,7 @@ def balance(
     for output in (plot, sglang):
         if output and output.resolve() in [path.resolve() for path in traces]:
             raise InputError(f"{output} is one of the traces; write to another file")
-    figure = balance_figure.new_figure(plot) if plot else None
+    figure = figures.new_figure(plot) if plot else None
     cost, loaded = CostModel.load(cluster), load_traces(traces, experts)
     counts = make_steps(
         loaded, experts=experts, order=order, steps=steps, tokens=tokens, top_k=top_k, seed=seed
@@ -127,7 +127,7 @@ def balance(
     setting |= {"devices": devices, "slots": slots, "lag": lag, "cluster": cluster}
     if plot and figure:
         balance_figure.draw(figure.subplots(), replays, f"{devices} devices, {order} tokens")
-        balance_figure.save(figure, plot)
+        figures.save(figure, plot)
     if sglang:
         load = np.sum([trace.total(experts) for trace in loaded], axis=0)
         setting["ep_num_redundant_experts"] = write_placement(sglang, load, topology, dense_layers)

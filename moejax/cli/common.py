@@ -6,7 +6,6 @@ import inspect
 import json
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import rich.console
@@ -14,6 +13,7 @@ import rich.progress
 import typer
 
 from moejax.errors import InputError
+from moejax.output import table_text
 from moejax.progress import Progress
 
 ModelName = Annotated[
@@ -80,12 +80,6 @@ def key_and_json(text: str, option: str, example: str) -> tuple[str, Any]:
         raise InputError(f"{option} takes a key and JSON, as in {example}: {text:.60}") from None
 
 
-def check_output(path: Path | None) -> Path | None:
-    if path is not None and (path.is_dir() or not path.parent.is_dir()):
-        raise InputError(f"cannot write {path}: name a file in a folder that exists")
-    return path
-
-
 def is_first_process() -> bool:
     """Of a job's processes, only this one reports."""
     import jax
@@ -136,9 +130,7 @@ def report(result: Mapping[str, Any], as_json: bool) -> None:
 
 
 def print_table(lines: list[list[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print(table_text(lines))
 
 
 def cell(value: Any) -> str:

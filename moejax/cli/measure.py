@@ -1,7 +1,8 @@
-"""`eval` and `bench`."""
+"""`eval`, `sweep` and `bench`."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -44,6 +45,7 @@ def evaluate(
     Each gate is scored in prefill and in teacher-forced decode. Further gates also get their
     difference in KL from the first, with its paired standard error.
     """
+    from moejax.evaluation.quality import check_comparable, score_gates
     from moejax.text.corpus import read_corpus
 
     corpus = read_corpus(text)
@@ -51,27 +53,20 @@ def evaluate(
         loaded = load(model, progress)
         chosen = {name: loaded.gate(name) for name in gates or [loaded.default_gate]}
         original = moejax.load(reference, threads=load.threads, revision=reference_revision)
-        rows: list[dict[str, Any]] = []
-        first: dict[str, Any] = {}
-        for name, gate in chosen.items():
-            phases = {}
-            for phase in ("prefill", "decode"):
-                quality = moejax.evaluate(
-                    loaded,
-                    corpus,
-                    reference=original,
-                    gate=gate,
-                    phase=phase,
-                    windows=windows,
-                    window_size=window_size,
-                    progress=progress,
-                )
-                phases[phase] = quality.summary()
-                if rows:
-                    difference, error = quality.minus(first[phase])
-                    phases[phase] |= {"kl_difference": difference, "kl_difference_error": error}
-                first.setdefault(phase, quality)
-            rows.append({"gate": name, **phases["prefill"], "decode": phases["decode"]})
+        check_comparable(loaded, original)
+        cut = loaded.windows(corpus, windows, min(window_size, original.architecture.context))
+        cases: list[Any] = [
+            (gate, phase) for gate in chosen.values() for phase in ("prefill", "decode")
+        ]
+        found = score_gates(loaded, original, cut, cases, progress)
+    summaries = [each.summary() for each in found]
+    for number in range(2, len(found)):
+        difference, error = found[number].minus(found[number % 2])
+        summaries[number] |= {"kl_difference": difference, "kl_difference_error": error}
+    rows: list[dict[str, Any]] = [
+        {"gate": name, **prefill, "decode": decode}
+        for name, prefill, decode in zip(chosen, summaries[::2], summaries[1::2], strict=True)
+    ]
     if as_json:
         report(rows[0] | loaded.describe() | {"gates": rows}, as_json)
     else:
@@ -98,6 +93,82 @@ def _print_quality(rows: list[dict[str, Any]]) -> None:
         f"\n{rows[0]['positions']} positions;"
         f" the reference's perplexity is {cell(rows[0]['reference_perplexity'])}"
     )
+
+
+def _check_rules(names: list[str]) -> list[str]:
+    from moejax.calibration.sweeping import KINDS
+
+    return [name if name.strip().lower() in KINDS else check_gates(name) for name in names]
+
+
+def _parse_budgets(given: list[str]) -> list[float]:
+    try:
+        return [float(part) for each in given for part in each.split(",")]
+    except ValueError:
+        raise InputError(f"--budget takes numbers, as in 0.5,1,2, not {given}") from None
+
+
+@loads_a_model
+def sweep(
+    load: Loader,
+    model: ModelName,
+    rules: Annotated[
+        list[str],
+        typer.Option(
+            "--gate",
+            help="neurons, impact, umia, top or skip, to run at each budget, or any gate that eval"
+            " takes. Repeat it.",
+            callback=_check_rules,
+        ),
+    ],
+    texts: Annotated[list[Path], typer.Option("--text", help="A file to score on. Repeat it.")],
+    reference: Annotated[str, typer.Option(help="The original model.")],
+    reference_revision: ReferenceRevision = None,
+    budgets: Annotated[
+        list[str] | None, typer.Option("--budget", help="Experts refined, as in 0.5,1,2.")
+    ] = None,
+    fit_text: Annotated[
+        Path | None, typer.Option(help="To fit gates on. Default: what follows the scored text.")
+    ] = None,
+    phase: Annotated[
+        Literal["prefill", "decode", "both"], typer.Option(help="What gates take tokens for.")
+    ] = "both",
+    windows: Annotated[int, typer.Option(min=1, help="To score in each text, at most.")] = 4,
+    window_size: Annotated[int, typer.Option(min=4, help="Tokens in a window.")] = 512,
+    fit_windows: Annotated[int, typer.Option(min=1, help="To fit on, at most.")] = 4,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save the table, as .csv or .json.")
+    ] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw it, as .png, .svg or .pdf.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare gates at several budgets on several texts, in a table and a plot."""
+    from moejax.evaluation.sweep_table import check_paths
+    from moejax.text.corpus import read_corpus
+
+    check_paths(output, plot)
+    if output and output.resolve() in [path.resolve() for path in [*texts, fit_text] if path]:
+        raise InputError(f"{output} is one of the texts; write to another file")
+    wanted, are_distinct = _parse_budgets(budgets or []), len({p.name for p in texts}) == len(texts)
+    corpora = {path.name if are_distinct else str(path): read_corpus(path) for path in texts}
+    to_fit = read_corpus(fit_text) if fit_text else None
+    with progress_bar() as progress:
+        result = moejax.sweep(
+            load(model, progress),
+            list(dict.fromkeys(rules)),
+            wanted,
+            corpora,
+            reference=moejax.load(reference, threads=load.threads, revision=reference_revision),
+            fit_text=to_fit,
+            phase=phase,
+            windows=windows,
+            window_size=window_size,
+            fit_windows=fit_windows,
+            output=output,
+            plot=plot,
+            progress=progress,
+        )
+    print(json.dumps(result.summary()) if as_json else result)
 
 
 @loads_a_model_on_a_mesh

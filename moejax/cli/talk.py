@@ -10,7 +10,6 @@ from moejax.cli.common import (
     AsJson,
     GateName,
     ModelName,
-    check_output,
     is_first_process,
     progress_bar,
     report,
@@ -18,6 +17,7 @@ from moejax.cli.common import (
 from moejax.cli.loading import Loader, loads_a_model, loads_a_model_on_a_mesh
 from moejax.cli.reply_options import shapes_replies, warn_of_unread
 from moejax.errors import InputError
+from moejax.output import check_output
 
 
 @loads_a_model_on_a_mesh

@@ -6,7 +6,8 @@ so that every scored token has some context.
 
 import contextlib
 import dataclasses
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,9 @@ from moejax.files import cache_folder, digest, replacing
 from moejax.model import GateLike, Model, TokenIds
 from moejax.progress import Progress, quietly
 from moejax.text.corpus import WINDOW
+from moejax.umia.base import Gate
 
+Phase = Literal["prefill", "decode", "both"]
 _BLOCK = 32  # Neighbouring tokens' errors are correlated, so standard errors come from blocks.
 
 
@@ -56,7 +59,7 @@ def evaluate(
     *,
     reference: Model,
     gate: GateLike = None,
-    phase: Literal["prefill", "decode", "both"] = "prefill",
+    phase: Phase = "prefill",
     windows: int = 4,
     window_size: int = 512,
     progress: Progress = quietly,
@@ -67,36 +70,55 @@ def evaluate(
     `"both"` only a window's last fifth, as in `fit` and `calibrate`.
     The reference's results are kept in the cache, so further gates cost only the model's time.
     """
-    if phase not in ("prefill", "decode", "both"):
-        raise InputError(f"phase must be prefill, decode or both, not {phase!r}")
+    check_phase(phase)
     check_comparable(model, reference)
-    gate = model.gate(gate)
+    cases = [(model.gate(gate), phase)]
     cut = model.windows(text, windows, min(window_size, reference.architecture.context))
-    half = cut.shape[1] // 2
-    decode_from = {"prefill": None, "decode": half, "both": decode_start(cut.shape[1])}[phase]
-    scores, refined = [], []
-    for done, ids in enumerate(cut):
-        progress("Evaluating", done, len(cut))
-        hidden, routing = run_sequence(model.executor, ids, gate, decode_from)
+    return score_gates(model, reference, cut, cases, progress)[0]
+
+
+def score_gates(
+    model: Model,
+    reference: Model,
+    cut: Int[np.ndarray, "windows size"],
+    cases: Sequence[tuple[Gate, Phase]],
+    progress: Progress,
+    task: str = "Evaluating",
+) -> list[Quality]:
+    """The reference's logits for a window are computed once, for all gates."""
+    half, total = cut.shape[1] // 2, len(cut) * len(cases)
+    starts = {"prefill": None, "decode": half, "both": decode_start(cut.shape[1])}
+    scores = np.zeros((len(cases), 5, len(cut), cut.shape[1] - half - 1))
+    for row, ids in enumerate(cut):
+        progress(task, row * len(cases), total)
         expected = reference.executor.logits(reference_states(reference, ids)[half:-1])
-        actual = model.executor.logits(hidden[half:-1], split=True)  # As generation has them.
-        scores.append(compare(expected, actual, ids[half + 1 :]))
-        refined.append(routing.amounts[:, half:-1].sum(axis=-1))
-    progress("Evaluating", len(cut), len(cut))
-    divergences, surprise, reference_surprise, agree = np.array(scores, np.float64).swapaxes(0, 1)
-    if not np.isfinite(divergences).all():
-        raise InputError("the logits are not finite: a model's weights may be damaged")
-    return Quality(
-        kl=float(divergences.mean()),
-        kl_error=standard_error(divergences),
-        perplexity=float(np.exp(surprise.mean())),
-        reference_perplexity=float(np.exp(reference_surprise.mean())),
-        top1=float(agree.mean()),
-        mean_refined=float(np.mean(refined)),
-        host_bytes_per_token=float(np.sum(refined, axis=1).mean())
-        * model.params.pool.refinement_bytes,
-        divergences=divergences,
-    )
+        for number, (gate, phase) in enumerate(cases):
+            progress(task, row * len(cases) + number, total)
+            hidden, routing = run_sequence(model.executor, ids, gate, starts[phase])
+            actual = model.executor.logits(hidden[half:-1], split=True)  # As generation has them.
+            scores[number, :4, row] = compare(expected, actual, ids[half + 1 :])
+            scores[number, 4, row] = routing.amounts[:, half:-1].sum(axis=(0, 2), dtype=float)
+        if not np.isfinite(scores[:, 0, row]).all():
+            raise InputError("the logits are not finite: a model's weights may be damaged")
+    progress(task, total, total)
+    return [
+        Quality(
+            kl=float(divergences.mean()),
+            kl_error=standard_error(divergences),
+            perplexity=float(np.exp(surprise.mean())),
+            reference_perplexity=float(np.exp(reference_surprise.mean())),
+            top1=float(agree.mean()),
+            mean_refined=float(refined.mean()) / len(model.architecture.sparse_layers),
+            host_bytes_per_token=float(refined.mean()) * model.params.pool.refinement_bytes,
+            divergences=divergences,
+        )
+        for divergences, surprise, reference_surprise, agree, refined in scores
+    ]
+
+
+def check_phase(phase: str) -> None:
+    if phase not in get_args(Phase):
+        raise InputError(f"phase must be prefill, decode or both, not {phase!r}")
 
 
 def check_comparable(model: Model, reference: Model) -> None:

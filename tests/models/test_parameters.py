@@ -28,6 +28,7 @@ def loss_of(model):
     return loss
 
 
+@pytest.mark.exhaustive
 def test_the_gradient_of_a_bfloat16_checkpoint_is_that_of_transformers(tmp_path):
     import torch
 
@@ -44,6 +45,18 @@ def test_the_gradient_of_a_bfloat16_checkpoint_is_that_of_transformers(tmp_path)
         own = np.stack([each.grad for name, each in expected.items() if part in name])
         np.testing.assert_allclose(found[stack][...], own, atol=1e-4 * np.abs(own).max())
     assert all(np.any(each[...]) for each in found.values())
+
+
+def test_the_dense_weights_of_a_bfloat16_checkpoint_are_float32_params(checkpoint, tmp_path):
+    def halve(tensors):
+        tensors.update({name: each.astype(jnp.bfloat16) for name, each in tensors.items()})
+
+    tiny.edit_tensors(copy := tiny.copy(checkpoint, tmp_path), halve)
+    params = moejax.load(copy).params
+    assert {(type(each), each.dtype.name) for each in params.dense.values()} == {
+        (nnx.Param, "float32")
+    }
+    assert params.pool.down.dtype.itemsize == 2
 
 
 def test_a_store_has_params_for_its_float_weights_and_stays_a_tree_of_arrays(model):
