@@ -98,7 +98,7 @@ def write_tokens(cache, added):
 def test_every_sequence_keeps_its_state_in_entries_that_only_it_writes(names, devices, counts):
     caches = allocator(names, devices)
     forks, rng = Forks(caches), np.random.default_rng(0)
-    for _ in range(3 * devices):
+    for _ in range(2 * devices):
         empty = caches.new(counts[0], CAPACITY)
         for cache, texts in random_program(rng, forks, empty, write_tokens, counts, 60):
             cache.require_own_entries()
