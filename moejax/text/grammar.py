@@ -16,6 +16,7 @@ from moejax.text.schemas import checked_schema
 from moejax.text.tokenizer import Tokenizer
 
 MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_DIGITS = 40  # In a row, in a number. A greedy model may never end one. 128 bits take 39.
 # A small model that may write any amount of whitespace often writes nothing else.
 _WHITESPACE = r" |\n[ \t]{0,32}"
 _TAG = re.compile(r"<.+>")
@@ -39,6 +40,11 @@ class Vocabulary:
         self.tokens = llguidance.LLTokenizer(
             llguidance.TokenizerWrapper(source), eos_token=sorted(self.stops)
         )
+        firsts = np.array([piece[:1] for piece in source.tokens])
+        self.digits = [len(piece) * piece.isdigit() for piece in source.tokens]
+        self.begins_with_digit = np.strings.isdigit(firsts)
+        is_letter = np.strings.isalpha(firsts) & ~np.isin(firsts, [b"e", b"E"])
+        self.only_in_text = is_letter | (firsts == b'"')  # None of these can follow a number.
 
 
 class Grammar:
@@ -73,13 +79,18 @@ class Matcher:
         self, parser: llguidance.LLMatcher, vocabulary: Vocabulary, allowed: Bool[np.ndarray, " V"]
     ) -> None:
         self._parser, self._vocabulary, self.allowed = parser, vocabulary, allowed
+        self._digits = 0  # The reply ends with so many.
 
     def advance(self, token: int) -> None:
         """Raises `InputError` if the next mask takes too much work, or allows nothing."""
+        vocabulary = self._vocabulary
         self._parser.consume_token(token)
-        self.allowed = _allowed(
-            self._parser, self._vocabulary, "the reply cannot follow its grammar"
-        )
+        allowed = _allowed(self._parser, vocabulary, "the reply cannot follow its grammar")
+        self._digits = vocabulary.digits[token] and self._digits + vocabulary.digits[token]
+        if self._digits >= MAX_DIGITS and not allowed[vocabulary.only_in_text].any():
+            others = allowed & ~vocabulary.begins_with_digit
+            allowed = others if others.any() else allowed
+        self.allowed = allowed
 
 
 def json_rule(schema: Mapping[str, Any] | bool | None = None, *, strict: bool = True) -> str:
@@ -88,7 +99,12 @@ def json_rule(schema: Mapping[str, Any] | bool | None = None, *, strict: bool = 
     A keyword that cannot be enforced is refused by `Grammar` if `strict`, and else left out.
     """
     plain = checked_schema({"type": "object"} if schema is None else schema)
-    plain["x-guidance"] = {"whitespace_pattern": _WHITESPACE, "lenient": not strict}
+    plain["x-guidance"] = {
+        "whitespace_pattern": _WHITESPACE,
+        "lenient": not strict,
+        # Or a model that has begun \u00e9 would be forced on to a control character.
+        "json_allow_general_unicode_escapes": True,
+    }
     return f"%json {json.dumps(plain, ensure_ascii=False)}"
 
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from moejax.errors import InputError
-from moejax.text.grammar import Grammar, Vocabulary, json_rule
+from moejax.text.grammar import MAX_DIGITS, Grammar, Vocabulary, json_rule
 from moejax.text.tokenizer import Tokenizer
 
 SIZE = 400  # Beyond either tokenizer's.
@@ -78,12 +78,33 @@ def test_json_mode_takes_any_object_with_bounded_whitespace(tokenizer, vocabular
     for text, expected in [
         (json.dumps(value, ensure_ascii=False), True),
         (json.dumps(value, ensure_ascii=False, indent=4), True),
+        (json.dumps({"é": "ü😀"}), True),
+        ('{"a": "\\ud83d"}', False),
         ("[1]", False),
         ('{"a":\n\n1}', False),
         ('{"a":  1}', False),
     ]:
         ids = [token for letter in text for token in tokenizer.encode(letter)]
         assert accepts(grammar, ids) == expected
+
+
+@pytest.mark.parametrize(
+    ("schema", "before", "after", "may_go_on"),
+    [
+        ({"type": "integer"}, "-", "", False),
+        ({"type": "array", "items": {"type": "number"}}, "[1, 0.", "]", False),
+        (None, '{"a": ', "}", False),
+        ({"type": "string"}, '"', '"', True),
+        ({"type": "string", "pattern": "^[0-9a-f]{40,}$"}, '"', '"', True),
+        ({"type": "string", "pattern": "^([0-9]{40}|[0-9]{64})$"}, '"', '"', True),
+    ],
+)
+def test_a_number_ends_and_digits_in_a_string_need_not(
+    tokenizer, vocabulary, schema, before, after, may_go_on
+):
+    grammar = Grammar.json(vocabulary, schema)
+    texts = (before + "1" * count + after for count in (MAX_DIGITS, 64))
+    assert [accepts(grammar, tokenizer.encode(text)) for text in texts] == [True, may_go_on]
 
 
 def test_lark_text_can_name_special_tokens(tokenizer, vocabulary):
