@@ -44,6 +44,19 @@ def blaming(option: str) -> Iterator[None]:
         raise OptionError(str(error), option) from None
 
 
+@contextlib.contextmanager
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Makes a refusal say which of `count` prompts is at fault."""
+    try:
+        with blaming("prompt"):
+            yield
+    except OptionError as error:
+        error.index = index
+        if count > 1:
+            error.args = (f"prompt {index} (counting from 0): {error}",)
+        raise
+
+
 def validated(kind: type[T], data: Any, origin: object) -> T:
     """Builds a pydantic model or a dataclass from parsed data, or names the first bad field."""
     import pydantic  # Not at the top: `moejax --help` imports this module.

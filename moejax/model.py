@@ -13,7 +13,7 @@ from moejax.engine.context import Context
 from moejax.engine.executor import Executor
 from moejax.engine.feeding import checked_ids, feed, run_sequence
 from moejax.engine.requests import Request, Score
-from moejax.errors import InputError
+from moejax.errors import InputError, naming_prompt
 from moejax.models.architecture import Architecture
 from moejax.models.batch import Batch, Routing
 from moejax.models.cache import Cache
@@ -157,7 +157,10 @@ class Model:
         lengths, gate = np.array(cache.lengths), self.gate(gate)
         if isinstance(prompts, str) or len(prompts) != len(lengths):
             raise InputError(f"give a list of {len(lengths)} prompts, one for each sequence")
-        encoded = [self.encode(prompt) for prompt in prompts]
+        encoded = []
+        for index, prompt in enumerate(prompts):
+            with naming_prompt(index, len(prompts)):
+                encoded.append(self.encode(prompt))
         longest = max(lengths + [len(ids) for ids in encoded])
         if longest > min(cache.capacity, self.architecture.context):
             raise InputError(
@@ -269,10 +272,11 @@ class Model:
         They come as they end. All tokens count as prefill.
         """
         chosen, check = self.gate(gate), functools.partial(checked_ids, self.architecture)
-        requests = [
-            Request(check([*check(context), *rest]), chosen, 0, score_from=len(context))
-            for context, rest in pairs
-        ]
+        requests, pairs = [], list(pairs)
+        for index, (context, rest) in enumerate(pairs):
+            with naming_prompt(index, len(pairs)):
+                ids = check([*check(context), *rest])
+            requests.append(Request(ids, chosen, 0, score_from=len(context)))
         run = Context.sized_for(self.executor, requests).run(requests) if requests else ()
         return ((index, update.prompt_scores) for index, update in run)
 

@@ -13,7 +13,14 @@ from jaxtyping import Array, Int
 from moejax.engine.feeding import checked_ids
 from moejax.engine.requests import Request
 from moejax.engine.sampling import Sampling
-from moejax.errors import ContextError, InputError, OptionError, TooLongError, blaming
+from moejax.errors import (
+    ContextError,
+    InputError,
+    OptionError,
+    TooLongError,
+    blaming,
+    naming_prompt,
+)
 from moejax.files import digest
 from moejax.models.architecture import Architecture
 from moejax.models.shapes import UNLIMITED
@@ -21,6 +28,7 @@ from moejax.text.completion import Step, stop_strings
 from moejax.text.corpus import NO_TOKENIZER, parse_token_ids
 from moejax.text.dialect import Dialect
 from moejax.text.grammar import Grammar, Vocabulary
+from moejax.text.messages import Copier, checked_messages
 from moejax.text.reader import Reader
 from moejax.text.reply import Reply
 from moejax.text.reply_grammar import plain_lark, reply_lark
@@ -133,16 +141,11 @@ class Prompter:
         wanted = self._wanted(options)
         tokenizer, prepared = self.tokenizer if self.has_tokenizer else None, []
         for index, prompt in enumerate(prompts):
-            try:
+            with naming_prompt(index, len(prompts)):
                 ids = self._encode(prompt, options, context, wanted.tools)
                 if len(ids) == context and options.max_tokens:
                     message = f"the prompt fills the model's context of {context} tokens"
                     raise ContextError(message, _name_of(prompt))
-            except OptionError as error:
-                error.index = index
-                if len(prompts) > 1:
-                    error.args = (f"prompt {index} (counting from 0): {error}",)
-                raise
             grammar, new_reader = self._reading(prompt, ids, options, wanted)
             if options.sampling.get("seed") is None:
                 sampling = dataclasses.replace(sampling, seed=index)
@@ -227,7 +230,8 @@ class Prompter:
         if not is_messages(prompt) or set(self._architecture.windows) == {UNLIMITED}:
             return None
         messages = cast(Messages, prompt)
-        ends = [end for end, each in enumerate(messages, 1) if each.get("role") == "user"]
+        checked = checked_messages(messages, Copier())
+        ends = [end for end, each in enumerate(checked, 1) if each["role"] == "user"]
         if ends and ends[-1] < len(messages):
             options = dataclasses.replace(options, continue_final_message=False)
             with contextlib.suppress(InputError):  # The template may refuse a part of a chat.
@@ -257,7 +261,9 @@ class Prompter:
                 grammar = self._compiled(plain_lark(wanted.answer_rule))
         if not messages:
             return grammar, None
-        begun = messages[-1].get("content") if options.continue_final_message else None
+        begun = ""
+        if options.continue_final_message:
+            begun = checked_messages(messages[-1:], Copier())[0]["content"]
         with blaming("messages"):
             thinking = self._dialect.is_thinking_after(ids, begun)
         with blaming("tools" if wanted.tools else "response_format"):

@@ -89,8 +89,17 @@ def test_a_reply_is_cut_to_the_context_and_a_prompt_is_refused_by_it(chatty):
     for prompt in ([1] * 64, [1] * 65, "a" * 65, [{"role": "user", "content": "a" * 8_000_000}]):
         with pytest.raises(ContextError, match="context of 64"):
             prepare(chatty, prompt, context=64)
-    with pytest.raises(moejax.InputError, match=r"^prompt 1 .*context"):
-        chatty.complete(["a", "a" * 2000, "a"])
+
+
+def test_one_long_prompt_among_many_is_named(chatty):
+    prompts = [[1], [1] * 2000, [1]]
+    for run in [
+        lambda: chatty.complete(prompts),
+        lambda: chatty.prefill(chatty.new_cache(3, 128), prompts),
+        lambda: chatty.score([([1], each) for each in prompts]),
+    ]:
+        with pytest.raises(moejax.InputError, match=r"^prompt 1 .*context"):
+            run()
 
 
 @pytest.mark.parametrize(
@@ -108,6 +117,7 @@ def test_a_reply_is_cut_to_the_context_and_a_prompt_is_refused_by_it(chatty):
         ("tools", {"tools": [lambda x: x]}),
         ("tools", {"tools": [{"name": "a b"}]}),
         ("tools", {"tools": [{"type": "web_search"}]}),
+        ("tools", {"tools": [{"name": "a", "input_schema": SCHEMA}]}),
         ("tools", {"tools": [{"name": "a", "parameters": {"type": "string"}}]}),
         ("tools", {"tools": [switch], "chat": False, "prompt": "Hi"}),
         ("tool_choice", {"tool_choice": "required"}),

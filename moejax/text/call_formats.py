@@ -132,17 +132,17 @@ class CallFormat:
     @property
     def start(self) -> str:
         """The pattern of a block's beginning."""
-        head = r"\{" if self.head == _OBJECT else self._head.pattern
-        return rf"(?:{self._opening.pattern})\s*(?:{head})"
+        return f"(?:{self._opening.pattern}){self._call_start.pattern}"
 
     def read(
-        self, text: str, start: int, tools: Mapping[str, Schema]
+        self, text: str, start: int, tools: Mapping[str, Schema], *, is_whole: bool
     ) -> tuple[list[ToolCall], int] | None:
         """The calls of the block at `start` and its end, if it is whole and calls only `tools`.
 
-        More text never changes a result, so a stream can ask until it gets one.
+        More text never changes a result, so a stream can ask until it gets one. Once the reply
+        `is_whole`, a faulty block gives the calls before its fault, and where the faulty one began.
         """
-        cursor, calls = _Cursor(text, start), []
+        cursor, calls, sound = _Cursor(text, start), [], None
         try:
             cursor.expect(_SPACE)
             cursor.expect(self._opening)
@@ -153,8 +153,10 @@ class CallFormat:
                 if self.between_calls is None:
                     return None
                 cursor.expect(self.between_calls)
+                if is_whole and self._call_start.match(text, cursor.at):
+                    sound = len(calls), cursor.at
         except (ValueError, RecursionError):
-            return None
+            return sound and (calls[: sound[0]], sound[1])
 
     def _call(self, cursor: _Cursor, tools: Mapping[str, Schema]) -> ToolCall:
         if self.head == _OBJECT:
@@ -170,6 +172,10 @@ class CallFormat:
     @functools.cached_property
     def _opening(self) -> regex.Pattern:
         return regex.compile(self.opening_pattern or "|".join(map(loose, self.openings)))
+
+    @functools.cached_property
+    def _call_start(self) -> regex.Pattern:
+        return regex.compile(r"\s*\{" if self.head == _OBJECT else rf"\s*(?:{self._head.pattern})")
 
     @functools.cached_property
     def _head(self) -> regex.Pattern:

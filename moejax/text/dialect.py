@@ -1,6 +1,7 @@
 """How a model sets its reasoning and calls apart, as its template and vocabulary show."""
 
 import dataclasses
+import warnings
 from collections.abc import Container, Iterable
 from typing import Any
 
@@ -59,8 +60,7 @@ class Dialect:
         except InputError as error:
             self._refusal = str(error)
         self.calls = _format_with(shown) or _format_with(self.tokens)
-        given = tokenizer.response_template
-        self.own = own = None if given is None else ResponseTemplate(given)
+        self.own = own = _own_description(tokenizer.response_template)
         tags = Thinking(*own.thought_tags) if own and own.thought_tags else _TAGS
         self.thinking = next((each for sign, each in _CHANNELS.items() if sign in shown), tags)
         opening, closing = own.thought if own else (None, None)
@@ -80,18 +80,12 @@ class Dialect:
                 " with a response_template in tokenizer_config.json"
             )
 
-    def is_thinking_after(self, prompt: Int[np.ndarray, " T"], begun: Any = None) -> bool | None:
+    def is_thinking_after(self, prompt: Int[np.ndarray, " T"], begun: str = "") -> bool | None:
         """Whether a prompt leaves reasoning open, or None if it neither opens nor closes any.
 
         `begun` is the content of a message that the reply is to continue.
         """
-        if begun:
-            parts = begun if isinstance(begun, list) else [begun]
-            text = "".join(
-                each if isinstance(each, str) else each.get("text", "") for each in parts
-            )
-        else:
-            text = self.tokenizer.decode(prompt[-_LONGEST_MARK:].tolist(), special=True)
+        text = begun or self.tokenizer.decode(prompt[-_LONGEST_MARK:].tolist(), special=True)
         ends = {
             max((found.end() for found in pattern.finditer(text)), default=0): is_open
             for pattern, is_open in [(self.thought_opening, True), (self.thought_closing, False)]
@@ -99,6 +93,15 @@ class Dialect:
         if (last := max(ends)) and (begun or not text[last:].strip()):
             return ends[last]
         return False if begun else None
+
+
+def _own_description(given: dict[str, Any] | None) -> ResponseTemplate | None:
+    """One for a later transformers must not stop every chat."""
+    try:
+        return None if given is None else ResponseTemplate(given)
+    except InputError as error:
+        warnings.warn(f"{error}; replies are read without it", stacklevel=2)
+        return None
 
 
 def _format_with(shown: Container[str]) -> CallFormat | None:

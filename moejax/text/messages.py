@@ -12,6 +12,7 @@ Fields = dict[str, Any]
 
 MAX_MESSAGES, MAX_DEPTH, MAX_VALUES = 10_000, 100, 200_000
 REASONING = ("reasoning_content", "thinking", "reasoning")  # Templates read one or another.
+_KNOWN_FIELDS = {"role", "content", "tool_calls", *REASONING}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model"), "assistant")
@@ -58,7 +59,7 @@ def checked_messages(messages: Messages, copy: Copier) -> list[Fields]:
     places: dict[str, int] = {}
     for index, given in enumerate(messages):
         try:
-            message = _message(copy(given), copy)
+            message = _message(copy(_with_plain_labels(given)), copy)
         except InputError as error:
             raise InputError(f"message {index}: {error}") from None
         if message["role"] != "tool":
@@ -91,6 +92,17 @@ def checked_tools(tools: Tools | None, copy: Copier) -> list[Fields]:
 def usual_role(role: str) -> str:
     """For one in any case, or as ShareGPT names it. Other roles are kept as they are."""
     return _ROLES.get(role.strip().lower(), role)
+
+
+def _with_plain_labels(given: Any) -> Any:
+    """A field of the user's own, such as a time or a UUID, becomes what a template would print."""
+    if not isinstance(given, Mapping):
+        return given
+    plain = str | int | float | list | tuple | Mapping | None
+    return {
+        key: value if key in _KNOWN_FIELDS or isinstance(value, plain) else str(value)
+        for key, value in given.items()
+    }
 
 
 def _message(given: Any, copy: Copier) -> Fields:

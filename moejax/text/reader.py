@@ -117,7 +117,7 @@ class Reader:
         known, own = self._dialect.calls, self._dialect.own
         if self._thinking and ending is None:
             return None
-        if known and (block := known.read(text, start, self._tools)):
+        if known and (block := known.read(text, start, self._tools, is_whole=is_whole)):
             return block
         return own.read(text, start, self._tools, ending) if own and is_whole else None
 

@@ -26,13 +26,13 @@ class Reply(Completion):
     ) -> None:
         super().__init__(stops, decode, strings, steps)
         self._reader, self._read_to = reader, 0
-        self._ending: int | None = None
+        self.stop_token: int | None = None
         self._parts: list[Piece] = []
         self._untaken: collections.deque[Piece] = collections.deque()
 
     def push(self, token: int, refined: Int[np.ndarray, " L"]) -> str:
         if token in self._stops:
-            self._ending = token
+            self.stop_token = token
         text = super().push(token, refined)
         self._read(is_whole=self.stopped)
         return text
@@ -86,7 +86,7 @@ class Reply(Completion):
             pieces = [Piece(answer=text)] if text else []
         else:
             pieces = self._reader.feed(text) + (
-                self._reader.close(self._ending) if is_whole else []
+                self._reader.close(self.stop_token) if is_whole else []
             )
             self.stopped |= self._reader.is_done
         self._parts += pieces

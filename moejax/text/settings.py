@@ -36,13 +36,13 @@ class _Config(pydantic.BaseModel):
     extra_special_tokens: list[str | _Token] | dict[str, str | _Token] | None = None
     chat_template: str | list[_Named] | dict[str, str] | None = None
     add_bos_token: bool | None = None
-    response_template: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
     vocabulary: tokenizers.Tokenizer
     special_tokens: dict[str, str]  # Such as `eos_token`.
+    endings: list[str]  # The files may disagree on `eos_token`.
     templates: dict[str, str]  # Such as `default` and `tool_use`.
     adds_bos: bool  # DeepSeek asks for its first token here, and not in tokenizer.json.
     response_template: dict[str, Any] | None
@@ -54,18 +54,18 @@ def optional_json(path: Path) -> dict[str, Any]:
 
 def read_saved(folder: Path) -> Saved:
     origin = folder / "tokenizer_config.json"
-    fields = optional_json(folder / "special_tokens_map.json")
-    fields |= {name: value for name, value in optional_json(origin).items() if value is not None}
+    mapped = optional_json(folder / "special_tokens_map.json")
+    fields = mapped | {key: each for key, each in optional_json(origin).items() if each is not None}
     if template := optional_json(folder / "chat_template.json").get("chat_template"):
         fields["chat_template"] = template
     config = validated(_Config, fields, origin)
     extra = fields.get("extra_special_tokens")
-    values = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in (fields | (extra if isinstance(extra, dict) else {})).items()
-        if name.endswith("_token")
-    }
-    named = {name: token for name, token in values.items() if isinstance(token, str)}
+    named = _named_tokens(fields | (extra if isinstance(extra, dict) else {}))
+    endings = [
+        token
+        for name, token in [*_named_tokens(mapped).items(), *named.items()]
+        if name in ("eos_token", "eot_token")
+    ]
     others = config.additional_special_tokens or []
     others += config.extra_special_tokens if isinstance(config.extra_special_tokens, list) else []
     special = [each if isinstance(each, str) else each.content for each in others]
@@ -87,7 +87,17 @@ def read_saved(folder: Path) -> Saved:
     }
     vocabulary = library.configured(vocabulary, settings).backend_tokenizer
     templates, adds_bos = _templates(folder, config), bool(config.add_bos_token)
-    return Saved(vocabulary, named, templates, adds_bos, config.response_template)
+    replies = given if isinstance(given := fields.get("response_template"), dict) else None
+    return Saved(vocabulary, named, endings, templates, adds_bos, replies)
+
+
+def _named_tokens(fields: Mapping[str, Any]) -> dict[str, str]:
+    values = {
+        name: value.get("content") if isinstance(value, dict) else value
+        for name, value in fields.items()
+        if name.endswith("_token")
+    }
+    return {name: token for name, token in values.items() if isinstance(token, str)}
 
 
 def _parsed(folder: Path, fields: Mapping[str, Any]) -> tokenizers.Tokenizer:

@@ -38,10 +38,10 @@ class Tokenizer:
         self._compiled = functools.cache(
             lambda source: Template(source, self._marks, self.special_tokens)
         )
-        asked = self._named("bos_token") if saved.adds_bos else []
+        asked = self._ids_of([self.special_tokens.get("bos_token", "")]) if saved.adds_bos else []
         self.first_tokens = self.vocabulary.first_tokens() or asked  # A text begins with them.
         waiting = {self._marks.controls.get(name) for name in _AFTER_CALLS}
-        self.stop_tokens = {*self._named("eos_token", "eot_token"), *self._end_of_turn()}
+        self.stop_tokens = {*self._ids_of(saved.endings), *self._end_of_turn()}
         self.stop_tokens |= {token for token in waiting if token is not None}
 
     def encode(
@@ -116,9 +116,8 @@ class Tokenizer:
         """
         return Decoder(self.vocabulary, () if special else self._marks.hidden, prompt)
 
-    def _named(self, *names: str) -> list[int]:
-        ids = (self.vocabulary.id_of(self.special_tokens.get(name, "")) for name in names)
-        return [token for token in ids if token is not None]
+    def _ids_of(self, names: Sequence[str]) -> list[int]:
+        return [token for token in map(self.vocabulary.id_of, names) if token is not None]
 
     def _end_of_turn(self) -> list[int]:
         """The mark that the template puts after a reply. Kimi's is not its `eos_token`.

@@ -49,6 +49,8 @@ def named_tools(tools: Sequence[ToolLike]) -> dict[str, dict[str, Any]]:
             raise InputError(f"tool {index} needs a name of up to 128 letters, digits and _-./:")
         if name in named:
             raise InputError(f"two tools are named {name}")
+        if "input_schema" in function and "parameters" not in function:
+            raise InputError(f'{name} has its schema in "input_schema"; name that "parameters"')
         parameters = function.get("parameters") or {}
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise InputError(f"the parameters of {name} must be the JSON schema of an object")

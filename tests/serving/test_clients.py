@@ -238,6 +238,13 @@ def test_a_begun_turn_is_continued(url, claude, recite):
     assert prompts == [f"{opened}Well,"] * 2 + [opened]
 
 
+def test_a_stop_sequence_may_be_a_special_token(claude, recite):
+    recite("ok<|role|>user", "ok")
+    options = {"model": "tiny", "messages": HI, "max_tokens": 9, "stop_sequences": ["<|role|>"]}
+    replies = [claude.messages.create(**options) for _ in range(2)]
+    assert [each.stop_sequence for each in replies] == ["<|role|>", None]
+
+
 def test_a_call_that_is_cut_off_or_malformed_is_text(gpt, claude, recite):
     broken = '<tool_call>{"name": "weather", "arguments": {city}}</tool_call>'
     recite(broken, FIRST, FIRST)

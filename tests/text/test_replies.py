@@ -3,6 +3,7 @@
 import json
 import random
 
+import pydantic
 import pytest
 from dialects import CASES, END, FAMILIES, VOCABULARIES, Family, family, parts, steps, tool
 
@@ -110,6 +111,17 @@ def test_what_is_no_call_of_an_offered_tool_stays_text(name, vocabulary):
 def test_a_malformed_call_stays_text_beside_a_good_one(body):
     model, bad = family("qwen_json"), f"Well.\n<tool_call>{body}</tool_call>"
     assert parts(model.read(bad + model.written(calls=[NOTE]), tools=TOOLS)) == ("", bad, [NOTE])
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "harmony"])
+def test_a_fault_spares_the_calls_before_it(name):
+    model = family(name)
+    unknown = model.written(calls=[NOTE, NOTE, ("launch", {"text": "Lima"})])
+    cut_off = unknown.replace("launch", "note").partition("Lima")[0] + "Lima"
+    for text in (unknown, cut_off):
+        _, answer, calls = parts(model.read(text, tools=TOOLS))
+        assert calls == [NOTE, NOTE] and text.endswith(answer)
+        assert "Lima" in answer and "Oslo" not in answer
 
 
 @pytest.mark.parametrize("name", ["qwen_json", "qwen_xml", "glm47"])
@@ -220,6 +232,18 @@ def test_a_continued_message_goes_on_where_it_was(begun, reasoning, answer):
     assert parts(reply) == (reasoning, answer, [])
 
 
+def test_a_clients_own_objects_serve_as_messages(tmp_path):
+    class Message(pydantic.BaseModel):
+        role: str = "assistant"
+        content: tuple[dict, ...] = ({"type": "text", "text": "<think>So"},)
+
+    model, asked = Family(tmp_path, "qwen_json"), {"role": "Human", "content": "Hi"}
+    model.prompter._architecture.windows = [8]
+    prepared = model.prepare([asked, Message()], continue_final_message=True)
+    assert prepared.request.question_end == len(model.prepare().request.prompt)
+    assert prepared.reply(steps(model.tokens(" it is"))).finish().reasoning == " it is"
+
+
 def test_harmony_names_the_tool_before_or_after_the_channel():
     thought = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
     call = ' to=functions.note<|channel|>commentary json<|message|>{"text":"Oslo"}<|call|>'
@@ -277,6 +301,8 @@ def test_a_response_template_for_a_known_format_loses_no_white_space(tmp_path):
     assert parts(model.read(model.written("So.", "", [call]), tools=TOOLS)) == ("", "So.", [call])
 
 
-def test_a_faulty_response_template_is_named(tmp_path):
-    with pytest.raises(OptionError, match=r"response_template: .*start_anchor"):
-        Family(tmp_path, "qwen_json", response_template={"fields": OWN["fields"]}).prepare()
+def test_a_faulty_response_template_is_named_and_stops_no_chat(tmp_path):
+    faulty = Family(tmp_path, "qwen_json", response_template={"fields": OWN["fields"]})
+    with pytest.warns(UserWarning, match=r"response_template: .*start_anchor"):
+        assert faulty.read("42").answer == "42"
+    assert Family(tmp_path, "qwen_json", response_template="### Reply:").read("42").answer == "42"

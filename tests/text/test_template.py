@@ -236,6 +236,11 @@ def test_what_cannot_be_used_is_refused(usual, messages, options, cause):
         usual.encode_chat(messages, **options)
 
 
+def test_a_message_may_have_fields_of_the_users_own(templated):
+    message = user("Hi") | {"sent": datetime.date(2001, 2, 3)}
+    assert templated("{{ messages[0].sent }}").render([message]) == "2001-02-03"
+
+
 def test_options_reach_the_template_as_text(usual):
     assert usual.render([], template_options={"note": "{{ 7 * 7 }}"}).startswith("<s>{{ 7 * 7 }}")
 

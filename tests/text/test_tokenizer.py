@@ -138,6 +138,13 @@ def test_damaged_settings_are_named(tmp_path, settings, cause):
         Tokenizer(tmp_path)
 
 
+def test_each_files_end_token_ends_a_reply(tmp_path):
+    (tmp_path / "special_tokens_map.json").write_text('{"eos_token": {"content": "<done>"}}')
+    ours, theirs = write(tmp_path, special=["<done>"], chat_template=None)
+    assert ours.stop_tokens == {theirs.token_to_id(name) for name in ("<done>", "</s>")}
+    assert ours.special_tokens["eos_token"] == "</s>"
+
+
 def test_files_may_have_a_byte_order_mark(tmp_path):
     expected = write(tmp_path, "sentencepiece")[0].encode_chat(MESSAGES)
     for path in tmp_path.iterdir():

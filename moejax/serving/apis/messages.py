@@ -202,10 +202,18 @@ class MessagesWriter(BlockWriter):
         }
 
     def _ending(self) -> Json:
-        reason, string = self._choice.finish_reason, self._choice.reply.stop_string
+        reason, string = self._choice.finish_reason, self._stop_sequence()
         if reason == "stop" and string:
             return {"stop_reason": "stop_sequence", "stop_sequence": string}
         return {"stop_reason": reason and _STOP_REASONS[reason], "stop_sequence": None}
+
+    def _stop_sequence(self) -> str | None:
+        """One that names a special token ends a reply as that token."""
+        reply, tokenizer = self._choice.reply, self._choice.tokenizer
+        if tokenizer and reply.stop_token is not None:
+            named = {tokenizer.control_token(each): each for each in self._body.stop_sequences}
+            return named.get(reply.stop_token)
+        return reply.stop_string
 
     def _usage(self) -> Json:
         choice = self._choice
