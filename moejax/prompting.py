@@ -27,11 +27,11 @@ from moejax.models.shapes import UNLIMITED
 from moejax.text.completion import Step, stop_strings
 from moejax.text.corpus import NO_TOKENIZER, parse_token_ids
 from moejax.text.dialect import Dialect
-from moejax.text.grammar import Grammar, Vocabulary
+from moejax.text.grammar import Grammar, Vocabulary, plain_lark
 from moejax.text.messages import Copier, checked_messages
 from moejax.text.reader import Reader
 from moejax.text.reply import Reply
-from moejax.text.reply_grammar import plain_lark, reply_lark
+from moejax.text.reply_grammar import reply_lark
 from moejax.text.tokenizer import Messages, Tokenizer, Tools, has_tokenizer, stop_tokens
 from moejax.text.tools import ToolLike
 from moejax.text.wanted import Wanted

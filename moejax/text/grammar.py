@@ -19,6 +19,7 @@ MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_DIGITS = 40  # In a row, in a number. A greedy model may never end one. 128 bits take 39.
 # A small model that may write any amount of whitespace often writes nothing else.
 _WHITESPACE = r" |\n[ \t]{0,32}"
+SPACE = r"/[ \n]{1,4}/?"  # Before an answer. SentencePiece models begin one with a space.
 _TAG = re.compile(r"<.+>")
 _LISTING = re.compile(r"^at \d+\(\d+\): |\n +\d+ \| .*", re.DOTALL)  # Of a grammar, in an error.
 # Its defaults bound the work of compiling, and of each mask.
@@ -65,8 +66,7 @@ class Grammar:
     @classmethod
     def json(cls, vocabulary: Vocabulary, schema: Mapping[str, Any] | bool | None = None) -> Self:
         """A JSON value under a schema or, without one, any JSON object."""
-        # SentencePiece models begin a reply with a space.
-        return cls(vocabulary, f'start: " "? value\nvalue: {json_rule(schema)}')
+        return cls(vocabulary, plain_lark(json_rule(schema)))
 
     def matcher(self) -> "Matcher":
         return Matcher(self._start.deep_copy(), self.vocabulary, self._allowed)
@@ -106,6 +106,11 @@ def json_rule(schema: Mapping[str, Any] | bool | None = None, *, strict: bool = 
         "json_allow_general_unicode_escapes": True,
     }
     return f"%json {json.dumps(plain, ensure_ascii=False)}"
+
+
+def plain_lark(answer_rule: str) -> str:
+    """Of a reply that is not in a chat."""
+    return f"start: {SPACE} answer\nanswer: {answer_rule}"
 
 
 def _compile(vocabulary: Vocabulary, lark: str) -> llguidance.LLMatcher:

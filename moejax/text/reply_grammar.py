@@ -8,18 +8,12 @@ from typing import Any
 from moejax.errors import InputError
 from moejax.text.call_formats import Braced, CallFormat, Tagged
 from moejax.text.dialect import Dialect
-from moejax.text.grammar import MAX_GRAMMAR_CHARACTERS, json_rule
+from moejax.text.grammar import MAX_GRAMMAR_CHARACTERS, SPACE, json_rule
 from moejax.text.tools import Schema, alternatives, listed_values, resolved, types_of
 from moejax.text.wanted import Wanted
 
 MAX_ARGUMENTS = 256  # Of a format that writes each by itself.
 _ANYTHING = "/(?s:.*)/"
-_SPACE = r"/[ \n]{1,4}/?"
-
-
-def plain_lark(answer_rule: str) -> str:
-    """Of a reply that is not in a chat."""
-    return f"start: {_SPACE} answer\nanswer: {answer_rule}"
 
 
 def reply_lark(dialect: Dialect, wanted: Wanted, thinking: bool | None) -> str | None:
@@ -55,11 +49,11 @@ class _Rules:
         if thinking:
             thought = rest
         elif thinking is None and self._token.match(marks.opening):
-            thought = f"({_SPACE} {self._literal(marks.opening)} {rest})?"
+            thought = f"({SPACE} {self._literal(marks.opening)} {rest})?"
         else:
             thought = ""
         rules = "".join(f"\n{name}: {body}" for body, name in self._names.items())
-        return f"start: {thought} {_SPACE} ({' | '.join(bodies)}){rules}"
+        return f"start: {thought} {SPACE} ({' | '.join(bodies)}){rules}"
 
     def answer(self, rule: str) -> str:
         return f"{self._literal(self._dialect.thinking.answer)} {self._rule(rule)}"
