@@ -75,7 +75,7 @@ class _Bookkeeper:
         self.limits = Limits(cache_tokens=MOST_CACHE_TOKENS)
         self.caches = SimpleNamespace(partitions=1, allocate=lambda *_: {}, copy=lambda *_: None)
         self.refill_slots, self.steering = lambda: None, lambda _: None
-        self._generator = np.random.default_rng(0)
+        self._generator, self.sizes_run = np.random.default_rng(0), set[int]()
 
     def run(self, cache: Any, batch: Any, gate: Any) -> Any:
         amounts = np.zeros((1, len(batch.ids), 1))

@@ -19,9 +19,9 @@ from moejax.prompting import Options
 ROOT = Path(__file__).parents[2]
 EDITS = {
     "moejax/models/sinkhorn.py": "Rename the parameter rounds to iterations.",
+    "moejax/models/sums.py": "Add a comment to each function.",
     "moejax/models/head.py": "Remove the comments.",
-    "moejax/sizes.py": "Replace InputError with ValueError.",
-    "CITATION.cff": "Change the license to MIT.",
+    "CITATION.cff": "Change the license to MIT, and the version to 2.0.0.",
 }
 CHATS = [
     "Why is the sky blue?",
@@ -56,7 +56,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("store")
     parser.add_argument("--gate")
-    parser.add_argument("--max-tokens", type=int, default=256)
+    parser.add_argument("--chat-tokens", type=int, default=160)
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--only", choices=["files", "chats"])
     options = parser.parse_args()
@@ -67,11 +67,12 @@ def main() -> None:
         name: f"{edit} Give the whole file back.\n\n```\n{(ROOT / name).read_text('utf-8')}```"
         for name, edit in EDITS.items()
     }
-    asked = Options(options.max_tokens, {"temperature": options.temperature})
     print(f"{'':40} tokens  drafted  accepted  plain/s  ratio")
     for kind, prompts in {"files": files, "chats": {each: each for each in CHATS}}.items():
         if options.only not in (None, kind):
             continue
+        length = options.chat_tokens if kind == "chats" else CACHE_TOKENS // 4
+        asked = Options(length, {"temperature": options.temperature})
         total, prepared = np.zeros(2), model.prompter.prepare(list(prompts.values()), gate, asked)
         for name, each in zip(prompts, prepared, strict=True):
             (plain, drafting), reply = race(model, each.request)

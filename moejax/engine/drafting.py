@@ -9,7 +9,7 @@ import collections
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from moejax.models.architecture import Architecture
 
@@ -26,6 +26,7 @@ _PATIENCE = 8  # For each so many tokens since the last draft, a match may be no
 
 _ARITHMETIC = 1 / 3  # The share of a lone token's time that a step's other tokens cannot share.
 _MARGIN = 1.03  # What a draft must be expected to gain.
+_FIRST_USE = 1.15  # A step whose program must first be compiled counts as this much dearer.
 _TIMINGS = 5  # The median of so many counts, since one may include compiling or a pause.
 _RETRY_STEPS = 128  # After each so many without a draft, a timing that was slow is forgotten.
 
@@ -88,7 +89,9 @@ class Costs:
     In the model a step reads the dense weights once, and each expert that any of its tokens picks.
     """
 
-    def __init__(self, architecture: Architecture, sizes: Sequence[int]) -> None:
+    def __init__(
+        self, architecture: Architecture, sizes: Sequence[int], compiled: Container[int]
+    ) -> None:
         experts, weights = architecture.experts, collections.Counter[str]()
         for stack in architecture.stacks.values():
             if stack.layers != (None,):
@@ -97,6 +100,7 @@ class Costs:
         dense = 2 * weights["dense"]  # They have about twice the bits.
         self._dense = dense / (dense + self._picked * weights["expert"])
         self.sizes = sizes  # Of the steps that may check drafts, ascending.
+        self._compiled = compiled
         self._ratios = {size: collections.deque([1.0] * 3, _TIMINGS) for size in sizes}
         self._units = collections.deque[float](maxlen=_TIMINGS)  # Seconds.
         self._plain_steps = 0
@@ -113,7 +117,7 @@ class Costs:
             for place, (before, chance) in enumerate(itertools.pairwise([1.0, *chances])):
                 tokens.append((chance, index, replays * (before - chance) * (place + 1)))
         tokens = sorted(tokens, key=lambda each: -each[0])[: max(self.sizes[-1] - count, 0)]
-        plain, ratios = self._model(count, plain_size), self._medians()
+        plain, ratios = self._model(count, plain_size), self._corrections()
         best, rate, expected, replayed = 0, _MARGIN * count / plain, float(count), 0.0
         for length, (chance, _, again) in enumerate(tokens, 1):
             expected, replayed = expected + chance, replayed + again
@@ -127,7 +131,7 @@ class Costs:
 
     def least_chance(self, count: int, plain_size: int) -> float:
         """About how likely a match must be to go on, for a draft to pay among so many sequences."""
-        ratios = self._medians()
+        ratios = self._corrections()
         if (size := next((size for size in ratios if size > count), None)) is None:
             return math.inf
         cost = _MARGIN * ratios[size] * self._model(size, size) / self._model(count, plain_size)
@@ -153,8 +157,11 @@ class Costs:
             self._ratios[size].append(seconds / expected)
         self._plain_steps = 0
 
-    def _medians(self) -> dict[int, float]:
-        return {size: statistics.median(ratios) for size, ratios in self._ratios.items()}
+    def _corrections(self) -> dict[int, float]:
+        return {
+            size: statistics.median(ratios) * (1 if size in self._compiled else _FIRST_USE)
+            for size, ratios in self._ratios.items()
+        }
 
     def _model(self, tokens: int, size: int) -> float:
         """Padding runs through the dense weights alone."""

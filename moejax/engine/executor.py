@@ -52,6 +52,7 @@ class Executor:
         self._draw: Callable[..., Array] = self.draw  # On a CPU, all models share its program.
         loop = functools.partial(decode_loop, self.forward, self.head, self.draw)
         self._decode = jax.jit(loop, donate_argnums=1)
+        self.sizes_run: set[int] = set()  # Of the steps that schedulers have had compiled.
         self._zeros: dict[tuple[int, Any], Array] = {}
 
     def forward(

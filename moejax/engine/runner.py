@@ -69,7 +69,7 @@ class Runner:
         self._head_sizes = HEAD_SIZES if limits.has_decode_loop else [sequences * count]
         self._step_seconds = np.inf  # In the last run of the decode loop.
         self._arrays: dict[str, jax.Array] = {}
-        self.costs = Costs(executor.architecture, (*DRAFT_STEPS, CHUNKS[0]))
+        self.costs = Costs(executor.architecture, (*DRAFT_STEPS, CHUNKS[0]), executor.sizes_run)
 
     def sizes(self, drafts: bool) -> list[int]:
         """The tokens that a step may have."""
@@ -195,6 +195,7 @@ class Runner:
         if (seconds := self._seconds(counts, len(cache.lengths), gate)) is not None:
             batch = dataclasses.replace(batch, seconds=seconds[owners])
         hidden, cache, routing = self._executor.run(cache, batch, gate)
+        self._executor.sizes_run.add(size)
         self._arrays |= cache.arrays
         refined = routing.amounts[:, :used].sum(axis=-1)
         self.totals.tokens += np.bincount(phases[:used], minlength=2)

@@ -229,7 +229,7 @@ def test_a_token_costs_the_same_after_a_long_prompt():
 
 def test_drafts_shrink_with_rejections_with_company_and_with_their_cost(model, monkeypatch):
     monkeypatch.undo()
-    costs = Costs(model.architecture, (4, 8, 16, 32))
+    costs = Costs(model.architecture, (4, 8, 16, 32), compiled := {4, 8, 16, 32})
 
     def length(drafter, others=0, replays=False):
         return costs.choose([drafter.chances(15), *[[]] * others], 1 + others, replays=replays)[0]
@@ -239,6 +239,11 @@ def test_drafts_shrink_with_rejections_with_company_and_with_their_cost(model, m
     assert length(begun, replays=True) < length(begun) and length(copying, others=32) == 0
     misled = itertools.chain(*([*range(16 * n, 16 * n + 16), 9999] for n in range(40)))
     assert length(fed(range(999), [*misled, *range(700, 716)])) < length(begun)
+
+    young = fed(range(200), range(10))
+    assert length(young) > 0
+    compiled -= {4, 8}
+    assert length(young) == 0
 
     def check_takes(seconds):
         for size in (4, 8, 16):
@@ -262,3 +267,14 @@ def test_the_commands_report_drafts(run, store):
     assert found.pop("drafted_tokens") >= found.pop("accepted_tokens") > 0
     assert plain == found | {"drafted_tokens": 0, "accepted_tokens": 0}
     assert "ngram" in run(*arguments, "--draft", "eagle", status=2)
+
+
+@exhaustive
+def test_bench_and_chat_draft(run, store):
+    arguments = "bench", store, "--prompt-tokens", 8, "--decoded-tokens", 300, "--repeats", 1
+    plain, found = run(*arguments, "--json"), run(*arguments, "--draft", "ngram", "--json")
+    assert found["drafted_tokens"] >= found["accepted_tokens"] >= plain["drafted_tokens"] == 0
+    assert found["mean_refined"] == plain["mean_refined"]
+    arguments = "chat", store, "--max-tokens", 60, "--repetition-penalty", 0.01
+    turns = b"abab\nbaba\n"
+    assert run(*arguments, "--draft", "ngram", stdin=turns) == run(*arguments, stdin=turns)
