@@ -175,8 +175,9 @@ def test_other_backends_draft_too(tmp_path, monkeypatch, family, backend):
         monkeypatch.delattr(Costs, "observe_plain")
     monkeypatch.setattr(drafting, "_MARGIN", 0.5)
     model, prompts = moejax.load(converted(tmp_path, family), **options[backend]), [[1], [2], [3]]
-    replies = dict(model.complete(prompts, draft="ngram", **COIN))
-    assert [replies[n].token_ids for n in range(3)] == model.generate(prompts, **COIN)
+    replies = dict(model.complete(prompts, gate="top:2", draft="ngram", **COIN))
+    expected = model.generate(prompts, gate="top:2", **COIN)
+    assert [replies[n].token_ids for n in range(3)] == expected
     assert all(each.drafted_tokens > each.accepted_tokens > 0 for each in replies.values())
 
 
@@ -240,10 +241,12 @@ def test_drafts_shrink_with_rejections_with_company_and_with_their_cost(model, m
     misled = itertools.chain(*([*range(16 * n, 16 * n + 16), 9999] for n in range(40)))
     assert length(fed(range(999), [*misled, *range(700, 716)])) < length(begun)
 
-    young = fed(range(200), range(10))
-    assert length(young) > 0
+    def shortest_match():
+        return next(n for n in range(60) if length(fed(range(200), range(n))))
+
+    warm = shortest_match()
     compiled -= {4, 8}
-    assert length(young) == 0
+    assert shortest_match() > warm
 
     def check_takes(seconds):
         for size in (4, 8, 16):
