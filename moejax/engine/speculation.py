@@ -28,7 +28,8 @@ def propose(runner: Runner, group: list[Sequence]) -> int:
                     runner.copy(index, partition.back_up(sequence.lease))
     if not any(each.draft for each in group):
         return 0
-    return next(size for size in runner.sizes(drafts=True) if size >= most)
+    # On a mesh, another partition may have more sequences than a step with drafts has room for.
+    return next(n for n in (*runner.costs.sizes, *runner.sizes(drafts=False)) if n >= most)
 
 
 def plain_steps(runner: Runner, group: list[Sequence]) -> float:
