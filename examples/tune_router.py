@@ -18,7 +18,7 @@ parser.add_argument("text", type=Path)
 parser.add_argument("output", help="A new folder.")
 parser.add_argument("--steps", type=int, default=16)
 parser.add_argument("--tokens", type=int, default=128, help="In each step.")
-parser.add_argument("--learning-rate", type=float, default=1e-4)
+parser.add_argument("--learning-rate", type=float, default=1e-5)
 options = parser.parse_args()
 
 model = moejax.load(options.store, "reference")  # The backend that has gradients.
