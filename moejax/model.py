@@ -24,6 +24,7 @@ from moejax.models.decoder import Decoder
 from moejax.models.parameters import Originals
 from moejax.progress import Progress, quietly
 from moejax.prompting import Options, Prepared, Prompt, Prompter, TokenIds, is_messages
+from moejax.store import saved_gates
 from moejax.store.calibration import RECORD, read_calibration
 from moejax.text.corpus import cut_windows
 from moejax.text.reply import Reply
@@ -136,7 +137,7 @@ class Model:
         """A gate as a pytree, which can be an argument of a jitted function."""
         if gate is None or isinstance(gate, str):
             name = self.default_gate if gate is None else gate
-            if not self.is_split and split_gate_name(name)[0] not in ("all", "skip", "neurons"):
+            if not self.is_split and split_gate_name(name)[0] in ("none", "top", "umia", "impact"):
                 warnings.warn(
                     f"gate {name!r} changes nothing, because these experts are not split; convert"
                     " the model, or load it with the cpu backend",
@@ -146,6 +147,13 @@ class Model:
         if (chosen := as_gate(gate)).needs_neurons:
             self._require_neurons()
         return with_plain_numbers(with_measurements(chosen, self.measurement))
+
+    def save_gate(self, name: str, gate: GateLike) -> None:
+        """Keeps a built-in gate in the store. `name` then works wherever a gate's name does."""
+        saved_gates.save_gate(self.folder, name, self.gate(gate), self.architecture)
+
+    def saved_gate(self, name: str) -> Gate:
+        return saved_gates.saved_gate(self.folder, name, self.architecture)
 
     def new_cache(self, sequences: int = 1, capacity: int = 1024, gate: GateLike = None) -> Cache:
         """An empty cache in which each sequence can hold `capacity` tokens, and a gate's state."""

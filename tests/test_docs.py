@@ -94,6 +94,14 @@ def test_gates(python, capsys):
     assert [*map(float, refined)] == pytest.approx([3] * 4 + [1], abs=0.3)
 
 
+@pytest.mark.exhaustive
+def test_training(python, workspace, store, run):
+    (folder := workspace / "granite-split").unlink()
+    tiny.copy(store, workspace).rename(folder)
+    assert python("training.md")["kernel"].shape == (tiny.CONFIG["hidden_size"], 1)
+    assert run(*commands("training.md")[0][1:], "--max-tokens", 4).strip()
+
+
 def test_sweeps(python, shell):
     Path("test.txt").write_text(tiny.text(520))
     assert len(python("sweeps.md")["table"].rows) == 4 and Path("sweep.json").exists()
@@ -146,6 +154,7 @@ def test_adding_a_format(python, model, original):
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_commands_parse(page, workspace):
     """Also those that need a GPU, a cluster, the hub or a large model."""
+    (workspace / "my_gates.py").touch()
     program = typer.main.get_command(app)
     for words in commands(page):
         if words[0] == "moejax":

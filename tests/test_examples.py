@@ -60,6 +60,12 @@ def test_ablate_modulators(example, text):
     assert all(kl[1::2] < kl[::2]) and len(set(zip(refined, kl, strict=True))) > 4
 
 
+def test_trained_gate(example, original, text):
+    options = ["--budget", 2, "--windows", 2, "--steps", 20]
+    before, _, after, refined = numbers(example(original.folder, text, text, *options))
+    assert after < 1.1 * before and refined == pytest.approx(2, rel=0.1)
+
+
 def test_tune_router(example, text, tmp_path, run):
     options = ["--steps", 6, "--tokens", 32, "--learning-rate", 0.01]
     text.write_text(tiny.text(20))

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from moejax.backends.cpu import CpuOps, host_devices
 from moejax.calibration.calibrate import source_at_hand
@@ -63,10 +63,15 @@ def distill(
         )
     with claim(model.folder, progress), jax.default_device(host_devices()[0]):
         require_revisable(store := SplitStore(model.folder))
-        model = _on_host(model, store)
+        model = on_host(model, store)
         wanted = _named_gates(model, gates)
         reference = _checked_reference(model, reference)
-        trained, held_out = _divide(model, reference, text, windows)
+        cut, is_held_out = divided_windows(model, reference, text, windows, "distilling")
+        # Shuffled, so that no topic comes last.
+        trained, held_out = (
+            np.random.default_rng(0).permutation(cut[~is_held_out]),
+            cut[is_held_out],
+        )
         trial = Trial(model, store, reference, wanted, held_out, progress)
 
         (work := model.folder / WORK).mkdir(exist_ok=True)
@@ -93,7 +98,7 @@ def distill(
     }
 
 
-def _on_host(model: Model, store: SplitStore) -> Model:
+def on_host(model: Model, store: SplitStore) -> Model:
     """The store's present weights, on `cpu`."""
     is_current = model.identity == store.identity
     if model.backend != "cpu" or type(model.executor) is not Executor:
@@ -122,20 +127,19 @@ def _checked_reference(model: Model, reference: Model | None) -> Model:
     return reference
 
 
-def _divide(
-    model: Model, reference: Model, text: str | TokenIds, count: int
-) -> tuple[Int[np.ndarray, "trained size"], Int[np.ndarray, "held_out size"]]:
-    """The windows to train on, shuffled so that no topic comes last, and those to hold out."""
+def divided_windows(
+    model: Model, reference: Model, text: str | TokenIds, count: int, job: str
+) -> tuple[Int[np.ndarray, "windows size"], Bool[np.ndarray, " windows"]]:
+    """The windows, and which of them to hold out."""
     if count < 2:
-        raise InputError(f"distilling needs at least 2 windows, to hold one out, not {count}")
+        raise InputError(f"{job} needs at least 2 windows, to hold one out, not {count}")
     size = min(WINDOW, reference.architecture.context)
     cut = model.windows(text.strip() if isinstance(text, str) else text, count, size, spread=True)
     if len(cut) < 2:
         raise InputError(
             f"the text is too short: at least {2 * cut.size} tokens are needed, to hold some out"
         )
-    held_out = np.arange(len(cut)) % _HELD_OUT == 1
-    return np.random.default_rng(0).permutation(cut[~held_out]), cut[held_out]
+    return cut, np.arange(len(cut)) % _HELD_OUT == 1
 
 
 def _turns(wanted: Mapping[str, Gate], refine_all: Gate) -> Iterator[Gate]:

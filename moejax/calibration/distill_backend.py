@@ -31,7 +31,7 @@ class Scaled(NamedTuple):
 
 def tuning_backend(host: Host) -> Backend:
     """Its cache has a single layer, and it takes records apart, as `distill_loss` gives them."""
-    return Backend("reference", ops := _Ops(host=host), _Experts(ops, host))
+    return Backend("reference", ops := _Ops(host=host), TuningExperts(ops, host))
 
 
 def _on_one_layer(kernel: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,7 +61,7 @@ class _Ops(ReferenceOps):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Experts(ReferenceExperts):
+class TuningExperts(ReferenceExperts):
     host: Host
 
     def product(self, weights: Scaled, choices: Choices, wanted: Array, x: Array) -> Array:

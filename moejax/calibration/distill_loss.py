@@ -64,6 +64,14 @@ def mean_kl(
     ids: Int[Array, " T"],
     expected: Float[Array, "scored V"],
 ) -> Float[Array, ""]:
+    actual = scored_logits(factors, student, backend, gate, ids)
+    targets = ids[first_scored(len(ids)) :]
+    return compare(expected / TEMPERATURE, actual / TEMPERATURE, targets)[0].mean()
+
+
+def scored_logits(
+    factors: Factors, student: Decoder, backend: Backend, gate: Gate, ids: Int[Array, " T"]
+) -> Float[Array, "scored V"]:
     def scaled(stacks: dict[str, Any]) -> dict[str, Any]:
         return stacks | {
             name: Scaled(stack, factors[name])
@@ -83,8 +91,7 @@ def mean_kl(
     state = state_name(gate_needs(gate, model.architecture, size))
     cache = empty_cache(model.architecture, backend.ops, size, state)
     hidden, _, _ = model(backend, cache, batch, gate, _walk_and_forget)
-    softened = expected / TEMPERATURE, model.logits(backend, hidden) / TEMPERATURE
-    return compare(*softened, ids[batch.outputs])[0].mean()
+    return model.logits(backend, hidden)
 
 
 def _walk_and_forget(kinds: Sequence[LayerKind], visit: Visit[Flow], flow: Flow) -> Flow:

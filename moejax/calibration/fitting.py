@@ -110,22 +110,26 @@ def fit(
     )
     read = needs_of_kind(fitted, model.architecture).fields
     if fitted.needs_neurons or fitted.has_state or read & _UNRECORDED:
-        count = functools.partial(_run_and_count, model, cut, progress)
-        fitted, reached = _solve(fitted, field, count, budget, _CLOSE * budget)
+        count = functools.partial(run_and_count, model, cut, progress)
+        fitted, reached = solve(fitted, field, count, budget, _CLOSE * budget)
     else:
         # Routing depends a little on the gate, so a second round records it under the first's.
         for _ in range(2):
             recorded = jax.device_put(record(model, fitted, cut, progress))
             count = functools.partial(_mean_refined, recorded=recorded)
-            fitted, reached = _solve(fitted, field, count, budget, 0)
+            fitted, reached = solve(fitted, field, count, budget, 0)
+    require_reached(field, budget, reached)
+    return fitted
+
+
+def require_reached(field: str, budget: float, reached: float) -> None:
     if abs(reached - budget) > _TOLERANCE:
         raise BudgetError(
             f"no {field} makes this gate refine {budget:g} experts; the nearest is {reached:.2f}"
         )
-    return fitted
 
 
-def _run_and_count(model: Model, windows: np.ndarray, progress: Progress, gate: Gate) -> float:
+def run_and_count(model: Model, windows: np.ndarray, progress: Progress, gate: Gate) -> float:
     routings = _routings(model, with_plain_numbers(gate), windows, progress)
     return float(np.mean([each.amounts.sum(axis=2) for each in routings]))
 
@@ -139,7 +143,7 @@ def _measurement(model: Model, windows: np.ndarray, progress: Progress, name: st
     return getattr(model.measured[key], name)
 
 
-def _solve(
+def solve(
     gate: Gate, field: str, count: Callable[[Gate], Any], budget: float, close: float
 ) -> tuple[Gate, float]:
     """Brackets the budget among values of every size and sign, then closes in on it."""

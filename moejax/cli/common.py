@@ -25,17 +25,18 @@ Revision = Annotated[
 ReferenceRevision = Annotated[str | None, typer.Option(help="Of a reference on the hub.")]
 GATE_HELP = (
     "neurons:R (refine R experts' worth of neurons), all, none, top:R (refine R experts), skip:R"
-    " (and drop the rest) or, once calibrated, impact:R or umia:R (R on average)."
+    " (and drop the rest) or, once calibrated, impact:R or umia:R (R on average). Also the name of"
+    " a gate that is saved in the store, or FILE.py:NAME for your own."
 )
 
 
 def check_gates(names: Any) -> Any:
     """Refuses a misspelt gate before a model is downloaded or converted."""
-    for name in [names] if isinstance(names, str) else names or []:
-        from moejax.umia.names import split_gate_name
+    if names is None or names == []:
+        return names
+    from moejax.cli.gates import gate_option
 
-        split_gate_name(name)
-    return names
+    return gate_option(names) if isinstance(names, str) else [*map(gate_option, names)]
 
 
 GateName = Annotated[str | None, typer.Option("--gate", help=GATE_HELP, callback=check_gates)]

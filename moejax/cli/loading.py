@@ -58,7 +58,7 @@ class Loader:
     """Loads models as the options say."""
 
     def __init__(self, backend: str | None, threads: int | None, **options: Any) -> None:
-        self.threads, self._backend, self._revision = threads, backend, options.get("revision")
+        self.threads, self._backend, self.revision = threads, backend, options.get("revision")
         self._hybrid, self._mesh = (
             {name: options[name] for name in names if options.get(name) is not None}
             for names in (_HYBRID, _MESH)
@@ -113,7 +113,7 @@ class Loader:
             model,
             backend,
             threads=self.threads,
-            revision=self._revision,
+            revision=self.revision,
             progress=progress,
             **parallel,
         )
@@ -157,7 +157,17 @@ def _with_options(options: dict[str, Any], command: Callable[..., None]) -> Call
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option)
         for name, option in options.items()
     ]
-    return with_options("load", Loader, parameters, command)
+
+    @functools.wraps(command)
+    def checked(**arguments: Any) -> None:
+        if gates := arguments.get("gate") or arguments.get("gates") or arguments.get("rules"):
+            from moejax.cli.gates import require_saved
+
+            names = [gates] if isinstance(gates, str) else gates
+            require_saved(names, arguments["model"], arguments["load"].revision)
+        command(**arguments)
+
+    return with_options("load", Loader, parameters, checked)
 
 
 loads_a_model = functools.partial(_with_options, _OPTIONS)

@@ -57,6 +57,11 @@ class Estimator:
         architecture, (kind, budget) = self._architecture, split_gate_name(gate)
         per_token, sparse = architecture.experts.per_token, architecture.sparse_layers
         refined = {"all": per_token, "none": 0}.get(kind, budget)
+        if kind in ("own", "saved"):
+            raise InputError(
+                f"a plan runs no gate, so it cannot tell how much {gate!r} refines; name a"
+                " built-in gate with that budget, as in neurons:2 or impact:3"
+            )
         if refined is None or refined > per_token:
             raise InputError(f"gate {gate!r} needs a number of experts, up to {per_token}")
         if kind == "neurons" and "neurons" not in self._contents:

@@ -27,13 +27,18 @@ See = Callable[[Candidates, Any], Candidates]
 
 
 def gate_needs(gate: Gate, architecture: "Architecture", tokens: int = 1) -> Needs:
+    return needs_of(gate, example_candidates(gate, architecture, tokens))
+
+
+def example_candidates(gate: Gate, architecture: "Architecture", tokens: int = 1) -> Candidates:
+    """The shapes of all that the gate may read."""
     experts, tokens = architecture.experts, 1 if gate.has_state else tokens
 
     def each(*shape: int, dtype: Any = jnp.float32) -> Any:
         return jax.ShapeDtypeStruct((tokens, *shape), dtype)
 
     neurons = each(experts.per_token, experts.width) if gate.needs_neurons else None
-    example = Candidates(
+    return Candidates(
         each(experts.per_token),
         each(experts.per_token, dtype=jnp.int32),
         jax.ShapeDtypeStruct((), jnp.int32),  # type: ignore[arg-type]
@@ -47,7 +52,6 @@ def gate_needs(gate: Gate, architecture: "Architecture", tokens: int = 1) -> Nee
         expert_input=each(architecture.width),
         seconds=each(),
     )
-    return needs_of(gate, example)
 
 
 def state_name(needs: Needs) -> str | None:

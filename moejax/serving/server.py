@@ -19,6 +19,7 @@ from moejax.serving.connections import Connections
 from moejax.serving.orders import Desk
 from moejax.serving.settings import Settings
 from moejax.serving.worker import Worker
+from moejax.store.saved_gates import read_gates
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -63,6 +64,7 @@ class Server:
         _ = model.stop_tokens  # Reads the tokenizer now, and fails now if it cannot.
         others = ["all", "impact:1", "umia:1"] if model.is_calibrated else ["all"]
         others += ["neurons:1"] * model.has_neurons
+        others += read_gates(model.folder)
         gates = [desk.default_gate, *map(model.gate, others)]
         scheduler.warm_up(gates, progress, drafts=bool(settings.draft))
         self._worker, self._listener = Worker(scheduler, settings.max_queue), listener

@@ -13,6 +13,7 @@ from moejax.store.manifest import MANIFEST, is_store, parse_manifest
 from moejax.store.model_config import ADAPTER, SIDE_FILES, ModelConfig, read_config
 from moejax.store.pool import require_memory_for_original
 from moejax.store.recipe_choice import choose_recipe
+from moejax.store.saved_gates import GATES
 from moejax.store.shard_index import INDEX, SINGLE, ShardIndex, read_index
 from moejax.store.snapshot import Snapshot, cached_snapshot
 
@@ -61,7 +62,7 @@ def locate_store(model: str | Path, revision: str | None = None) -> Path:
 def open_snapshot(model: str, revision: str | None = None) -> Snapshot:
     """Fetches only the small files, so that a model can be refused before its weights arrive."""
     snapshot = Snapshot(model, revision)
-    optional = () if snapshot.offline else (ADAPTER, MANIFEST, RECORD)
+    optional = () if snapshot.offline else (ADAPTER, MANIFEST, RECORD, GATES)
     snapshot.fetch([*SIDE_FILES, INDEX, *optional])
     return snapshot
 

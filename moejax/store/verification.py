@@ -24,6 +24,7 @@ from moejax.store.manifest import (
     was_revised,
 )
 from moejax.store.model_config import CONFIG, EDITABLE, ModelConfig
+from moejax.store.saved_gates import GATES, REMEDY, read_gates
 from moejax.store.split import again_if_revised
 
 _TASK = "Checking"
@@ -42,6 +43,8 @@ class Verdict:
     def remedy(self) -> str:
         if all(name.startswith(PREFIX) for name in self.damaged):
             return "run `moejax calibrate` on it again"
+        if self.damaged.keys() == {GATES}:
+            return REMEDY
         if all(name in EDITABLE for name in self.damaged):
             return "mend those files, or restore them from the original model"
         return "restore those files from a copy, or delete it and convert again"
@@ -71,6 +74,8 @@ def verify(folder: Path, progress: Progress = quietly) -> Verdict:
         raise RevisedError(folder)
     if (folder / RECORD).exists():
         _verify_calibration(folder, verdict)
+    if (folder / GATES).exists():
+        _verify_gates(folder, verdict)
     return verdict
 
 
@@ -97,6 +102,16 @@ def _verify_settings(folder: Path, manifest: Manifest, verdict: Verdict) -> None
         if problem:
             verdict.damaged[CONFIG] = f"does not fit the store: {problem}"
     verdict.edited = [name for name in verdict.edited if name not in verdict.damaged]
+
+
+def _verify_gates(folder: Path, verdict: Verdict) -> None:
+    try:
+        read_gates(folder)
+    except InputError as error:
+        problem = str(error).removeprefix(str(folder / GATES)).lstrip(": ")
+        verdict.damaged[GATES] = problem.removesuffix(f"; {REMEDY}")
+    verdict.files += 1
+    verdict.bytes += (folder / GATES).stat().st_size
 
 
 def _verify_calibration(folder: Path, verdict: Verdict) -> None:

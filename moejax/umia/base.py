@@ -175,10 +175,18 @@ class Decision(NamedTuple):
 
 
 class Function(Gate):
-    """Makes a gate of a plain function of `Candidates`, or of `Candidates` and a level."""
+    """Makes a gate of a function or a module of `Candidates`, or of `Candidates` and a level."""
 
     rule: Callable[..., Array]
     level: ArrayLike | None
+
+    @property
+    def needs_norms(self) -> bool:  # type: ignore[override]
+        return getattr(self.rule, "needs_norms", False)
+
+    @property
+    def needs_neurons(self) -> bool:  # type: ignore[override]
+        return getattr(self.rule, "needs_neurons", False)
 
     def __call__(self, candidates: Candidates) -> Array:
         return self.rule(candidates) if self.level is None else self.rule(candidates, self.level)

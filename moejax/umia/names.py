@@ -1,12 +1,26 @@
 """Gates by name, as the command line writes them."""
 
 import re
-from typing import Protocol
+from collections.abc import Callable, Iterable
+from typing import Protocol, Self
 
 from moejax.errors import InputError
 from moejax.umia.base import BASE, SKIP, Gate
 from moejax.umia.calibration import Calibration, NeuronLevels
 from moejax.umia.gates import Top
+
+SAVED_NAME = "[a-z0-9][a-z0-9_.-]{0,63}"
+_KINDS = "all", "none", "neurons", "top", "skip", "umia", "impact"
+
+
+class OwnGate(str):
+    """A gate that is shown by a name. No text can become one, except on the command line."""
+
+    find: Callable[[], Gate]
+
+    def __new__(cls, name: str, find: Callable[[], Gate]) -> Self:
+        vars(self := super().__new__(cls, name)).update(find=find)
+        return self
 
 
 class Measured(Protocol):
@@ -18,16 +32,43 @@ class Measured(Protocol):
     @property
     def neuron_levels(self) -> NeuronLevels: ...
 
+    def saved_gate(self, name: str) -> Gate: ...
+
+
+def unknown_gate(name: str, saved: Iterable[str] = ()) -> InputError:
+    choices = ", ".join([*sorted(saved), "all, none, neurons:R, top:R, skip:R, umia:R or impact:R"])
+    advice = "; only --gate on the command line takes a file" * (".py:" in name.lower())
+    return InputError(f"unknown gate {name!r:.200}; choose {choices}{advice}")
+
+
+def name_to_save(name: str) -> str:
+    """Like the built-in names, it is the same in any letter case."""
+    if not isinstance(name, str) or not is_saved_name(name):
+        raise InputError(
+            f"cannot save a gate as {name!r:.80}: a name has 1 to 64 ASCII letters, digits, dots,"
+            " hyphens and underscores, starts with a letter or digit, does not end in .py, and is"
+            f" none of {', '.join(_KINDS)}"
+        )
+    return name.strip().lower()
+
+
+def is_saved_name(name: str) -> bool:
+    """Whether a gate could be saved under it."""
+    key = name.strip().lower()
+    return bool(re.fullmatch(SAVED_NAME, key)) and key not in _KINDS and not key.endswith(".py")
+
 
 def split_gate_name(name: str) -> tuple[str, float | None]:
-    """A gate's kind and its R, if it has one."""
+    """A gate's kind and its R, if it has one. The kinds `own` and `saved` are not built in."""
+    if isinstance(name, OwnGate):
+        return "own", None
+    if is_saved_name(name):
+        return "saved", None
     kind, colon, number = (part.strip() for part in name.lower().partition(":"))
     if kind in ("all", "none", "umia", "neurons") and not colon:
         return kind, None
     if kind not in ("top", "skip", "umia", "impact", "neurons"):
-        raise InputError(
-            f"unknown gate {name!r}; choose all, none, neurons:R, top:R, skip:R, umia:R or impact:R"
-        )
+        raise unknown_gate(name)
     whole = kind in ("top", "skip")
     if not re.fullmatch(r"[0-9]+" if whole else r"[0-9]*\.?[0-9]+", number):
         raise InputError(
@@ -38,7 +79,11 @@ def split_gate_name(name: str) -> tuple[str, float | None]:
 
 def parse_gate(name: str, per_token: int, measured: Measured) -> Gate:
     """The gate called `name`, for a model that routes each token to `per_token` experts."""
+    if isinstance(name, OwnGate):
+        return name.find()
     kind, budget = split_gate_name(name)
+    if kind == "saved":
+        return measured.saved_gate(name.strip().lower())
     if kind in ("all", "none"):
         return Top(per_token if kind == "all" else 0)
     if budget is None:

@@ -33,6 +33,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.registry import get_model
 
 import moejax
+from moejax.cli.gates import gate_option
 from moejax.engine.drafting import Costs
 from moejax.evaluation.harness import MoejaxLM
 from moejax.serving.server import running
@@ -50,6 +51,29 @@ def url(model):
 def client(url):
     with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
         yield client
+
+
+def test_a_request_can_name_a_saved_gate_and_no_file(model, tmp_path, monkeypatch):
+    own = moejax.Model(tiny.copy(model.folder, tmp_path), model.identity, model.executor)
+    vars(own)["neuron_levels"] = model.neuron_levels
+    own.save_gate("mine", "top:1")
+    monkeypatch.chdir(own.folder)
+    Path("good.py").write_text("import moejax\ngate = moejax.Top(2)")
+    Path("evil.py").write_text("open('ran', 'w')")
+    with running(own, **SHAPES, gate=gate_option("good.py:gate")) as url:
+
+        def ask(**fields):
+            return call(url, TEXT, {"prompt": "a", "seed": 1, **fields} | NO_END)
+
+        def text(**fields):
+            return ask(**fields)[1]["choices"][0]["text"]
+
+        assert text(gate="mine") == text(model="tiny@mine") == text(gate="top:1")
+        assert text() == text(gate="top:2")
+        for name in "evil.py:gate", "./evil.py:gate", "good.py:gate", "evil.py", "../copy/evil":
+            for status, body in ask(gate=name), ask(model=f"tiny@{name}"):
+                assert status == 400 and "unknown gate" in body["error"]["message"]
+    assert not Path("ran").exists()
 
 
 def test_chat_whole_and_streamed(client, model):
