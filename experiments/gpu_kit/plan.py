@@ -35,7 +35,7 @@ FAMILIES: dict[str, tuple[int, dict[str, int]]] = {
     "gemma-4-26b": (6, {"num_experts": 16}),
     "gpt-oss-20b": (2, {"num_local_experts": 8}),
 }
-STORE_BYTES_PER_LAYER = 7 * 10**9  # In all the stores, rounded up.
+STORE_BYTES_PER_LAYER = 9 * 10**9  # In all the stores, rounded up.
 
 
 @dataclasses.dataclass(frozen=True)
