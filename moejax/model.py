@@ -137,7 +137,8 @@ class Model:
         """A gate as a pytree, which can be an argument of a jitted function."""
         if gate is None or isinstance(gate, str):
             name = self.default_gate if gate is None else gate
-            if not self.is_split and split_gate_name(name)[0] in ("none", "top", "umia", "impact"):
+            refines = split_gate_name(name)[0] in ("none", "top", "umia", "impact", "latency")
+            if refines and not self.is_split:
                 warnings.warn(
                     f"gate {name!r} changes nothing, because these experts are not split; convert"
                     " the model, or load it with the cpu backend",

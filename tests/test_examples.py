@@ -103,3 +103,8 @@ def test_placement_policy(store):
     *replies, own, plain = job.stdout.splitlines()
     assert len(set(replies)) == 4 and "2 devices" in own
     assert numbers(own)[0] > numbers(plain)[0] + 0.05
+
+
+def test_stateful_gate(example):
+    *fixed, one, two, three, spent = numbers(example("--budget", 0.5, "--tokens", 200))
+    assert [one, two, three] == pytest.approx([0.5] * 3, abs=0.03) and len(fixed) == 3 and spent > 0

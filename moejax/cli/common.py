@@ -25,8 +25,9 @@ Revision = Annotated[
 ReferenceRevision = Annotated[str | None, typer.Option(help="Of a reference on the hub.")]
 GATE_HELP = (
     "neurons:R (refine R experts' worth of neurons), all, none, top:R (refine R experts), skip:R"
-    " (and drop the rest) or, once calibrated, impact:R or umia:R (R on average). Also the name of"
-    " a gate that is saved in the store, or FILE.py:NAME for your own."
+    " (and drop the rest), latency:MS (as much as MS milliseconds a token allow) or, once"
+    " calibrated, impact:R or umia:R (R on average). Also the name of a gate that is saved in the"
+    " store, or FILE.py:NAME for your own."
 )
 
 

@@ -57,7 +57,7 @@ class Estimator:
         architecture, (kind, budget) = self._architecture, split_gate_name(gate)
         per_token, sparse = architecture.experts.per_token, architecture.sparse_layers
         refined = {"all": per_token, "none": 0}.get(kind, budget)
-        if kind in ("own", "saved"):
+        if kind in ("own", "saved", "latency"):
             raise InputError(
                 f"a plan runs no gate, so it cannot tell how much {gate!r} refines; name a"
                 " built-in gate with that budget, as in neurons:2 or impact:3"

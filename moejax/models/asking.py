@@ -17,13 +17,14 @@ from moejax.models.cache import Cache, LayerState
 from moejax.models.layer import Layer
 from moejax.models.shapes import FIXED, Fixed, gate_state_name
 from moejax.umia.base import Candidates, Decision, Gate, decide
-from moejax.umia.state import Needs, advance, first_state, needs_of
+from moejax.umia.state import Needs, Packing, advance, first_state, needs_of
 
 if TYPE_CHECKING:
     from moejax.models.architecture import Architecture
 
 # Completes some tokens' candidates from what the base gave for those tokens.
 See = Callable[[Candidates, Any], Candidates]
+_Answer = tuple[Array, Decision]  # For one token, with the entry that it leaves.
 
 
 def gate_needs(gate: Gate, architecture: "Architecture", tokens: int = 1) -> Needs:
@@ -102,37 +103,43 @@ class Asking:
         gate, packing, index = self.gate, self.needs.packing, candidates.layer
         assert packing
 
-        def ask(entry: Array, token: Any) -> tuple[Array, tuple[Decision, Array]]:
-            own, evidence = jax.tree.map(lambda each: each[None], token[:2])
+        def ask(entry: Array, own: Candidates, below: Any, evidence: Any) -> _Answer:
+            own, evidence = jax.tree.map(lambda each: each[None], (own, evidence))
             seen = see(own.replace(layer=index), evidence)
             position, first = seen.position[0], packing.pack(first_state(gate, seen))
             state = jnp.where((entry[0] == position) & (position > 0), entry[1:], first)
             if "state_below" in self.needs.fields:
-                below = jnp.where(index > 0, token[2], first)
-                seen = seen.replace(state_below=packing.unpack(below))
+                seen = seen.replace(state_below=packing.unpack(jnp.where(index > 0, below, first)))
             decision, new = advance(gate, packing, seen, packing.unpack(state))
             entry = jnp.concatenate([position[None] + 1, packing.pack(new)], dtype=jnp.float32)
-            return entry, (jax.tree.map(lambda each: each[0], decision), entry[1:])
+            return entry, jax.tree.map(lambda each: each[0], decision)
 
-        def ask_apart(entry: Array, token: Any) -> Any:
-            """In a branch, which XLA compiles alike in every program, and which padding skips."""
-            skipped = jax.tree.map(jnp.zeros_like, jax.eval_shape(ask, entry, token))
-            runs = (token[0].sequence >= 0) & (self._cache.status == 0)
-            return jax.lax.cond(runs, ask, lambda *_: skipped, entry, token)
+        # With more than a few slices in a turn, XLA's CPU runtime would wake a thread for them.
+        tokens = candidates.replace(layer=None), self.states
+        joined = Packing.of(jax.tree.map(lambda each: each[0], tokens))
+
+        def ask_joined(entry: Array, row: Array, evidence: Any) -> _Answer:
+            return ask(entry, *joined.unpack(row), evidence)
+
+        def visit(entries: Array, token: Any) -> tuple[Array, _Answer]:
+            operands = entries[sequence := token[0]], *token[1:]
+            if is_exact:  # XLA compiles a branch alike in every program, if it may be skipped.
+                none = jax.tree.map(jnp.zeros_like, jax.eval_shape(ask_joined, *operands))
+                runs = (sequence >= 0) & (self._cache.status == 0)
+                answer = jax.lax.cond(runs, ask_joined, lambda *_: none, *operands)
+            else:
+                answer = ask_joined(*operands)
+            return put(entries, sequence, answer[0]), answer
 
         def put(entries: Array, sequence: Array, new: Array) -> Array:
             return entries.at[sequence].set(new, mode="drop", wrap_negative_indices=False)
 
-        def visit(entries: Array, token: Any) -> tuple[Array, Any]:
-            entry, results = (ask_apart if is_exact else ask)(entries[token[0].sequence], token)
-            return put(entries, token[0].sequence, entry), results
-
-        tokens = candidates.replace(layer=None), evidence, self.states
-        is_exact = self._layer.ops.is_exact
+        is_exact, sequences = self._layer.ops.is_exact, candidates.sequence
         if self._batch.one_each and not is_exact:
-            new, (decision, states) = jax.vmap(ask)(entries[candidates.sequence], tokens)
-            entries = put(entries, candidates.sequence, new)
+            left, decision = jax.vmap(ask)(entries[sequences], *tokens, evidence)
+            entries = put(entries, sequences, left)
         else:
-            entries, (decision, states) = jax.lax.scan(visit, entries, tokens)
-        self.states = None if self.states is None else states
+            inputs = sequences, jax.vmap(joined.pack)(tokens), evidence
+            entries, (left, decision) = jax.lax.scan(visit, entries, inputs)
+        self.states = None if self.states is None else left[:, 1:]
         return decision, entries

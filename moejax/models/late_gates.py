@@ -38,7 +38,7 @@ def by_neuron(ask: Asking, candidates: Candidates, layer: Layer, task: ExpertTas
             neuron_errors=neuron_errors(activation, factors, *where, norms, gate_up),
             activation_norms=jnp.linalg.norm(activations, axis=2) if ask.gate.needs_norms else None,
         )
-        return seen.with_kernel(lambda bounds: choose(*where, x, gate_up, bounds)[0])
+        return seen.with_kernel(functools.partial(choose, *where, x, gate_up))
 
     def together(gate_up: Float[Array, "T K gate_up"]) -> Decision:
         # Only for ‖x‖, whose sum must have an order that no batch changes.

@@ -82,10 +82,10 @@ class Candidates(Parameters):
     seconds: Float[Array, " T"] | None = None  # That the reply's last tokens each took, or 0.
     state_below: Any = None  # In `update`: the state that this token left in the layer before.
 
-    def with_kernel(self, kernel: Callable[[Array], Array]) -> Self:
-        """With a faster way to `neurons_reaching`, which holds until the errors are replaced."""
+    def with_kernel(self, kernel: Callable[[Array], tuple[Array, Array]]) -> Self:
+        """With a faster way to mark and count neurons, as long as the errors are not replaced."""
         copy = self.replace()
-        vars(copy)["_kernel"] = self.neuron_errors, kernel
+        vars(copy).update(_kernel=(self.neuron_errors, kernel), _counted=[])
         return copy
 
     def neurons_reaching(self, bounds: Float[ArrayLike, "#T #K"]) -> Bool[Array, "T K I"]:
@@ -94,8 +94,14 @@ class Candidates(Parameters):
         spread = jnp.broadcast_to(jnp.asarray(bounds, jnp.float32), self.experts.shape)
         errors, kernel = vars(self).get("_kernel", (None, None))
         if errors is self.neuron_errors:
-            return kernel(spread)
+            vars(self)["_counted"].append(marked := kernel(spread))
+            return marked[0]
         return self.neuron_errors >= spread[..., None]
+
+    def count(self, mask: Bool[Array, "T K I"]) -> Int[Array, "T K"]:
+        """Of each expert's marked neurons. For a mask of its own, the kernel has them already."""
+        known = [counts for own, counts in vars(self).get("_counted", ()) if own is mask]
+        return known[0] if known else mask.sum(axis=2)
 
     def at_layer(self, table: ArrayLike) -> Array:
         """This layer's entry of a table that has one for each layer, or one for all."""
@@ -257,7 +263,7 @@ def interpret(result: Any, candidates: Candidates, again: Callable[[], Any]) -> 
     actions, each_neuron = _checked(result, candidates, again), candidates.activations
     live = jnp.broadcast_to(candidates.sequence[:, None] >= 0, candidates.experts.shape)
     if actions.ndim == 3:
-        return Decision.of_neurons(actions, actions.sum(axis=2), live)
+        return Decision.of_neurons(actions, candidates.count(actions), live)
     if actions.dtype == bool:
         actions = jnp.where(actions, REFINE, BASE)
     decision = Decision(jnp.where(live, actions, SKIP).astype(jnp.int8))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from moejax.umia.gates import Impact, Neurons, Threshold
+from moejax.umia.gates import Impact, Neurons, Paced, Threshold
 from moejax.umia.modulators import Spatial, Temporal
 from moejax.umia.search import Setting
 
@@ -30,6 +30,9 @@ class NeuronLevels(NamedTuple):
 
     def gate(self, share: float) -> Neurons:
         return Neurons(level=_level(self.curve, share), layer_gains=self.gains)
+
+    def paced(self, target: float) -> Paced:
+        return Paced(self.gate(1), np.append(self.curve[:0:-1], np.float32(0)), target)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -164,17 +164,8 @@ class Neurons(Gate):
         return jnp.where(jnp.asarray(self.level) > 0, bounds, 0)
 
 
-class Averaged(Gate):
-    """The paper's rule for batches: `gate` sees each rank's weight averaged over the tokens.
-
-    A step's prefill tokens are averaged together, and so are the tokens that are decoded together.
-    So a token's result depends on its batch mates, later ones included.
-    """
-
+class _Wrapping(Gate):
     gate: Gate
-
-    def __init__(self, gate: Gate | Callable[..., Array]) -> None:
-        vars(self).update(gate=as_gate(gate))
 
     @property
     def needs_norms(self) -> bool:  # type: ignore[override]
@@ -183,6 +174,42 @@ class Averaged(Gate):
     @property
     def needs_neurons(self) -> bool:  # type: ignore[override]
         return self.gate.needs_neurons
+
+
+class Paced(_Wrapping):
+    """Holds the time between a reply's tokens to `target` seconds, by moving `gate`'s level.
+
+    The state is the share of the experts to refine, which sums the relative errors of the time.
+    `levels` has the level for each of some evenly spaced shares, from none to all.
+    """
+
+    levels: Float[ArrayLike, " n"]
+    target: float
+    first_share: float = 0.25  # Of prompts too, in which no time is given.
+    # The time is known once for each run of up to 32 steps, so much more would overshoot.
+    rate: float = 0.04
+
+    def init(self, candidates: Candidates) -> ArrayLike:
+        return self.first_share
+
+    def update(self, candidates: Candidates, state: Array) -> tuple[Array, Array]:
+        assert candidates.seconds is not None
+        seconds, levels = candidates.seconds[0], jnp.asarray(self.levels)
+        spare = jnp.where(seconds > 0, jnp.maximum(1 - seconds / self.target, -1), 0)
+        share = jnp.clip(state + self.rate * spare, 0, 1)
+        level = levels[jnp.round(share * (len(levels) - 1)).astype(jnp.int32)]
+        return self.gate.replace(level=level)(candidates), share
+
+
+class Averaged(_Wrapping):
+    """The paper's rule for batches: `gate` sees each rank's weight averaged over the tokens.
+
+    A step's prefill tokens are averaged together, and so are the tokens that are decoded together.
+    So a token's result depends on its batch mates, later ones included.
+    """
+
+    def __init__(self, gate: Gate | Callable[..., Array]) -> None:
+        vars(self).update(gate=as_gate(gate))
 
     @property
     def level(self) -> ArrayLike:

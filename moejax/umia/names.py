@@ -4,13 +4,15 @@ import re
 from collections.abc import Callable, Iterable
 from typing import Protocol, Self
 
+import numpy as np
+
 from moejax.errors import InputError
 from moejax.umia.base import BASE, SKIP, Gate
 from moejax.umia.calibration import Calibration, NeuronLevels
-from moejax.umia.gates import Top
+from moejax.umia.gates import Paced, Top
 
 SAVED_NAME = "[a-z0-9][a-z0-9_.-]{0,63}"
-_KINDS = "all", "none", "neurons", "top", "skip", "umia", "impact"
+_KINDS = "all", "none", "neurons", "top", "skip", "umia", "impact", "latency"
 
 
 class OwnGate(str):
@@ -30,13 +32,17 @@ class Measured(Protocol):
     def calibration(self) -> Calibration: ...
 
     @property
+    def has_neurons(self) -> bool: ...
+
+    @property
     def neuron_levels(self) -> NeuronLevels: ...
 
     def saved_gate(self, name: str) -> Gate: ...
 
 
 def unknown_gate(name: str, saved: Iterable[str] = ()) -> InputError:
-    choices = ", ".join([*sorted(saved), "all, none, neurons:R, top:R, skip:R, umia:R or impact:R"])
+    built_in = "all, none, neurons:R, top:R, skip:R, umia:R, impact:R or latency:MS"
+    choices = ", ".join([*sorted(saved), built_in])
     advice = "; only --gate on the command line takes a file" * (".py:" in name.lower())
     return InputError(f"unknown gate {name!r:.200}; choose {choices}{advice}")
 
@@ -67,6 +73,10 @@ def split_gate_name(name: str) -> tuple[str, float | None]:
     kind, colon, number = (part.strip() for part in name.lower().partition(":"))
     if kind in ("all", "none", "umia", "neurons") and not colon:
         return kind, None
+    if kind == "latency":
+        if not re.fullmatch(r"[0-9]*\.?[0-9]+", number) or not float(number):
+            raise InputError(f"gate {name!r} needs the milliseconds of a token, as in latency:20")
+        return kind, float(number)
     if kind not in ("top", "skip", "umia", "impact", "neurons"):
         raise unknown_gate(name)
     whole = kind in ("top", "skip")
@@ -96,6 +106,10 @@ def parse_gate(name: str, per_token: int, measured: Measured) -> Gate:
                 f" and --decode-latency, or give a budget, as in {kind}:2"
             )
         budget = calibration.neuron_budget.item()
+    if kind == "latency":
+        if measured.has_neurons:
+            return measured.neuron_levels.paced(budget / 1000)
+        return Paced(Top(per_token), np.linspace(0, 1, per_token + 1), budget / 1000)
     if budget > per_token:
         raise InputError(f"gate {name!r} is above the model's {per_token} experts per token")
     if kind in ("top", "skip"):

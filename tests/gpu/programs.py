@@ -28,6 +28,7 @@ from moejax.engine.mesh_loading import mesh_parts
 from moejax.engine.sampling import Sampling, stacked
 from moejax.engine.steering import DTYPES, Steering
 from moejax.models.architecture import Architecture, GroupedQuery, Latent, RoutedExperts, Router
+from moejax.models.asking import gate_needs, state_name
 from moejax.models.backend import EXPERT_STACKS, ExpertPool
 from moejax.models.batch import Batch
 from moejax.models.cache import Cache
@@ -116,6 +117,13 @@ class Programs:
             architecture, kernels, self._link, mesh, plan, settings.misses == "fetch"
         )
         Executor.__init__(executor, executor.setup.backend, self.params, None, None)
+
+    def make_room_for(self, gate):
+        architecture, count = self.params.architecture, len(self.cache.lengths)
+        state = architecture.state(name := state_name(gate_needs(gate, architecture)))
+        array = np.zeros((len(state.layers), 1, count, *state.shape), np.float32)
+        self.cache.arrays[name] = self._described(array, DIVIDED)
+        self.cache.tables[FIXED] = self._whole(np.zeros((count, 1), np.int32))
 
     def prefill(self, gate, tokens):
         batch = Batch(*[np.zeros(tokens, np.int32)] * 4)

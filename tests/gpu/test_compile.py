@@ -20,6 +20,7 @@ from moejax.engine.mesh_loading import Parallel
 from moejax.models.shapes import UNLIMITED
 from moejax.resplit.codebooks import codebooks, distinct_formats
 from moejax.resplit.formats import Layout
+from moejax.umia.calibration import NeuronLevels
 
 
 @pytest.mark.every_gpu
@@ -163,9 +164,13 @@ def test_a_decode_layer_is_one_graph_of_few_launches(capability, record_property
     assert check_program(programs, compiled, capability) == (
         ["multiply", "submit", *["multiply"] * (2 if gate == "top" else 1), "wait"]
     )
+    assert_the_host_waits_only_between_steps(compiled)
+    assert_a_layer_is_one_graph(compiled)
+
+
+def assert_a_layer_is_one_graph(compiled):
     layer = re.search(r"^( +)body:\n((?:\1 .*\n)*)", compiled.thunks.partition("body:")[2], re.M)[2]
     assert layer.count("kCommandBuffer") == 1 and layer.lstrip().startswith("000: kCommandBuffer")
-    assert_the_host_waits_only_between_steps(compiled)
 
 
 def assert_the_host_waits_only_between_steps(compiled):
@@ -179,6 +184,17 @@ def test_a_batch_is_sampled_on_the_device(capability):
     mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory="100%", long_prompt=0)
     programs = Programs(GRANITE, settings, mesh, capability, sequences=8)
     assert_the_host_waits_only_between_steps(compile_for(mesh, *programs.decode(moejax.Top(2))))
+
+
+def test_a_gates_state_keeps_a_decode_layer_in_one_graph(capability):
+    mesh, settings = gpu_mesh(capability), moejax.Hybrid(device_memory="100%", long_prompt=0)
+    programs = Programs(GRANITE, settings, mesh, capability, sequences=2)
+    levels = NeuronLevels(np.ones(24, np.float32), np.ones(9, np.float32))
+    programs.make_room_for(gate := levels.paced(0.02))
+    compiled = compile_for(mesh, *programs.decode(gate))
+    assert check_program(programs, compiled, capability)[1::2] == ["submit", "wait"]
+    assert_the_host_waits_only_between_steps(compiled)
+    assert_a_layer_is_one_graph(compiled)
 
 
 def test_forks_and_cuts_copy_single_pages(capability):

@@ -1,5 +1,7 @@
 """Gates that read the router's logits and the experts' input, and that keep state."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,7 @@ import tiny_families
 
 import moejax
 from moejax import Batch, InputError
+from moejax.engine import runner
 from moejax.engine.requests import Request, Score
 from moejax.engine.sampling import Sampling
 from moejax.engine.scheduler import Scheduler
@@ -50,7 +53,7 @@ class Tally(moejax.Gate):
         return 0, 0
 
     def update(self, candidates, state):
-        bound = self.level * (1 + state[0] % 2) * candidates.activation_norms.mean()
+        bound = self.level * (1 + state[0] % 2 / 4) * candidates.activation_norms.mean()
         mask = candidates.weights * candidates.activation_norms >= bound
         return mask, (state[0] + mask.sum(), candidates.state_below[1] + mask.sum())
 
@@ -59,6 +62,7 @@ class Holding(moejax.Gate):
     """Moves the level of `Neurons` toward one expert's worth."""
 
     inner: moejax.Neurons
+    needs_neurons = True
 
     def init(self, candidates):
         return self.inner.level
@@ -66,8 +70,6 @@ class Holding(moejax.Gate):
     def update(self, candidates, level):
         mask = self.inner.replace(level=level)(candidates)
         return mask, level * jnp.exp(0.2 * (mask.sum() / mask.shape[2] - 1))
-
-    needs_neurons = True
 
 
 def holding(model):
@@ -154,6 +156,22 @@ def test_the_scheduler_reuses_and_sets_back_state_beside_other_gates(model):
     assert scheduler.preemptions > 0
 
 
+def assert_forks(model):
+    _, cache = model.prefill(model.new_cache(2, 128), [IDS[:7], IDS[7:20]], Tally())
+    cache = model.fork(cache, [1, 1])
+    batch = Batch(*np.int32([[5, 6], [0, 1], [13, 13], [0, 0]]), taps=("gate_state",))
+    _, cache, routing = jax.jit(model.step)(model.params, cache, batch, Tally())
+    before = model.trace(IDS[7:20], Tally(), ["gate_state"])["gate_state"][0][:, -1:]
+    expected = before + np.sum(routing.refined, axis=2)
+    np.testing.assert_array_equal(routing.taps["gate_state"][..., 0], expected)
+    with pytest.raises(InputError, match="its gate keeps fixed-size state"):
+        model.truncate(cache, [3, 3])
+
+
+def test_state_is_forked_and_cannot_be_cut(model):
+    assert_forks(model)
+
+
 def test_state_begins_where_the_gate_did_not_see_the_token_before(model):
     _, cache = model.prefill(model.new_cache(1, 128, Tally()), [IDS[:9]], Tally())
     _, cache = model.prefill(cache, [IDS[:3]], "all")
@@ -171,7 +189,7 @@ def test_a_step_needs_room_for_the_state(model):
 @exhaustive
 @pytest.mark.parametrize("backend", ["reference", "hybrid", "mesh", "cpu"])
 def test_every_backend_keeps_state_beside_a_models_own(backend, tmp_path):
-    source = tiny_families.save(tmp_path / "source", "glm5_next")
+    source = tiny_families.save(tmp_path / "source", "qwen3_next", mlp_only_layers=[1])
     options = {
         "hybrid": {"backend": moejax.Hybrid(device="cpu", device_memory="50%", devices=2)},
         "mesh": {"mesh": moejax.distributed.init(), "threads": 1, "policy": "vanilla"},
@@ -179,6 +197,7 @@ def test_every_backend_keeps_state_beside_a_models_own(backend, tmp_path):
     store = moejax.convert(source, tmp_path / "store").folder
     model = moejax.load(store, **options.get(backend, {"backend": backend}))
     assert_tallies(model.trace(IDS[:40], Tally(), ["gate_state", "amounts"]))
+    assert_forks(model)
     gate, prompts = holding(model), [IDS[:20].tolist(), IDS[20:31].tolist()]
     replies = dict(model.complete(prompts, gate=gate, max_tokens=12, ignore_stop=True))
     for index, prompt in enumerate(prompts):
@@ -199,6 +218,26 @@ def test_a_function_may_read_the_logits_and_the_input_and_be_fitted(model):
         traced["amounts"], own + traced["expert_input"][..., :1] >= np.float32(gate.level)
     )
     assert traced["amounts"].sum(axis=2).mean() == pytest.approx(2, abs=0.05)
+
+
+@pytest.mark.parametrize("busy", [1, pytest.param(2, marks=exhaustive)])
+def test_the_latency_gate_holds_its_target_on_a_simulated_clock(model, monkeypatch, busy):
+    """A token takes 4 ms, and 3 ms more for each expert's worth that it refines."""
+    scheduler = Scheduler(model.executor, sequences=2, cache_tokens=512, chunk=32)
+    totals, clock = scheduler.totals, types.SimpleNamespace()
+    clock.perf_counter = lambda: 0.004 * totals.tokens.sum() + 0.003 * totals.refined.sum()
+    gates = {amount: model.gate(f"latency:{busy * (4 + 3 * amount)}") for amount in (0.4, 3)}
+    monkeypatch.setattr(runner, "time", clock)
+    for expected, gate in gates.items():
+        requests = [Request(np.int32([1, 2, n]), gate, 200) for n in range(busy)]
+        refined = [[update.refined for update in each] for each in finish(scheduler, *requests)]
+        assert np.mean(refined, axis=(0, 2))[120:].mean() == pytest.approx(expected, abs=0.1)
+
+
+@pytest.mark.parametrize("name", ["latency", "latency:0", "latency:20ms", "latency:-1"])
+def test_the_latency_gate_needs_milliseconds(model, name):
+    with pytest.raises(InputError, match="as in latency:20"):
+        model.gate(name)
 
 
 def zero(*_):
