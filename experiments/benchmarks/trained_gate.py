@@ -42,17 +42,21 @@ def main() -> None:
 
     for name in options.gates:
         built_in, started = model.gate(name), time.process_time()
+        kind, _, wanted = name.partition(":")
         trained = moejax.train_gate(
             model,
             built_in.replace(modulators=(moejax.Learned(model),)),
             train.ravel(),
-            float(name.partition(":")[2]),
+            float(wanted),
             reference=original,
             windows=len(train),
         )
         seconds, after = time.process_time() - started, quality(trained)
         # The built-in gate gets the bytes that the trained one took on the held-out text.
-        before = quality(model.gate(f"{name.partition(':')[0]}:{after.mean_refined:.3f}"))
+        budget = after.mean_refined
+        for _round in range(2):
+            before = quality(model.gate(f"{kind}:{budget:.3f}"))
+            budget *= after.mean_refined / before.mean_refined
         change, error = after.minus(before)
         result = {"gate": name, "built_in": figures(before), "trained": figures(after)}
         result |= {"change": change / before.kl, "error": error / before.kl}

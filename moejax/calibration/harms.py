@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from host_ffi import Host
@@ -28,7 +29,7 @@ Sink = Callable[[Candidates, Float[Array, "T K 1_or_I"]], None]
 
 def slope_meter(
     student: Decoder, host: Host, by_neuron: bool, sink: Sink
-) -> Callable[[Int[Array, " T"], Float[Array, "scored V"], int], None]:
+) -> Callable[[Int[np.ndarray, " T"], Float[np.ndarray, "scored V"], int], None]:
     """A function of a window, the reference's logits and a seed. Every expert is refined.
 
     For each layer it gives `sink` all that a gate can see, and the slopes.
@@ -52,7 +53,7 @@ def slope_meter(
         logits = scored_logits(factors_of(no_change(student)), student, probed, Watching(), ids)
         return jnp.vdot(noise(expected, seed), logits)
 
-    def measure(ids: Array, expected: Array, seed: int) -> None:
+    def measure(ids: np.ndarray, expected: np.ndarray, seed: int) -> None:
         probe(0.0, student, ids, expected, seed).block_until_ready()
         jax.effects_barrier()
 

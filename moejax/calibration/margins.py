@@ -68,7 +68,7 @@ class Trainable:
         leaves, structure = jax.tree.flatten(self.gate)
         for (place, positive), array in zip(self.positive.items(), arrays, strict=True):
             leaves[place] = (jnp.exp(array) if positive else array).astype(leaves[place].dtype)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
 
 def with_jax_arrays(gate: Gate) -> Gate:

@@ -34,7 +34,7 @@ class Lesson(NamedTuple):
 
     def candidates(self) -> Candidates:
         fields, layers = jax.tree.map(_widened, self.fields), len(self.slopes)
-        return Candidates(**fields, layer=jnp.arange(layers), layers=layers)  # type: ignore[arg-type]
+        return Candidates(**fields, layer=jnp.arange(layers), layers=layers)
 
     def harms(self, by_neuron: bool) -> Float[Array, "L T K *I"]:
         slopes = _widened(self.slopes)

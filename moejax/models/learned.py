@@ -34,7 +34,7 @@ class Learned(Parameters):
         vars(self).update(zip(self._fields, arrays, strict=True))
 
     def __call__(self, candidates: Candidates) -> Float[Array, "T K"]:
-        x, probe = candidates.expert_input, self.probe + candidates.at_layer(self.layer_probes)
+        x, probe = candidates.expert_input, candidates.at_layer(self.layer_probes) + self.probe
         assert x is not None
         if probe.shape != x.shape[1:]:
             raise InputError(f"Learned is for a model of width {len(probe)}, not {x.shape[1]}")

@@ -18,10 +18,10 @@ _KINDS = "all", "none", "neurons", "top", "skip", "umia", "impact", "latency"
 class OwnGate(str):
     """A gate that is shown by a name. No text can become one, except on the command line."""
 
-    find: Callable[[], Gate]
+    load: Callable[[], Gate]
 
-    def __new__(cls, name: str, find: Callable[[], Gate]) -> Self:
-        vars(self := super().__new__(cls, name)).update(find=find)
+    def __new__(cls, name: str, load: Callable[[], Gate]) -> Self:
+        vars(self := super().__new__(cls, name)).update(load=load)
         return self
 
 
@@ -90,7 +90,7 @@ def split_gate_name(name: str) -> tuple[str, float | None]:
 def parse_gate(name: str, per_token: int, measured: Measured) -> Gate:
     """The gate called `name`, for a model that routes each token to `per_token` experts."""
     if isinstance(name, OwnGate):
-        return name.find()
+        return name.load()
     kind, budget = split_gate_name(name)
     if kind == "saved":
         return measured.saved_gate(name.strip().lower())
