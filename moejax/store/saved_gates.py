@@ -22,7 +22,7 @@ from moejax.progress import quietly
 from moejax.store.checksums import CHANGED, is_seal_broken, write_sealed
 from moejax.store.manifest import check_version, require_store
 from moejax.umia.base import Gate, Parameters
-from moejax.umia.gates import Averaged, Impact, Neurons, Threshold, Top
+from moejax.umia.gates import Averaged, Impact, Neurons, Paced, Threshold, Top
 from moejax.umia.modulators import Spatial, Temporal
 from moejax.umia.names import SAVED_NAME, name_to_save, unknown_gate
 
@@ -32,7 +32,7 @@ _VERSION: Final = 1
 _MOST_GATES = 256
 _RULES: dict[str, type[Parameters]] = {
     rule.__name__: rule
-    for rule in (Averaged, Impact, Learned, Neurons, Spatial, Temporal, Threshold, Top)
+    for rule in (Averaged, Impact, Learned, Neurons, Paced, Spatial, Temporal, Threshold, Top)
 }
 
 

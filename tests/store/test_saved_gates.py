@@ -68,6 +68,7 @@ def test_every_built_in_gate_comes_back_the_same(own):
         "Counts_1.5": Top([[3, 2]], Temporal(1.5)),
         "never": Neurons(learned, level=np.inf, layer_gains=np.ones(3, np.float32)),
         "impact-2": Impact(learned, level=0.1, gains=np.ones((3, 7), np.float32)),
+        "paced": moejax.Paced(Top(4), np.float32([0, 0.5, 1]), 0.02),
         "batched": Averaged(Threshold(Spatial(2, np.float32([1, 2, 3])))),
     }
     own.save_gate("skipping", "all")
