@@ -12,6 +12,7 @@ SOURCES = Path(__file__).resolve().parent
 ROOT = SOURCES.parents[1]
 MAX_BYTES = 40 * 2**20
 MACHINE_PYTHON = "3.12"
+MACHINE_GLIBC = 39  # The minor version.
 # What the machine has of moejax's dependencies. Any other travels, with all that it needs.
 PRESENT = {
     "filelock",
@@ -49,7 +50,8 @@ def pack(kit: Path) -> None:
     pip("wheel", "--no-deps", "--wheel-dir", kit / "wheels", ROOT)
     download = ["download", "--only-binary=:all:", *carried(), "--dest"]
     processor = platform.machine()  # That for which moejax's own wheel was just compiled.
-    platforms = [f"--platform=manylinux{each}_{processor}" for each in ("2014", "_2_17", "_2_28")]
+    libraries = ["2014", *(f"_2_{minor}" for minor in range(17, MACHINE_GLIBC + 1))]
+    platforms = [f"--platform=manylinux{each}_{processor}" for each in libraries]
     pip(*download, kit / "wheels" / MACHINE_PYTHON, "--python-version", MACHINE_PYTHON, *platforms)
     if (own := "{}.{}".format(*sys.version_info)) != MACHINE_PYTHON:  # For rehearsals.
         pip(*download, kit / "wheels" / own)
