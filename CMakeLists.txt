@@ -25,7 +25,7 @@ add_library(operations STATIC
   ${SOURCE}/mapping.cc ${SOURCE}/neurons.cc ${SOURCE}/numa.cc ${SOURCE}/products.cc
   ${SOURCE}/recurrence.cc ${SOURCE}/stack.cc ${SOURCE}/stages.cc ${SOURCE}/thread_pool.cc
   ${SOURCE}/indexer.cc ${SOURCE}/pages.cc ${SOURCE}/streams.cc ${SOURCE}/table.cc
-  ${SOURCE}/workspace.cc)
+  ${SOURCE}/calibration.cc ${SOURCE}/workspace.cc)
 target_link_libraries(operations PUBLIC Threads::Threads)
 
 # Only these objects get instruction-set flags; isa.cc chooses among them at run time.

@@ -25,6 +25,8 @@ _HANDLERS = (
     "linear",
     "split_linear",
     "float_linear",
+    "coarse_product",
+    "pair_groups",
     "look_up",
     "stream_weights",
     "attend",

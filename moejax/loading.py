@@ -43,6 +43,7 @@ def load(
     *,
     threads: int | None = None,
     revision: str | None = None,
+    cache_bits: int = 16,
     progress: Progress = quietly,
     mesh: Mesh | None = None,
     **parallel: Any,
@@ -51,6 +52,7 @@ def load(
 
     A store runs by default on `hybrid` if JAX has a GPU, and otherwise on `cpu`. A checkpoint runs
     unquantized on `reference`; on any other backend it is first converted, into the cache.
+    On `cpu`, a `cache_bits` of 8 nearly halves the key-value cache.
 
     With a `mesh`, experts are divided among its devices; `parallel` may then have `policy`,
     `slots`, `group`, `pool`, `cluster` and `overlap`.
@@ -61,6 +63,9 @@ def load(
         from moejax.engine.mesh_loading import Parallel, check_mesh, load_on_mesh, mesh_host
 
         settings, backend = Parallel(**parallel), backend or default_backend()
+    if cache_bits != 16:
+        _check_cache_bits(cache_bits, backend or default_backend(), mesh)
+        backend = cpu_backend(choose_host(threads), cache_bits)
     chosen = _backend(backend, threads) if isinstance(backend, str) else backend
     hybrid = chosen if isinstance(chosen, Hybrid) else None
     converts = chosen is not None and not isinstance(chosen, ReferenceBackend)
@@ -121,7 +126,7 @@ def host_executor(backend: Backend, read: Callable[[], Decoder]) -> Executor:
     # On `reference`, every token reads the whole cache.
     limits = Limits(cache_tokens=4096) if isinstance(backend, ReferenceBackend) else Limits()
     if isinstance(backend.experts, CpuExperts):
-        limits = Limits(cache_tokens=host_cache_tokens(params, memory_limit()))
+        limits = Limits(cache_tokens=host_cache_tokens(params, backend.ops, memory_limit()))
     return Executor(backend, params, CacheAllocator(params.architecture, backend.ops, mesh), limits)
 
 
@@ -150,6 +155,13 @@ def _own_levels(model: Model, threads: int | None, progress: Progress) -> Neuron
         return Model(model.folder, model.stored_identity, executor)
 
     return own_levels(model, on_cpu, progress)
+
+
+def _check_cache_bits(bits: int, backend: object, mesh: Mesh | None) -> None:
+    if bits != 8:
+        raise InputError(f"the cache can have 8 or 16 bits for a value, not {bits!r}")
+    if backend != "cpu" or mesh is not None:
+        raise InputError("an 8-bit cache needs the backend named cpu, without a mesh")
 
 
 def _backend(name: str, threads: int | None) -> Backend | Hybrid:

@@ -68,10 +68,11 @@ def main() -> None:
     options = parser.parse_args()
     model = moejax.load(options.store)
     neurons: Any = model.gate(f"neurons:{options.budget}")
-    for stateless, stateful in [
+    pairs: list[tuple[Any, Any]] = [
         (f"neurons:{options.budget}", matching(model, neurons, options.tokens)),
         (f"top:{options.budget}", Surprised(options.budget)),
-    ]:
+    ]
+    for stateless, stateful in pairs:
         pair = [Workload(model, gate, DEPTH) for gate in (stateless, stateful)]
         for phase, tokens, rounds in [
             (Workload.decode, options.tokens, options.rounds),

@@ -1,5 +1,5 @@
-// A query's pages are scored one by one and merged in order, whether one thread does all of them
-// or many share them. So the result depends on neither the batch nor the thread count.
+// A query's pages are scored one by one and merged in order within fixed runs, which are merged in
+// order too. So the result depends on neither the batch nor how threads share the pages.
 // A token's chosen entries count as pages of their own, in the order of its list.
 #include "attention.h"
 
@@ -7,11 +7,14 @@
 #include <atomic>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "check.h"
 
 namespace moejax {
 namespace {
+
+constexpr int kRunPages = 8;
 
 // Queries of one sequence and one key-value head, at ascending positions. Query q is head
 // q % sharing of token q / sharing, among the heads that share the key-value head.
@@ -22,16 +25,24 @@ struct Bundle {
   int pages() const { return end_page - first_page; }
 };
 
+// A bundle's, as floats or for `attend_rows`.
+struct Queries {
+  float* floats;
+  ShortQuery* shorts;
+};
+
 class Attender {
  public:
   Attender(Workspace& workspace, const Attention& job)
       : workspace_(workspace),
         job_(job),
-        width_(round_up(job.head_dim, 16)),
+        width_(round_up(job.head_dim, job.bytes ? kScaled : 16)),
+        words_(entry_words(width_, job.bytes)),
         skipped_(job.latent ? job.rotary_dim / 16 * 16 : 0),
         value_width_(width_ - skipped_),
         sharing_(job.heads / job.kv_heads),
         in_rows_(job.latent || job.sparse()),
+        scratch_(workspace.allocate<RowScratch>(in_rows_ * workspace.pool().threads()).data()),
         counts_(workspace.allocate<int32_t>(job.tokens).data()),
         lists_(workspace.allocate<int32_t>(job.sparse() * int64_t{job.tokens} * job.list_size)
                    .data()) {}
@@ -60,6 +71,7 @@ class Attender {
   }
 
   void write_cache() const {
+    const auto encode = job_.bytes ? workspace_.kernels.to_bytes : workspace_.kernels.to_halves;
     workspace_.for_each(job_.kv_heads * job_.tokens, 32 * width_, [&](int index) {
       const int kv_head = index / job_.tokens, token = index % job_.tokens;
       if (!job_.writes(token)) return;
@@ -68,16 +80,20 @@ class Attender {
       float row[kMaxHeadDim];
       uint16_t key[kMaxHeadDim];
       rotate(token, job_.heads + kv_head, 1.0f, row);
-      workspace_.kernels.to_halves(row, width_, in_rows_ ? target + slot * width_ : key);
-      if (!in_rows_) write_across(key, width_, kKeyBlock, slot, target);
+      encode(row, width_, in_rows_ ? target + slot * words_ : key);
+      if (!in_rows_) write_key(key, slot % kKeyBlock, target + (slot - slot % kKeyBlock) * words_);
       if (job_.latent) return;
       std::copy_n(head(token, job_.heads + job_.kv_heads + kv_head), job_.head_dim, row);
-      workspace_.kernels.to_halves(row, width_, target + (job_.rows + slot) * width_);
+      encode(row, width_, target + (job_.rows + slot) * words_);
     });
   }
 
   std::span<const Bundle> bundle() const {
     const auto bundles = workspace_.allocate<Bundle>(size_t(job_.tokens) * job_.heads);
+    // Larger bundles round each entry for more queries, but could leave threads idle.
+    const int64_t pages = std::accumulate(counts_, counts_ + job_.tokens, int64_t{0}) / kPage;
+    const int64_t fair = pages * job_.heads / (2 * workspace_.pool().threads());
+    const int most = in_rows_ && fair >= kMaxRowQueries ? kMaxRowQueries : kMaxQueries;
     size_t count = 0;
     for (int kv_head = 0; kv_head < job_.kv_heads; ++kv_head) {
       for (int query = 0; query < job_.tokens * sharing_; ++query) {
@@ -86,7 +102,7 @@ class Attender {
         if (query == 0 || (job_.sparse() && token != previous) ||
             job_.sequences[token] != job_.sequences[previous] ||
             job_.positions[token] < job_.positions[previous] ||
-            bundles[count - 1].count == kMaxQueries) {
+            bundles[count - 1].count == most) {
           bundles[count++] = {kv_head, query, 0, earliest(token) / kPage, 0};
         }
         ++bundles[count - 1].count;
@@ -98,45 +114,63 @@ class Attender {
 
   // One task for each bundle.
   void attend_whole(std::span<const Bundle> bundles) const {
-    const int threads = workspace_.pool().threads();
-    const auto parts = allocate_parts(size_t(threads) * 2 * kMaxQueries);
-    float* all_queries = workspace_.allocate<float>(size_t(threads) * kMaxQueries * width_).data();
+    const size_t threads = workspace_.pool().threads(), count = largest(bundles);
+    const auto parts = allocate_parts(threads * 3 * count);
+    const auto queries = allocate_queries(threads, count);
     workspace_.pool().run(bundles.size(), [&](int task, int thread) {
       const Bundle& bundle = bundles[task];
       const Bundle& next = bundles[std::min<size_t>(task + 1, bundles.size() - 1)];
-      float* queries = all_queries + thread * kMaxQueries * width_;
-      PartialAttention* whole = &parts[thread * 2 * kMaxQueries];
-      PartialAttention* part = whole + kMaxQueries;
-      load_queries(bundle, queries);
-      for (int index = bundle.first_page; index < bundle.end_page; ++index) {
-        attend_page(bundle, index, next, queries, index == bundle.first_page ? whole : part);
-        if (index > bundle.first_page) merge(bundle, index, part, whole);
+      PartialAttention *whole = &parts[thread * 3 * count], *run = whole + count;
+      load_queries(bundle, queries[thread]);
+      for (int first = bundle.first_page, end; first < bundle.end_page; first = end) {
+        end = std::min<int>(round_up(first + 1, kRunPages), bundle.end_page);
+        PartialAttention* const own = first == bundle.first_page ? whole : run;
+        attend_pages(bundle, first, end, next, queries[thread], thread, own, run + count);
+        if (own == run) merge(bundle, run, whole);
       }
       finish(bundle, whole);
     });
   }
 
-  // One task for each page of each bundle, for when bundles are too few to occupy the threads.
-  void attend_by_page(std::span<const Bundle> bundles) const {
-    const int pages = std::ranges::max(bundles, {}, &Bundle::pages).pages();
-    const size_t count = std::ranges::max(bundles, {}, &Bundle::count).count;
-    const auto parts = allocate_parts(bundles.size() * pages * count);
-    const size_t room = kMaxQueries * width_;
-    float* queries = workspace_.allocate<float>(bundles.size() * room).data();
+  // For when bundles are too few to occupy the threads: a task for each of their runs or, if those
+  // are few too, for each page.
+  void attend_in_spans(std::span<const Bundle> bundles) const {
+    const size_t threads = workspace_.pool().threads(), count = largest(bundles);
+    const size_t pages = std::ranges::max(bundles, {}, &Bundle::pages).pages();
+    const int span = bundles.size() * pages >= 4 * threads * kRunPages ? kRunPages : 1;
+    int spans = 0;
+    for (const Bundle& each : bundles)
+      spans = std::max<int>(spans, ceil_div(each.end_page, span) - each.first_page / span);
+    const auto parts = allocate_parts(bundles.size() * spans * count);
+    const auto spare = allocate_parts(threads * count);
+    const auto queries = allocate_queries(bundles.size(), count);
     workspace_.for_each(bundles.size(), count * width_,
-                        [&](int i) { load_queries(bundles[i], queries + i * room); });
-    workspace_.pool().run(bundles.size() * pages, [&](int task, int) {
-      const Bundle& bundle = bundles[task / pages];
-      const int index = bundle.first_page + task % pages;
-      if (index >= bundle.end_page) return;
-      attend_page(bundle, index, bundle, queries + task / pages * room, &parts[task * count]);
+                        [&](int i) { load_queries(bundles[i], queries[i]); });
+    workspace_.pool().run(bundles.size() * spans, [&](int task, int thread) {
+      const Bundle& bundle = bundles[task / spans];
+      const int first = (bundle.first_page / span + task % spans) * span;
+      if (first >= bundle.end_page) return;
+      attend_pages(bundle, std::max(first, bundle.first_page),
+                   std::min(first + span, bundle.end_page), bundle, queries[task / spans], thread,
+                   &parts[task * count], &spare[thread * count]);
     });
-    workspace_.for_each(bundles.size(), pages * count * width_, [&](int i) {
-      PartialAttention* whole = &parts[i * pages * count];
-      for (int n = 1; n < bundles[i].pages(); ++n) {
-        merge(bundles[i], bundles[i].first_page + n, whole + n * count, whole);
+    workspace_.for_each(bundles.size() * count, spans * width_, [&](int index) {
+      Bundle query = bundles[index / count];
+      if (int(index % count) >= query.count) return;
+      query.first_query += index % count, query.count = 1;
+      PartialAttention* const whole = &parts[index / count * spans * count + index % count];
+      PartialAttention *run = whole, *part = whole;
+      for (int first = round_up(query.first_page + 1, span); first < query.end_page; first += span) {
+        part += count;
+        if (first % kRunPages) {
+          merge(query, part, run);
+        } else {
+          if (run != whole) merge(query, run, whole);
+          run = part;
+        }
       }
-      finish(bundles[i], whole);
+      if (run != whole) merge(query, run, whole);
+      finish(query, whole);
     });
   }
 
@@ -147,10 +181,16 @@ class Attender {
       const int last = (bundle.first_query + bundle.count - 1) / sharing_;
       positions += counts_[last] - earliest(bundle.first_query / sharing_);
     }
-    return positions * job_.planes() * width_ * sizeof(uint16_t);
+    return positions * job_.planes() * words_ * sizeof(uint16_t);
   }
 
  private:
+  void write_key(const uint16_t* key, int lane, uint16_t* block) const {
+    const int coded = job_.bytes ? width_ / 2 : 0;
+    write_across((const uint8_t*)key, 2 * coded, kKeyBlock, lane, (uint8_t*)block);
+    write_across(key + coded, words_ - coded, kKeyBlock, lane, block + coded * kKeyBlock);
+  }
+
   const float* head(int64_t token, int index) const {
     return job_.qkv +
            (token * (job_.heads + job_.planes() * job_.kv_heads) + index) * job_.head_dim;
@@ -158,7 +198,7 @@ class Attender {
 
   uint16_t* page(int token, int64_t kv_head, int index) const {
     const int64_t number = kv_head * job_.pages + job_.page(token, index);
-    return job_.cache + number * job_.planes() * job_.rows * width_;
+    return job_.cache + number * job_.planes() * job_.rows * words_;
   }
 
   const uint16_t* page(const Bundle& bundle, int index) const {
@@ -172,7 +212,7 @@ class Attender {
     for (int i = 0; i < kPage + kRowsAhead; ++i) {
       const int place = std::min(index * kPage + i, counts_[token] - 1);
       const int entry = job_.sparse() ? lists_[token * job_.list_size + place] : place;
-      rows[i] = page(token, bundle.kv_head, entry >> shift) + (entry & (job_.rows - 1)) * width_;
+      rows[i] = page(token, bundle.kv_head, entry >> shift) + (entry & (job_.rows - 1)) * words_;
     }
   }
 
@@ -204,48 +244,64 @@ class Attender {
     return parts;
   }
 
-  void load_queries(const Bundle& bundle, float* queries) const {
-    if (in_rows_ && bundle.count % 16)
-      std::fill_n(queries + bundle.count / 16 * 16 * width_, 16 * width_, 0.0f);
+  static int largest(std::span<const Bundle> bundles) {
+    return std::ranges::max(bundles, {}, &Bundle::count).count;
+  }
+
+  std::span<Queries> allocate_queries(size_t bundles, size_t count) const {
+    const size_t floats = in_rows_ ? 0 : count * width_, shorts = in_rows_ ? count : 0;
+    const Queries all{workspace_.allocate<float>(bundles * floats).data(),
+                      workspace_.allocate<ShortQuery>(bundles * shorts).data()};
+    const auto each = workspace_.allocate<Queries>(bundles);
+    for (size_t i = 0; i < bundles; ++i) each[i] = {all.floats + i * floats, all.shorts + i * shorts};
+    return each;
+  }
+
+  void load_queries(const Bundle& bundle, Queries queries) const {
     for (int i = 0; i < bundle.count; ++i) {
       const int query = bundle.first_query + i;
       float row[kMaxHeadDim];
       rotate(query / sharing_, bundle.kv_head * sharing_ + query % sharing_, job_.scale,
-             in_rows_ ? row : queries + i * width_);
+             in_rows_ ? row : queries.floats + i * width_);
       if (!in_rows_) continue;
-      for (int d = 0; d < width_; ++d) queries[(i / 16 * width_ + d) * 16 + i % 16] = row[d];
+      queries.shorts[i].scale = workspace_.kernels.to_shorts(row, width_, queries.shorts[i].codes);
     }
   }
 
-  void attend_page(const Bundle& bundle, int index, const Bundle& next, const float* queries,
-                   PartialAttention* results) const {
-    Visible seen[kMaxQueries];
-    for (int i = 0; i < bundle.count; ++i) {
-      seen[i] = visible(bundle, i, index);
-      // Later pages merge into the first's result, even if the window has left that page.
-      if (index == bundle.first_page && seen[i].first >= seen[i].end) {
-        results[i] = {-INFINITY, 0, results[i].values};
-        std::fill_n(results[i].values, value_width_, 0.0f);
+  // Some pages of one run. A query that sees none of them gets a total of zero.
+  void attend_pages(const Bundle& bundle, int first, int end, const Bundle& next, Queries queries,
+                    int thread, PartialAttention* results, PartialAttention* spare) const {
+    for (int index = first; index < end; ++index) {
+      PartialAttention* const own = index == first ? results : spare;
+      Visible seen[kMaxRowQueries];
+      for (int i = 0; i < bundle.count; ++i) {
+        seen[i] = visible(bundle, i, index);
+        own[i].total = 0;
       }
-    }
-    const Querying querying{width_, value_width_, queries, seen, results, bundle.count};
-    if (in_rows_) {
-      const uint16_t* rows[kPage + kRowsAhead];
-      find_rows(bundle, index, rows);
-      workspace_.kernels.attend_rows({querying, rows, job_.latent ? skipped_ : job_.rows * width_});
-    } else {
-      const uint16_t* upcoming =
-          index + 1 < bundle.end_page ? page(bundle, index + 1) : page(next, next.first_page);
-      workspace_.kernels.attend_page({querying, page(bundle, index), upcoming});
+      const Querying querying{width_, value_width_, job_.bytes, seen, own, bundle.count};
+      if (in_rows_) {
+        const uint16_t* rows[kPage + kRowsAhead];
+        find_rows(bundle, index, rows);
+        const int value_offset = job_.latent ? 0 : job_.rows * words_;
+        workspace_.kernels.attend_rows({querying, queries.shorts, rows, value_offset, scratch_ + thread});
+      } else {
+        const uint16_t* upcoming =
+            index + 1 < bundle.end_page ? page(bundle, index + 1) : page(next, next.first_page);
+        workspace_.kernels.attend_page({querying, queries.floats, page(bundle, index), upcoming});
+      }
+      if (index > first) merge(bundle, spare, results);
     }
   }
 
-  void merge(const Bundle& bundle, int index, const PartialAttention* parts,
-             PartialAttention* whole) const {
+  void merge(const Bundle& bundle, const PartialAttention* parts, PartialAttention* whole) const {
     for (int i = 0; i < bundle.count; ++i) {
-      const Visible seen = visible(bundle, i, index);
-      if (seen.first < seen.end)
+      if (parts[i].total == 0) continue;
+      if (whole[i].total == 0) {
+        whole[i] = {parts[i].maximum, parts[i].total, whole[i].values};
+        std::copy_n(parts[i].values, value_width_, whole[i].values);
+      } else {
         workspace_.kernels.merge_attention(parts[i], value_width_, whole[i]);
+      }
     }
   }
 
@@ -264,10 +320,11 @@ class Attender {
 
   Workspace& workspace_;
   const Attention& job_;
-  const int width_;
+  const int width_, words_;  // Of an entry.
   const int skipped_, value_width_;  // Of an entry's columns, those before the values and the rest.
   const int sharing_;
   const bool in_rows_;     // Whether keys lie as values do, or else in blocks.
+  RowScratch* const scratch_;
   int32_t* const counts_;  // For each token: where its positions end, or how many it chose.
   int32_t* const lists_;
 };
@@ -292,7 +349,7 @@ void attend(Workspace& workspace, const Attention& job) {
   if (int(bundles.size()) >= 4 * workspace.pool().threads()) {
     attender.attend_whole(bundles);
   } else {
-    attender.attend_by_page(bundles);
+    attender.attend_in_spans(bundles);
   }
 }
 

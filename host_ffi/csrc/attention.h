@@ -19,6 +19,7 @@ struct Attention : Paging {
   // Unless negative, each token sees just the entries in its list of so many, where they are >= 0.
   int list_size = -1;
   const int32_t* chosen = nullptr;
+  bool bytes = false;  // Whether entries have 8 bits for a value, or else float16.
 
   int planes() const { return latent ? 1 : 2; }
   int value_dim() const { return latent ? head_dim - rotary_dim : head_dim; }

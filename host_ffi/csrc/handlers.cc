@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "calibration.h"
 #include "dense.h"
 #include "experts.h"
 #include "mapping.h"
@@ -94,6 +95,31 @@ void FloatLinear(Workspace& workspace, Floats<3> weights, Ints<0> layer, Floats<
   const int tokens = size(inputs, 0), rows = size(weights, 1), columns = size(weights, 2);
   float_linear(workspace, at_layer(weights, layer), rows, columns,
                shaped(inputs, {tokens, columns}), tokens, shaped(*outputs, {tokens, rows}));
+}
+
+void CoarseProduct(Workspace& workspace, Floats<2> left, Floats<2> right, Out<Floats<2>> outputs) {
+  const int rows = size(left, 0), columns = size(right, 0), width = size(left, 1);
+  coarse_product(workspace, left.typed_data(), rows, shaped(right, {columns, width}), columns,
+                 width, shaped(*outputs, {rows, columns}));
+}
+
+// A matrix of one part has that twice.
+void PairGroups(Workspace& workspace, ffi::Buffer<ffi::U8, 2> first, ffi::Buffer<ffi::U8, 2> last,
+                Floats<2> weights, Floats<2> moments, Out<Floats<4>> products,
+                Description first_format, Description last_format, int32_t parts) {
+  const Stack a = stack_of(first_format, span(first)), b = stack_of(last_format, span(last));
+  check(a.rows == b.rows && a.groups == b.groups, "a matrix's parts differ in shape");
+  check(parts == 1 || parts == 2, "a matrix has one or two parts");
+  const int64_t columns = int64_t{a.groups} * kGroup, count = parts * a.groups + 1;
+  pair_groups(workspace,
+              {parts,
+               a.groups,
+               {&a.format, &b.format},
+               {a.matrix(0), b.matrix(0)},
+               shaped(weights, {a.tiles() * kTileRows, columns}),
+               shaped(moments, {columns, columns}),
+               shaped(*products, {a.tiles(), count, count, kTileRows})},
+              a.tiles());
 }
 
 void LookUp(Workspace& workspace, Ints<1> handle, Ints<2> rows, Out<Floats<3>> outputs) {
@@ -193,6 +219,8 @@ MOEJAX_HANDLER(moejax_linear, make_handler(Linear, {"format"}))
 MOEJAX_HANDLER(moejax_split_linear,
                make_handler(SplitLinear, {"base_format", "format", "stride", "rank"}))
 MOEJAX_HANDLER(moejax_float_linear, make_handler(FloatLinear))
+MOEJAX_HANDLER(moejax_coarse_product, make_handler(CoarseProduct))
+MOEJAX_HANDLER(moejax_pair_groups, make_handler(PairGroups, {"first_format", "last_format", "parts"}))
 MOEJAX_HANDLER(moejax_look_up, make_handler(LookUp))
 MOEJAX_HANDLER(moejax_stream_weights, make_handler(StreamWeights, {"rounds", "epsilon"}))
 MOEJAX_HANDLER(moejax_multiply, make_handler(Multiply, {"format"}))

@@ -29,7 +29,8 @@ class Indexer {
       std::copy_n(job_.keys + token * job_.head_dim, job_.head_dim, row);
       workspace_.kernels.to_halves(row, width_, key);
       const int entry = job_.written(token) - 1;
-      write_across(key, width_, block_size_, entry % job_.rows, page_of(token, entry));
+      const int lane = entry % block_size_;
+      write_across(key, width_, block_size_, lane, page_of(token, entry) + (entry % job_.rows - lane) * width_);
     });
   }
 

@@ -10,18 +10,21 @@ constexpr int kTileRows = 16;  // Matrix rows that are interleaved in one 64-byt
 constexpr int kGroup = 128;    // Columns that share a rotation and a scale.
 constexpr int kPage = 128;     // Positions in one page of the attention cache.
 constexpr int kMaxHeadDim = 640;
-constexpr int kMaxQueries = 32;  // Queries that take a page while it is in a core's cache.
+// Queries that take a page while it is in a core's cache, if its keys lie in blocks or in rows.
+constexpr int kMaxQueries = 32, kMaxRowQueries = 128;
+constexpr int kScaled = 32;  // Values of an 8-bit entry that share a scale.
 constexpr int kStrip = 32;       // Columns of a fixed-size state that lie together.
 constexpr int kMaxTaps = 16, kMaxStreams = 8;
 constexpr int kKeyBlock = 16;    // Keys that are interleaved in a page.
 constexpr int kBlocksAhead = 8;  // Of keys, that a kernel may read or prefetch past its last.
-constexpr int kRowsAhead = 16;
+constexpr int kRowsAhead = 4;
 constexpr float kNothing = -1e30f;  // The logarithm of an empty sum.
 constexpr int kSlabGroups = 4;      // Groups of a neuron's column that are interleaved in a slab.
 constexpr int kSlab = kSlabGroups * kGroup;
 constexpr int kColumnBlock = 128;  // Neurons whose activations share a rounding step.
 constexpr int kRun = 512;          // Neurons that are cut into such blocks.
 constexpr int kMostSlabs = 8;      // That a kernel sums at once.
+constexpr int kCoarsePeak = 63;     // Of inputs that may also serve as a matrix's levels.
 constexpr int kFloatRows = 24, kFloatTokens = 4;
 constexpr int kGatheredTiles = 4, kSpareBytes = 1024;
 constexpr int kUnpackedPairBytes = 2 * (kGroup + sizeof(float));  // For one group of two rows.
@@ -60,6 +63,11 @@ constexpr int64_t row_bytes(int groups, int half_bits) {
   return groups * code_bytes(half_bits) / kTileRows + round_up(groups * 2, 4);
 }
 constexpr int64_t slab_bytes(int half_bits) { return round_up(half_bits, 2) * kSlab / 16; }
+
+// The 16-bit words of an attention entry: float16 values, or else bytes and then bfloat16 scales.
+constexpr int entry_words(int width, bool bytes) {
+  return bytes ? width / 2 + width / kScaled : width;
+}
 
 // One token's rotated inputs to one group. Byte 4 * i + j holds input 32 * j + i.
 struct Activations {
@@ -154,26 +162,44 @@ struct Visible {
   int first, end;
 };
 
-// Queries of one key-value head, for up to kPage entries of float16. Widths are multiples of 16.
+// Queries of one key-value head, for up to kPage entries. Widths are multiples of 16, or of kScaled
+// if the entries are `bytes`.
 struct Querying {
   int width, value_width;
-  const float* queries;  // Already scaled.
+  bool bytes;
   const Visible* visible;
   PartialAttention* results;
   int count;
 };
 
-// A page has keys as [kPage / kKeyBlock][width][kKeyBlock] and then values as [kPage][width].
-// Queries are [count][width].
+// A page has blocks of kKeyBlock keys, in which each value and each scale of theirs is interleaved.
+// Then it has the entries of the values.
 struct PageAttention : Querying {
+  const float* queries;  // [count][width], already scaled.
   const uint16_t* page;
   const uint16_t* upcoming;  // The next page; only prefetched.
 };
 
-// Each entry is a row, whose value may be a part of its key. Queries are [count / 16][width][16].
+// A query from `to_shorts`.
+struct alignas(64) ShortQuery {
+  int16_t codes[kMaxHeadDim];
+  float scale;
+};
+
+// A thread's scratch memory for `RowAttention`. Rows are padded so that they share no cache sets.
+struct alignas(64) RowScratch {
+  int16_t entries[kPage][kMaxHeadDim + 32];
+  int32_t strip[kMaxHeadDim / 2 * 64];
+  float scores[kMaxRowQueries][kPage];
+  int16_t weights[kMaxRowQueries][kPage];
+};
+
+// Each key is an entry. Its value is `value_offset` words on or, if that is 0, the key's last part.
 struct RowAttention : Querying {
-  const uint16_t* const* rows;  // Keys. The kRowsAhead after the last visible one may be read.
+  const ShortQuery* queries;
+  const uint16_t* const* rows;  // The kRowsAhead after the last visible one may be read.
   int value_offset;
+  RowScratch* scratch;
 };
 
 // One token's heads against `count` blocks of keys, each as [head_dim][kKeyBlock]. There are
@@ -246,6 +272,17 @@ struct Rounding {
   float scale_step;  // Relative distance between the scales tried.
 };
 
+// For each row of a rounded matrix, v H w^T for every pair of these vectors: each group of each
+// part alone, and last the whole row of weights.
+struct Pairing {
+  int parts, groups;
+  const Format* formats[2];
+  const uint8_t* tiles[2];
+  const float* weights;  // [tiles * kTileRows][groups * kGroup], rotated.
+  const float* moments;  // H, which is symmetric.
+  float* products;       // [tiles][parts * groups + 1][the same][kTileRows]
+};
+
 struct Kernels {
   // Rotates and rounds `width` inputs, as if padded with zeros to whole groups.
   void (*quantize)(const float* input, int width, Activations* output);
@@ -283,6 +320,9 @@ struct Kernels {
   // quantizes it unless `output` is null.
   float (*activate)(Nonlinearity function, const float* gate_up, int width, Activations* output);
   void (*to_halves)(const float* input, int width, uint16_t* output);
+  void (*to_bytes)(const float* input, int width, uint16_t* output);
+  // Returns the scale. The result's norm is below 2^15, so no dot product of two overflows.
+  float (*to_shorts)(const float* input, int width, int16_t* output);
   void (*attend_page)(const PageAttention& attention);
   void (*attend_rows)(const RowAttention& attention);
   void (*merge_attention)(const PartialAttention& part, int width, PartialAttention& whole);
@@ -299,6 +339,9 @@ struct Kernels {
   uint32_t (*read_lines)(const uint8_t* bytes, int64_t count, int prefetch_bytes);
   // `scratch` has 3 * 64 bytes for each column, aligned to 64.
   void (*round_tile)(const Rounding& rounding, int tile, void* scratch);
+  void (*quantize_coarsely)(const float* input, int width, Activations* output);
+  void (*multiply_coarse)(const Product& product);
+  void (*pair_tile)(const Pairing& job, int tile, void* scratch);  // With the same scratch.
 };
 
 }  // namespace moejax

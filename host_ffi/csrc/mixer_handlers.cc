@@ -14,9 +14,9 @@ using State = Floats<5>;
 
 Paging paging(const Pages& cache, const Pages& updated, const Ints<2>& table, const Ints<0>& layer,
               const Ints<1>& sequences, const Ints<1>& positions, int heads, int planes,
-              int width) {
+              int words) {
   const int tokens = size(sequences, 0), pages = size(cache, 2), rows = size(cache, 4);
-  check(shaped(updated, {size(cache, 0), heads, pages, planes, rows, round_up(width, 16)}) ==
+  check(shaped(updated, {size(cache, 0), heads, pages, planes, rows, words}) ==
             cache.typed_data(),
         "the cache must be updated in place");
   return {tokens,
@@ -32,17 +32,18 @@ Paging paging(const Pages& cache, const Pages& updated, const Ints<2>& table, co
 
 void Attend(Workspace& workspace, Pages cache, Ints<2> table, Ints<0> layer, Ints<1> sequences,
             Ints<1> positions, Floats<3> qkv, Floats<3> rotary, Ints<2> chosen, Out<Pages> updated,
-            Out<Floats<3>> outputs, Out<Floats<2>> logs, float scale, int32_t window, bool sparse) {
+            Out<Floats<3>> outputs, Out<Floats<2>> logs, float scale, int32_t window, bool sparse, bool bytes) {
   const int tokens = size(sequences, 0), head_dim = size(qkv, 2), half = size(rotary, 2);
   const int kv_heads = size(cache, 1), planes = size(cache, 3) == 1 ? 1 : 2;
   const int heads = size(qkv, 1) - planes * kv_heads;
+  const int words = entry_words(round_up(head_dim, bytes ? kScaled : 16), bytes);
   attend(workspace,
-         {paging(cache, *updated, table, layer, sequences, positions, kv_heads, planes, head_dim),
+         {paging(cache, *updated, table, layer, sequences, positions, kv_heads, planes, words),
           heads, kv_heads, head_dim, 2 * half, planes == 1, window, scale,
           shaped(qkv, {tokens, size(qkv, 1), head_dim}), shaped(rotary, {tokens, 2, half}),
           shaped(*outputs, {tokens, heads, head_dim - (planes == 1) * 2 * half}),
           shaped(*logs, {tokens, heads}), sparse ? size(chosen, 1) : -1,
-          shaped(chosen, {tokens, size(chosen, 1)})});
+          shaped(chosen, {tokens, size(chosen, 1)}), bytes});
 }
 
 void Choose(Workspace& workspace, Pages cache, Ints<2> table, Ints<0> layer, Ints<1> sequences,
@@ -50,7 +51,7 @@ void Choose(Workspace& workspace, Pages cache, Ints<2> table, Ints<0> layer, Int
             Out<Pages> updated, Out<Ints<2>> chosen) {
   const int tokens = size(sequences, 0), heads = size(queries, 1), head_dim = size(queries, 2);
   const int count = size(*chosen, 1);
-  choose(workspace, {paging(cache, *updated, table, layer, sequences, positions, 1, 1, head_dim),
+  choose(workspace, {paging(cache, *updated, table, layer, sequences, positions, 1, 1, round_up(head_dim, 16)),
                      heads, head_dim, count, shaped(keys, {tokens, head_dim}),
                      shaped(queries, {tokens, heads, head_dim}), shaped(weights, {tokens, heads}),
                      shaped(*chosen, {tokens, count})});
@@ -132,7 +133,7 @@ void CopyEntries(Workspace& workspace, ffi::AnyBuffer state, Ints<1> sources, In
 }  // namespace
 }  // namespace moejax
 
-MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale", "window", "sparse"}))
+MOEJAX_HANDLER(moejax_attend, make_handler(Attend, {"scale", "window", "sparse", "bytes"}))
 MOEJAX_HANDLER(moejax_convolve, make_handler(Convolve))
 MOEJAX_HANDLER(moejax_delta_rule, make_handler(DeltaRule))
 MOEJAX_HANDLER(moejax_choose, make_handler(Choose))

@@ -1,4 +1,4 @@
-// Where a step's tokens find their entries in one layer's pages of float16.
+// Where a step's tokens find their entries in one layer's pages.
 #pragma once
 
 #include "kernels.h"
@@ -11,7 +11,7 @@ struct Paging {
   const int32_t* positions;
   const int32_t* table;  // [sequence_count][pages_per_sequence]
   int sequence_count, pages_per_sequence;
-  uint16_t* cache;  // [heads][pages][planes * rows * round_up(width, 16)]
+  uint16_t* cache;  // [heads][pages][planes * rows * the words of an entry]
   int pages;
   int rows = kPage;  // Entries in a page. Of the positions that share one, the last writes it.
 
@@ -32,9 +32,9 @@ struct Paging {
 };
 
 // Keys that are scored side by side lie in blocks, as [width][block_size].
-inline void write_across(const uint16_t* key, int width, int block_size, int row, uint16_t* page) {
-  uint16_t* first = page + row / block_size * block_size * width + row % block_size;
-  for (int d = 0; d < width; ++d) first[d * block_size] = key[d];
+template <typename Value>
+void write_across(const Value* key, int width, int block_size, int lane, Value* block) {
+  for (int d = 0; d < width; ++d) block[d * block_size + lane] = key[d];
 }
 
 }  // namespace moejax

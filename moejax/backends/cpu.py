@@ -33,8 +33,8 @@ from moejax.resplit.formats import Layout, Packed
 from moejax.resplit.records import RecordLayout
 
 
-def cpu_backend(host: Host) -> Backend:
-    return Backend("cpu", CpuOps(host), CpuExperts(host))
+def cpu_backend(host: Host, cache_bits: int = 16) -> Backend:
+    return Backend("cpu", CpuOps(host, cache_bits), CpuExperts(host))
 
 
 def choose_host(threads: int | None) -> Host:
@@ -87,6 +87,16 @@ def host_stacks(pool: ExpertPool) -> tuple[list[PoolStack | None], bool]:
     return stacks, False
 
 
+def host_entry(state: StateShape, cache_bits: int = 16) -> jax.ShapeDtypeStruct:
+    """Pages are words, because XLA's CPU backend would widen and copy a float16 array."""
+    if isinstance(state, Fixed):
+        return floats(state.shape[0], -(-state.shape[1] // 32) * 32)
+    words = -(-sum(state.widths) // 16) * 16
+    if cache_bits == 8 and not state.ranked:  # Each 32 values are 16 words, and have one scale.
+        words = -(-sum(state.widths) // 32) * 17
+    return jax.ShapeDtypeStruct((state.planes, state.rows, words), jnp.uint16)
+
+
 def _ints(*values: Array | int) -> list[Array]:
     return [jnp.asarray(value, jnp.int32) for value in values]
 
@@ -99,16 +109,12 @@ def _operands(choices: Choices) -> list[Array]:
 @dataclasses.dataclass(frozen=True)
 class CpuOps(Ops):
     host: Host
+    cache_bits: int = 16
 
     is_exact = True
 
-    @staticmethod
-    def entry(state: StateShape) -> jax.ShapeDtypeStruct:
-        if isinstance(state, Fixed):
-            return floats(state.shape[0], -(-state.shape[1] // 32) * 32)
-        # The bits of float16: XLA's CPU backend would widen and copy a float16 array.
-        width = -(-sum(state.widths) // 16) * 16
-        return jax.ShapeDtypeStruct((state.planes, state.rows, width), jnp.uint16)
+    def entry(self, state: StateShape) -> jax.ShapeDtypeStruct:
+        return host_entry(state, self.cache_bits)
 
     def zeros(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """They take no memory until they are written."""
@@ -183,12 +189,9 @@ class CpuOps(Ops):
         heads = all_heads - planes * kv_heads
         results = floats(tokens, heads, value_dim), floats(tokens, heads)
         inputs = qkv, rotary, *_ints(jnp.zeros((tokens, 0)) if chosen is None else chosen)
-        constants = {"scale": np.float32(scale), "window": np.int32(state.shape.window)}
-        return Attended(
-            *self._update(
-                "attend", state, batch, results, *inputs, sparse=chosen is not None, **constants
-            )
-        )
+        constants: Any = {"scale": np.float32(scale), "window": np.int32(state.shape.window)}
+        constants |= {"sparse": chosen is not None, "bytes": self.cache_bits == 8}
+        return Attended(*self._update("attend", state, batch, results, *inputs, **constants))
 
     def choose(
         self,

@@ -41,6 +41,7 @@ _OPTIONS = {
     ),
     "threads": Threads,
     "revision": Revision,
+    "cache_bits": _option(int, "For each value in the key-value cache: 16, or on cpu 8. [16]"),
 } | _HYBRID
 _MESH = {
     "processes": _option(int, "Divide the experts among this many processes, started here."),
@@ -59,6 +60,7 @@ class Loader:
 
     def __init__(self, backend: str | None, threads: int | None, **options: Any) -> None:
         self.threads, self._backend, self.revision = threads, backend, options.get("revision")
+        self._cache_bits = 16 if options.get("cache_bits") is None else options["cache_bits"]
         self._hybrid, self._mesh = (
             {name: options[name] for name in names if options.get(name) is not None}
             for names in (_HYBRID, _MESH)
@@ -114,6 +116,7 @@ class Loader:
             backend,
             threads=self.threads,
             revision=self.revision,
+            cache_bits=self._cache_bits,
             progress=progress,
             **parallel,
         )

@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Bool, Int
 
-from moejax.backends.cpu import CpuOps
 from moejax.backends.hybrid.memory import (
     MOST_CACHE_TOKENS,
     Division,
@@ -52,7 +51,7 @@ class Moves(NamedTuple):
         return Moves(self.sources[order], self.targets[order]), mask.sum()
 
 
-def host_cache_tokens(params: Decoder, memory: float) -> int:
+def host_cache_tokens(params: Decoder, ops: Ops, memory: float) -> int:
     """The default on `cpu`, where a cache takes memory only as it fills.
 
     It may come to half of what the weights leave, or to an eighth of the memory if that is more.
@@ -64,7 +63,7 @@ def host_cache_tokens(params: Decoder, memory: float) -> int:
     for tokens in range(MOST_CACHE_TOKENS, HOST_CACHE_TOKENS, -8192):
         entries = planned_entries(architecture, tokens, SEQUENCES, CHUNKS[-1])
         pages = {window: count * (window != FIXED) for window, count in entries.items()}
-        if cache_bytes(architecture, whole, pages, CpuOps.entry) <= room:
+        if cache_bytes(architecture, whole, pages, ops.entry) <= room:
             return tokens
     return HOST_CACHE_TOKENS
 
@@ -124,7 +123,8 @@ class CacheAllocator:
         seats, history = each * self.partitions, None
         has_rings = any(entries[window] < each * tables[window].shape[1] for window in tables)
         if has_rings or self.partitions > 1:
-            history = History(*(np.zeros([seats] * n, np.int32) for n in (1, 2)))
+            zeros: Any = [np.zeros([seats] * n, np.int32) for n in (1, 2)]
+            history = History(*zeros)
         rest: Any = tables, np.zeros(sequences, np.int32), np.int32(0), history
         rest = place(rest, self._mesh) if self._mesh else jax.device_put(rest)
         return Cache(arrays, rest[0], rest[1], rest[2], capacity, history=rest[3])

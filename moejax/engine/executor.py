@@ -149,7 +149,8 @@ class Executor:
 
     def describe(self) -> dict[str, Any]:
         """What ran, for a report."""
-        return {"backend": self.backend.name}
+        bits = getattr(self.backend.ops, "cache_bits", 16)
+        return {"backend": self.backend.name} | ({"cache_bits": bits} if bits != 16 else {})
 
     def _observe(self, experts: Int[np.ndarray, "L T K"]) -> None:
         """Is told of every expert that was chosen."""

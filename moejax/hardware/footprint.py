@@ -5,7 +5,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from moejax.backends.cpu import CpuOps
+from moejax.backends.cpu import host_entry
 from moejax.backends.hybrid.memory import (
     LEAST_CACHE_TOKENS,
     Division,
@@ -107,4 +107,4 @@ def _on_gpus(
 def _host_cache_bytes(architecture: Architecture, settings: Hybrid) -> int:
     capacity = capacity_for(min(settings.cache_tokens or LEAST_CACHE_TOKENS, architecture.context))
     entries = planned_entries(architecture, capacity, planned_sequences(settings), CHUNKS[-1])
-    return cache_bytes(architecture, Division(architecture.depth, 1), entries, CpuOps.entry)
+    return cache_bytes(architecture, Division(architecture.depth, 1), entries, host_entry)

@@ -119,7 +119,8 @@ class Asking:
         joined = Packing.of(jax.tree.map(lambda each: each[0], tokens))
 
         def ask_joined(entry: Array, row: Array, evidence: Any) -> _Answer:
-            return ask(entry, *joined.unpack(row), evidence)
+            own, below = joined.unpack(row)
+            return ask(entry, own, below, evidence)
 
         def visit(entries: Array, token: Any) -> tuple[Array, _Answer]:
             operands = entries[sequence := token[0]], *token[1:]

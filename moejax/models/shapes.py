@@ -60,6 +60,7 @@ class Pages:
     window: int = UNLIMITED
     layers: Layers = ()
     stride: int = 1  # Positions that share an entry. The last of them writes it.
+    ranked: bool = False  # Whether they are an indexer's keys, and not attended to.
 
     @property
     def rows(self) -> int:

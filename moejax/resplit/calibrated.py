@@ -21,10 +21,11 @@ from moejax.resplit.quantize import quantize
 from moejax.resplit.recipe import Recipe
 from moejax.resplit.records import RecordLayout, error_factors, make_records
 from moejax.resplit.rotation import unrotate
-from moejax.resplit.statistics import Inputs, column_spans, describe_inputs, outer_sum, ridge
+from moejax.resplit.statistics import Inputs, coarse_product, column_spans, describe_inputs, outer_sums, ridge
 
 Rounded = dict[str, np.ndarray]  # Tiles, by the name of their stored stack.
 _BLOCK = 512  # Tokens at a time.
+_ENOUGH = 2048  # An expert's statistics use so many of its tokens, or twice its width if more.
 
 
 class Moments(NamedTuple):
@@ -42,7 +43,7 @@ class Visits(NamedTuple):
 
 
 class Expert(NamedTuple):
-    """An expert's weights, the tokens that it saw, and its activations for each block of them."""
+    """An expert's weights, a sample of its tokens, and its activations for each block of those."""
 
     gate_up: Float[Array, "gate_up D"]
     down: Float[Array, "D I"]
@@ -52,6 +53,7 @@ class Expert(NamedTuple):
 
 
 def run_expert(
+    host: Host,
     gate_up: np.ndarray,
     down: np.ndarray,
     bias: np.ndarray,
@@ -62,10 +64,15 @@ def run_expert(
 ) -> Expert:
     """Adds the unrounded, mixed output to `mixed`."""
     widened = functools.partial(jnp.asarray, dtype=jnp.float32)
-    expert = Expert(widened(gate_up), widened(down), widened(bias), visits, [])
+    order = np.random.default_rng(0).permutation(len(visits.rows))
+    visits = Visits(*(each[order] for each in visits))
+    kept = -(-max(_ENOUGH, 2 * x.shape[1]) // _BLOCK) * _BLOCK
+    sample = Visits(*(each[:kept] for each in visits))
+    expert = Expert(widened(gate_up), widened(down), widened(bias), sample, [])
     for part, block, _ in _blocks(x, visits):
-        exact, outputs = _run(activation, expert.gate_up, expert.down, expert.bias, block)
-        expert.activations.append(exact)
+        exact, outputs = _run(host, activation, expert.gate_up, expert.down, expert.bias, block)
+        if part.start < kept:
+            expert.activations.append(exact)
         mixing = visits.mixing[part, None]
         mixed[visits.rows[part]] += np.asarray(outputs)[: len(mixing)] * mixing
     return expert
@@ -108,14 +115,13 @@ class Rounder:
         count, inner = len(visits.rows), down.shape[1]
         if not count:
             return self.plain_expert(gate_up, down)
-        rounded = self._round(
-            "gate_up", lambda name: (gate_up, _describe(name, _blended(x, visits, layer)), None)
-        )
+        inputs = _describe("gate_up", _blended(self.host, x, visits, layer))
+        rounded = self._round("gate_up", lambda _: (gate_up, inputs, None))
 
         layout = self.recipe.layouts("gate_up", *gate_up.shape)["gate_up"]
         base, sums = _unpack(layout, rounded["gate_up"]), jnp.zeros((3, inner, inner))
         for (_, block, shares), exact in zip(_blocks(x, visits), expert.activations, strict=True):
-            sums = _add_activations(activation, sums, base, expert.bias, exact, block, shares)
+            sums = _add_activations(self.host, activation, sums, base, expert.bias, exact, block, shares)
         exact, noisy, corrected, energies = _fit_down(expert.down, sums, 0.6 + 4 * inner / count)
 
         def problem(stored: str) -> tuple[np.ndarray, Inputs | None, np.ndarray | None]:
@@ -171,11 +177,11 @@ def _blocks(x: np.ndarray, visits: Visits) -> Iterator[tuple[slice, np.ndarray, 
         yield part, x[np.pad(visits.rows[part], padding)], np.pad(shares[part], padding)
 
 
-def _blended(x: np.ndarray, visits: Visits, layer: Moments) -> Array:
+def _blended(host: Host, x: np.ndarray, visits: Visits, layer: Moments) -> Array:
     """The moments of an expert's inputs, shrunk toward the layer's and damped."""
     count, own = len(visits.rows), jnp.zeros_like(layer.mean)
     for _, block, shares in _blocks(x, visits):
-        own = add_moments(own, block, shares)
+        own = add_moments(host, own, block, shares)
     return _damp(_blend(own, layer.mean, 0.7 * count / (count + len(own))), layer.tokens)
 
 
@@ -193,9 +199,9 @@ def not_finite(stack: str) -> InputError:
     )
 
 
-@jax.jit(donate_argnums=0)
-def add_moments(total: Array, x: Array, shares: Array) -> Array:
-    return total + outer_sum(x * shares[:, None], x)
+@jax.jit(static_argnums=0, donate_argnums=1)
+def add_moments(host: Host, total: Array, x: Array, shares: Array) -> Array:
+    return total + outer_sums(host, shares, (x, x))[0]
 
 
 @jax.jit(donate_argnums=0)
@@ -213,16 +219,17 @@ def _unpack(layout: Layout, tiles: Array) -> Array:
     return unrotate(decode(layout, tiles), layout.columns)[: layout.rows]
 
 
-@jax.jit(static_argnums=0)
+@jax.jit(static_argnums=(0, 1))
 def _run(
-    activation: Callable[[Array], Array], gate_up: Array, down: Array, bias: Array, x: Array
+    host: Host, activation: Callable[[Array], Array], gate_up: Array, down: Array, bias: Array, x: Array
 ) -> tuple[Array, Array]:
-    exact = activation(x @ gate_up.T + bias[None])
-    return exact, exact @ down.T
+    exact = activation(coarse_product(host, x, gate_up) + bias[None])
+    return exact, coarse_product(host, exact, down)
 
 
-@jax.jit(static_argnums=0, donate_argnums=1)
+@jax.jit(static_argnums=(0, 1), donate_argnums=2)
 def _add_activations(
+    host: Host,
     activation: Callable[[Array], Array],
     sums: Float[Array, "3 I I"],
     base: Array,
@@ -232,9 +239,9 @@ def _add_activations(
     shares: Array,
 ) -> Array:
     """Adds to E[a aᵀ], E[â âᵀ] and E[a âᵀ], where â is what the base makes of the activation a."""
-    noisy = activation(x @ base.T + bias[None])
+    noisy = activation(coarse_product(host, x, base) + bias[None])
     pairs = (exact, exact), (noisy, noisy), (exact, noisy)
-    return sums + jnp.stack([outer_sum(a * shares[:, None], b) for a, b in pairs])
+    return sums + jnp.stack(outer_sums(host, shares, *pairs))
 
 
 @jax.jit

@@ -42,7 +42,8 @@ def quantize(
         tiles = _round(host, chunk, codebook, layouts, inputs)
         if inputs is not None:
             wanted = None if energies is None else np.pad(energies[rows], padding)
-            tuned = tune_scales(layouts, tiles, chunk, inputs.moments, codebook.base_weight, wanted)
+            moments, base_weight = inputs.moments, codebook.base_weight
+            tuned = tune_scales(host, layouts, tiles, chunk, moments, base_weight, wanted)
             tiles = [np.asarray(each) for each in tuned]
         pieces.append(tiles)
     return [np.concatenate(tiles) for tiles in zip(*pieces, strict=True)]

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from host_ffi import FEEDBACK_BLOCK
+from host_ffi import FEEDBACK_BLOCK, Host
+from kernels_pallas.threads import floats
 from moejax.resplit.rotation import GROUP, rotate
 
 _WIDEST_SPAN = 4096
@@ -26,9 +27,21 @@ def column_spans(columns: int) -> list[slice]:
     return [slice(start, min(start + step, columns)) for start in range(0, columns, step)]
 
 
-def outer_sum(a: Float[Array, "T M"], b: Float[Array, "T N"]) -> Float[Array, "M N"]:
-    """In float32: summed in bfloat16, moments are not positive definite."""
-    return jnp.einsum("tm,tn->mn", a, b, precision="highest")
+def coarse_product(
+    host: Host, a: Float[Array, "M K"], b: Float[Array, "N K"]
+) -> Float[Array, "M N"]:
+    """a bᵀ from integer products, with a noise of 2%. It is several times as fast as float32."""
+    return host.call("coarse_product", floats(len(a), len(b)), a, b)
+
+
+def outer_sums(
+    host: Host, shares: Float[Array, " T"], *pairs: tuple[Float[Array, "T M"], Float[Array, "T N"]]
+) -> list[Float[Array, "M N"]]:
+    """Σ share · a bᵀ over tokens. These are the exact moments of rounded inputs, so their noise
+    cannot make them indefinite.
+    """
+    roots = jnp.sqrt(shares)[:, None]
+    return [coarse_product(host, (a * roots).T, (b * roots).T) for a, b in pairs]
 
 
 def ridge(moments: Float[Array, "N N"], share: Array | float) -> Float[Array, "N N"]:

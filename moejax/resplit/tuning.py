@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jaxtyping import Array, Float
 
-from moejax.resplit.formats import Layout, decode, scales_of, with_scales
-from moejax.resplit.rotation import GROUP
+from host_ffi import Host
+from kernels_pallas.threads import floats
+from moejax.resplit.formats import TILE_ROWS, Layout, scales_of, with_scales
 
 _STEPS = 30
 # Least squares shrinks a noisy output toward zero. Noise averages out over a token's experts and
@@ -17,8 +19,9 @@ _STEPS = 30
 _BIAS_WEIGHT = 1.5
 
 
-@functools.partial(jax.jit, static_argnames="layouts")
+@functools.partial(jax.jit, static_argnames=("host", "layouts"))
 def tune_scales(
+    host: Host,
     layouts: tuple[Layout, ...],
     tiles: Sequence[Array],
     weights: Float[Array, "R N"],
@@ -33,45 +36,51 @@ def tune_scales(
 
     The loss is quadratic in the scales, so one pass over the weights reduces it to a small form.
     """
-    rows, parts = len(weights), len(layouts)
-    rounded = jnp.stack([decode(*each) for each in zip(layouts, tiles, strict=True)], axis=1)
-    grouped = rounded.reshape(rows, parts, -1, GROUP)
-
-    def reduce_group(group: tuple[Array, Array]) -> tuple[Array, Array]:
-        pulled = jnp.einsum("rpi,in->rpn", *group, precision="highest")
-        pairs = pulled.reshape(rows, parts, 1, -1, GROUP) * grouped[:, None]
-        return pairs.sum(axis=-1), (pulled * weights[:, None]).sum(axis=-1)
-
-    by_group = jnp.moveaxis(grouped, 2, 0), moments.reshape(-1, GROUP, len(moments))
-    gram, alignment = (jnp.moveaxis(each, 0, 2) for each in jax.lax.map(reduce_group, by_group))
-    # The variables are relative changes of the scales: [rows, parts * groups], the base's first.
-    size = alignment[0].size
-    in_base = (jnp.arange(size) < size // parts)[None]
-    gram, alignment = gram.reshape(rows, size, size), alignment.reshape(rows, size)
-    curvature = gram * (1 + base_weight * (in_base[:, :, None] & in_base[:, None]))
-    slope = curvature.sum(axis=-1) - alignment * (1 + base_weight * in_base)
+    # The variables are relative changes of the scales: [parts * groups, rows], the base's first.
+    products = group_products(host, layouts, tiles, weights, moments)
+    gram, alignment = products[:-1, :-1], products[-1, :-1]
+    parts, groups = len(layouts), layouts[0].groups
+    in_base = (jnp.arange(parts * groups) < groups)[:, None]
+    curvature = gram * (1 + base_weight * (in_base[:, None] & in_base[None]))
+    slope = curvature.sum(axis=0) - alignment * (1 + base_weight * in_base)
     if energies is not None:
-        pull = alignment * (_BIAS_WEIGHT / jnp.where(energies > 0, energies, jnp.inf))[:, None]
-        curvature += pull[:, :, None] * alignment[:, None]
-        slope += pull * (alignment.sum(axis=1) - energies)[:, None]
+        pull = alignment * (_BIAS_WEIGHT / jnp.where(energies > 0, energies, jnp.inf))[None]
+        curvature += pull[:, None] * alignment[None]
+        slope += pull * (alignment.sum(axis=0) - energies)[None]
 
-    factors = 1 + _minimise(curvature, slope).reshape(len(tiles[0]), -1, parts, size // parts)
+    factors = 1 + _minimise(curvature, slope).T.reshape(len(tiles[0]), -1, parts, groups)
     return [
         with_scales(tiles[part], scales_of(layouts[part], tiles[part]) * factors[:, :, part])
         for part in range(parts)
     ]
 
 
-def _minimise(curvature: Float[Array, "R V V"], slope: Float[Array, "R V"]) -> Float[Array, "R V"]:
+def group_products(
+    host: Host, layouts: Sequence[Layout], tiles: Sequence[Array], weights: Array, moments: Array
+) -> Float[Array, "V+1 V+1 R"]:
+    """v H wᵀ for each pair of a row's vectors: each part's groups alone, and then its weights."""
+    size = len(layouts) * layouts[0].groups + 1
+    products = host.call(
+        "pair_groups",
+        floats(layouts[0].tiles, size, size, TILE_ROWS),
+        *(tiles[0], tiles[-1], weights, moments),
+        first_format=layouts[0].describe(),
+        last_format=layouts[-1].describe(),
+        parts=np.int32(len(layouts)),
+    )
+    return jnp.moveaxis(products, 0, 2).reshape(size, size, -1)
+
+
+def _minimise(curvature: Float[Array, "V V R"], slope: Float[Array, "V R"]) -> Float[Array, "V R"]:
     """Descends each row's u C uᵀ / 2 + s · u from zero."""
     # Steps divided by the curvature's absolute row sums cannot diverge (Gershgorin).
-    bound = jnp.abs(curvature).sum(axis=-1)
+    bound = jnp.abs(curvature).sum(axis=0)
     rate = jnp.where(bound > 1e-30, 1 / bound, 0)
     optimizer = optax.sgd(1.0, momentum=0.7, nesterov=True)
 
     def step(_: int, carry: tuple[Array, optax.OptState]) -> tuple[Array, optax.OptState]:
         changes, state = carry
-        gradient = (curvature * changes[:, None]).sum(axis=-1) + slope
+        gradient = (curvature * changes[:, None]).sum(axis=0) + slope
         updates, state = optimizer.update(gradient * rate, state)
         return optax.apply_updates(changes, updates), state
 

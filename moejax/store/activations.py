@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from host_ffi import Host
+from moejax.backends.cpu import CpuOps
 from moejax.backends.reference import ReferenceOps
 from moejax.models.architecture import Architecture, LayerKind
 from moejax.models.backend import Backend, ExpertPool, ExpertResult, ExpertTask
@@ -22,7 +24,7 @@ from moejax.models.cache import empty_cache
 from moejax.models.decoder import Decoder, Flow, Walk
 from moejax.models.layer import Layer
 from moejax.resplit.calibrated import Moments, Visits, add_moments
-from moejax.resplit.statistics import column_spans
+from moejax.resplit.statistics import coarse_product, column_spans
 from moejax.umia.gates import Top
 
 Stream = Float[np.ndarray, "windows size width"]
@@ -56,17 +58,24 @@ class Passage(NamedTuple):
     chosen: Int[np.ndarray, "windows size n"] | None  # If some layer reuses an indexer's choice.
 
 
-class _Recorder(ReferenceOps):
+class _Recorder(CpuOps):
     """`Ops` that note each matrix's inputs, and `Experts` that are given the routed ones' sum."""
 
-    def __init__(self, weights: Mapping[str, Array], mixed: Array | float = 0.0) -> None:
-        self._names, self._mixed = {id(matrix): name for name, matrix in weights.items()}, mixed
-        self.inputs: dict[str, Array] = {}
+    look_up = ReferenceOps.look_up  # type: ignore[assignment]
+
+    def __init__(
+        self, host: Host, single: Architecture, weights: Mapping[str, Array], mixed: Any = 0.0
+    ) -> None:
+        super().__init__(host)
+        self._packed = {id(x): name for name, x in weights.items() if not single.stacks[name].is_plain}
+        self._mixed, self.inputs = mixed, dict[str, Array]()
 
     def linear(self, weights: Array, index: Index, x: Array) -> Array:
-        if x.ndim == 2:  # Matrices for each head have other inputs each, and are rounded plainly.
-            self.inputs[self._names[id(weights)]] = x
-        return ReferenceOps().linear(weights, index, x)
+        # Matrices for each head have other inputs each, and are rounded plainly.
+        if x.ndim > 2 or id(weights) not in self._packed:
+            return ReferenceOps().linear(weights, index, x)
+        self.inputs[self._packed[id(weights)]] = x
+        return coarse_product(self.host, x, weights[index])
 
     def begin_step(self, *_: Any) -> None:
         return None
@@ -95,9 +104,9 @@ def _run(
     )
 
 
-@jax.jit(static_argnums=0)
+@jax.jit(static_argnums=(0, 1))
 def _begin_window(
-    single: Architecture, weights: dict[str, Array], ids: Array, passage: Passage
+    host: Host, single: Architecture, weights: dict[str, Array], ids: Array, passage: Passage
 ) -> tuple[Any, dict[str, Array], Routing]:
     """Returns what is between the layer's halves, and the inputs of its packed matrices."""
 
@@ -105,34 +114,33 @@ def _begin_window(
         between = halves.mix(kinds[0], 0, flow)
         return halves.feed_forward(kinds[0], 0, between).with_carried(between.carried)
 
-    flow = _run(single, recorder := _Recorder(weights), weights, ids, passage, walk)
-    inputs = {name: x for name, x in recorder.inputs.items() if not single.stacks[name].is_plain}
-    return flow.carried[:2], inputs, flow.routing(single.experts.per_token)
+    flow = _run(single, recorder := _Recorder(host, single, weights), weights, ids, passage, walk)
+    return flow.carried[:2], recorder.inputs, flow.routing(single.experts.per_token)
 
 
-@jax.jit(static_argnums=0)
+@jax.jit(static_argnums=(0, 1))
 def _finish_window(
-    single: Architecture, weights: dict[str, Array], ids: Array, stream: Array, mixed: Array
+    host: Host, single: Architecture, weights: dict[str, Array], ids: Array, stream: Array, mixed: Array
 ) -> Array:
     def walk(kinds: Sequence[LayerKind], halves: Any, flow: Flow) -> Flow:
         return halves.feed_forward(kinds[0], 0, flow)
 
     passage: Any = Passage(stream, None)  # type: ignore[arg-type]
-    return _run(single, _Recorder(weights, mixed), weights, ids, passage, walk).stream
+    return _run(single, _Recorder(host, single, weights, mixed), weights, ids, passage, walk).stream
 
 
 class _Means:
     """The moments of one matrix's inputs, as windows arrive."""
 
-    def __init__(self, spans: list[slice], stream: Stream) -> None:
-        self._spans, self._tokens = spans, stream[..., 0].size
+    def __init__(self, host: Host, spans: list[slice], stream: Stream) -> None:
+        self._host, self._spans, self._tokens = host, spans, stream[..., 0].size
         self._shares = np.full(stream.shape[1], 1 / self._tokens, np.float32)
         self._means = [jnp.zeros((span.stop - span.start,) * 2) for span in spans]
 
     def add(self, x: Array) -> None:
         for index, span in enumerate(self._spans):
             self._means[index] = add_moments(
-                self._means[index], np.asarray(x)[:, span], self._shares
+                self._host, self._means[index], np.asarray(x)[:, span], self._shares
             )
 
     @property
@@ -145,11 +153,13 @@ class LayerPass:
 
     def __init__(
         self,
+        host: Host,
         architecture: Architecture,
         weights: Mapping[str, Any],
         ids: Int[np.ndarray, "windows size"],
     ) -> None:
         self._single, self._weights, self._ids = architecture, jax.device_put(dict(weights)), ids
+        self._host = host
 
     def observe(self, before: Passage, between: Passage, x: Stream) -> Observed:
         """Fills `between` with what the mixer leaves, and `x` with the experts' inputs."""
@@ -158,14 +168,14 @@ class LayerPass:
         means: dict[str, _Means] = {}
         for index, ids in enumerate(self._ids):
             window = jax.tree.map(operator.itemgetter(index), before)
-            carried, inputs, routing = _begin_window(self._single, self._weights, ids, window)
+            carried, inputs, routing = _begin_window(self._host, self._single, self._weights, ids, window)
             for whole, part in zip(jax.tree.leaves(between), jax.tree.leaves(carried), strict=True):
                 whole[index] = part
             for name, each in inputs.items():
                 if name not in means:
                     width = each.shape[1]
                     spans = [slice(0, width)] if name == "gate_up" else column_spans(width)
-                    means[name] = _Means(spans, before.stream)
+                    means[name] = _Means(self._host, spans, before.stream)
                 means[name].add(each)
             if self._single.sparse_layers:
                 x[index] = inputs["gate_up"]
@@ -177,12 +187,12 @@ class LayerPass:
         """Takes the stream from between the halves to the layer's end, given the experts' sum."""
         for index, ids in enumerate(self._ids):
             stream[index] = _finish_window(
-                self._single, self._weights, ids, np.array(stream[index]), mixed[index]
+                self._host, self._single, self._weights, ids, np.array(stream[index]), mixed[index]
             )
 
 
 def observe_head(
-    architecture: Architecture, weights: Mapping[str, np.ndarray], stream: Stream
+    host: Host, architecture: Architecture, weights: Mapping[str, np.ndarray], stream: Stream
 ) -> list[Moments]:
     """`weights` are those between the last layer and the head."""
 
@@ -190,7 +200,7 @@ def observe_head(
     def final(weights: dict[str, Array], window: Array) -> Array:
         return architecture.streams.final(Layer(architecture, ReferenceOps(), weights), window)
 
-    means, stacks = _Means(column_spans(architecture.width), stream), jax.device_put(dict(weights))
+    means, stacks = _Means(host, column_spans(architecture.width), stream), jax.device_put(dict(weights))
     for window in stream:
         means.add(final(stacks, window))
     return means.moments

@@ -38,7 +38,7 @@ def output_errors(name, inputs, isa=None):
 def test_feedback_helps_base_and_sum_and_tuning_helps_further(name, isa, monkeypatch):
     inputs = describe_inputs(MOMENTS + ridge(MOMENTS, 0.01))
     tuned = output_errors(name, inputs, isa)
-    monkeypatch.setattr(rounding, "tune_scales", lambda layouts, tiles, *_: tiles)
+    monkeypatch.setattr(rounding, "tune_scales", lambda host, layouts, tiles, *_: tiles)
     untuned = output_errors(name, inputs, isa)
     assert (untuned < 0.4 * output_errors(name, None, isa)).all()
     shares = [0.15, 1][-len(tuned) :]
@@ -73,7 +73,7 @@ def test_workers_give_lapack_no_batch_because_two_could_deadlock():
 
 def test_a_wide_matrix_is_rounded_in_spans(monkeypatch):
     monkeypatch.setattr("moejax.resplit.statistics._WIDEST_SPAN", 256)
-    monkeypatch.setattr(rounding, "tune_scales", lambda layouts, tiles, *_: tiles)
+    monkeypatch.setattr(rounding, "tune_scales", lambda host, layouts, tiles, *_: tiles)
     spans = column_spans(300)
     assert spans == [slice(0, 256), slice(256, 300)]
     moments = [MOMENTS[span, span] for span in spans]

@@ -17,6 +17,33 @@ inline void store_halves(const float* input, int width, uint16_t* output) {
   }
 }
 
+// A scale is rounded up, so that no value exceeds 127 times it.
+inline void store_bytes(const float* input, int width, uint16_t* output) {
+  typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+  for (int start = 0; start < width; start += kScaled) {
+    F32 x[kScaled / kLanes], peaks{}, poison{};
+    for (int v = 0; v < kScaled / kLanes; ++v) {
+      x[v] = min(splat(65504.0f), max(splat(-65504.0f), load(input + start + v * kLanes)));
+      peaks = max(peaks, abs(x[v])), poison += x[v] * 0.0f;
+    }
+    const F32 least = splat(max_lanes(peaks) / 127 + sum_lanes(poison));
+    const F32 scale = least == least ? F32((U32(least) + 0xffffu) & 0xffff0000u) : least;
+    output[width / 2 + start / kScaled] = U32(scale)[0] >> 16;
+    for (int v = 0; v < kScaled / kLanes; ++v) {
+      const I32 codes = round_to_int(scale > 0 ? x[v] / scale : F32{});
+      store(output + (start + v * kLanes) / 2, __builtin_convertvector(codes, Bytes));
+    }
+  }
+}
+
+// kLanes values of an entry.
+template <bool Bytes>
+MOEJAX_INLINE F32 load_entry(const uint16_t* entry, int width, unsigned column) {
+  if constexpr (!Bytes) return load_halves(entry + column);
+  const U32 scale = U32{} + (uint32_t{entry[width / 2 + column / kScaled]} << 16);
+  return to_float(load_bytes(entry + column / 2)) * F32(scale);
+}
+
 // The positions that any of some queries sees.
 MOEJAX_INLINE Visible seen_by(const Querying& job, int first, int count) {
   Visible seen{kPage, 0};
@@ -46,23 +73,34 @@ struct Prefetcher {
   int64_t step;  // Bytes.
 };
 
-template <int Queries>
+template <bool Bytes, int Queries>
 MOEJAX_INLINE void score(const PageAttention& job, int first, Visible seen, Prefetcher& values,
                          float (*scores)[kPage]) {
   constexpr int kStep = kAttendVectors * kLanes;
-  const int width = job.width;
+  const int width = job.width, words = entry_words(width, Bytes), span = Bytes ? kScaled : width;
   const float* queries = job.queries + first * width;
   for (int start = seen.first / kStep * kStep; start < seen.end; start += kStep) {
-    const uint16_t* keys = job.page + start * width;
+    const uint16_t* blocks[kAttendVectors];
+    for (int v = 0; v < kAttendVectors; ++v)
+      blocks[v] = job.page + (start + v * kLanes / kKeyBlock * kKeyBlock) * words;
     F32 sums[Queries][kAttendVectors] = {};
-    for (int d = 0; d < width; ++d) {
-      values.advance<kStep>();
+    for (int from = 0; from < width; from += span) {
+      F32 scales[kAttendVectors] = {};
+      for (int v = 0; Bytes && v < kAttendVectors; ++v) {
+        const int place = (width / 2 + from / kScaled) * kKeyBlock + v * kLanes % kKeyBlock;
+        scales[v] = F32(widen(blocks[v] + place) << 16);
+      }
+      for (int64_t d = from; d < from + span; ++d) {
+        values.advance<entry_words(kStep, Bytes)>();
 #pragma GCC unroll 4
-      for (int v = 0; v < kAttendVectors; ++v) {
-        const F32 key = load_halves(keys + (v * kLanes / 16 * width + d) * 16 + v * kLanes % 16);
+        for (int v = 0; v < kAttendVectors; ++v) {
+          const int64_t place = d * kKeyBlock + v * kLanes % kKeyBlock;
+          const F32 key = Bytes ? to_float(load_bytes(ahead(blocks[v], place))) * scales[v]
+                                : load_halves(blocks[v] + place);
 #pragma GCC unroll 4
-        for (int q = 0; q < Queries; ++q) {
-          sums[q][v] = fma(key, splat(queries[q * width + d]), sums[q][v]);
+          for (int q = 0; q < Queries; ++q) {
+            sums[q][v] = fma(key, splat(queries[q * width + d]), sums[q][v]);
+          }
         }
       }
     }
@@ -94,17 +132,17 @@ MOEJAX_INLINE void exponentiate(float* scores, Visible own, Visible used,
   result.total = sum_lanes(totals);
 }
 
-template <int Queries, int Vectors>
+template <bool Bytes, int Queries, int Vectors>
 MOEJAX_INLINE void mix_values(const PageAttention& job, int first, Visible seen, int column,
                               Prefetcher& upcoming, const float (*weights)[kPage]) {
-  const uint16_t* values = job.page + kPage * job.width;
+  const int words = entry_words(job.width, Bytes);
   F32 sums[Queries][Vectors] = {};
   for (int position = seen.first; position < seen.end; ++position) {
-    const int offset = position * job.width + column;
-    upcoming.advance<Vectors * kLanes>();
+    const uint16_t* const entry = job.page + (kPage + position) * words;
+    upcoming.advance<entry_words(Vectors * kLanes, Bytes)>();
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
-      const F32 value = load_halves(values + offset + v * kLanes);
+      const F32 value = load_entry<Bytes>(entry, job.width, column + v * kLanes);
 #pragma GCC unroll 4
       for (int q = 0; q < Queries; ++q) {
         sums[q][v] = fma(value, splat(weights[q][position]), sums[q][v]);
@@ -118,7 +156,7 @@ MOEJAX_INLINE void mix_values(const PageAttention& job, int first, Visible seen,
 }
 
 // From the scores of some queries to their results.
-template <int Queries>
+template <bool Bytes, int Queries>
 MOEJAX_INLINE void mix_block(const PageAttention& job, int first, Visible seen,
                              Prefetcher& upcoming, float (*scores)[kPage]) {
   for (int q = 0; q < Queries; ++q) {
@@ -126,14 +164,15 @@ MOEJAX_INLINE void mix_block(const PageAttention& job, int first, Visible seen,
   }
   int column = 0;
   for (; column + kAttendVectors * kLanes <= job.value_width; column += kAttendVectors * kLanes) {
-    mix_values<Queries, kAttendVectors>(job, first, seen, column, upcoming, scores);
+    mix_values<Bytes, Queries, kAttendVectors>(job, first, seen, column, upcoming, scores);
   }
   for (; column < job.value_width; column += kLanes) {
-    mix_values<Queries, 1>(job, first, seen, column, upcoming, scores);
+    mix_values<Bytes, Queries, 1>(job, first, seen, column, upcoming, scores);
   }
 }
 
-inline void attend_page(const PageAttention& job) {
+template <bool Bytes>
+void attend_blocks(const PageAttention& job) {
   const auto [begin, end] = seeing(job);
   if (begin == end) return;
   const auto for_each_block = [&](int begin, int end, auto body) __attribute__((always_inline)) {
@@ -145,17 +184,21 @@ inline void attend_page(const PageAttention& job) {
     }
   };
   alignas(64) float scores[kMaxQueries][kPage];
-  const int64_t step = ceil_div(2 * kAttendVectors * kLanes, ceil_div(end - begin, kQueryBlock));
-  Prefetcher values{job.page + (kPage + job.visible[begin].first) * job.width, step};
+  const int64_t step = ceil_div(2 * entry_words(kAttendVectors * kLanes, Bytes), ceil_div(end - begin, kQueryBlock));
+  Prefetcher values{job.page + (kPage + job.visible[begin].first) * entry_words(job.width, Bytes), step};
   for_each_block(begin, end,
                  [&]<int Queries>(int first, Visible seen) __attribute__((always_inline)) {
-                   score<Queries>(job, first, seen, values, scores + first);
+                   score<Bytes, Queries>(job, first, seen, values, scores + first);
                  });
   Prefetcher upcoming{job.upcoming, step};
   for_each_block(begin, end,
                  [&]<int Queries>(int first, Visible seen) __attribute__((always_inline)) {
-                   mix_block<Queries>(job, first, seen, upcoming, scores + first);
+                   mix_block<Bytes, Queries>(job, first, seen, upcoming, scores + first);
                  });
+}
+
+inline void attend_page(const PageAttention& job) {
+  job.bytes ? attend_blocks<true>(job) : attend_blocks<false>(job);
 }
 
 inline void merge_attention(const PartialAttention& part, int width, PartialAttention& whole) {

@@ -1,127 +1,188 @@
 // Attention over entries that lie in rows, wherever those are. It suits many queries for one key:
-// entries are widened to floats once for all of them, and lanes hold queries rather than positions.
+// entries are rounded to 16-bit integers once for all of them, whose products are twice as fast as
+// float32's.
 #pragma once
 
 #include "attend.h"
+#include "shuffles.h"
 
 namespace moejax::MOEJAX_ISA {
 
-constexpr int kRowQueries = kLanes == 4 ? 4 : 6;  // That weigh a strip of values at once.
-constexpr int kRowKeys = kLanes == 16 ? 8 : kLanes == 8 ? 6 : 4;
-static_assert(2 * kRowKeys <= kRowsAhead);
+constexpr int kRowQueries = kLanes == 16 ? 6 : kLanes == 8 ? 5 : 4;  // That take a strip at once.
+constexpr int kStripWidth = kAttendVectors * kLanes;
+constexpr float kShortNorm = 32750;  // Rounding kMaxHeadDim values adds less than 13 to it.
 
-// Vectors of queries from `first` on, against the keys from `start` on. The first queries widen
-// those a little ahead of their use, so that waiting for memory overlaps with arithmetic.
-template <int Vectors, bool Widens>
-MOEJAX_INLINE void score_keys(const RowAttention& job, int first, int start, int count,
-                              float (*keys)[kMaxHeadDim], float (*scores)[kPage]) {
-  const int64_t width = job.width, value_offset = job.value_offset;
-  const float* queries = job.queries + first * width;
-  const uint16_t* const* rows = job.rows + start;
-  const auto widen_keys = [&](int64_t line) __attribute__((always_inline)) {
-    unroll<kRowKeys>([&]<int P>() __attribute__((always_inline)) {
-      const uint16_t* key = rows[P] + line;
-      for (int i = 0; i < 16; i += kLanes) store(keys[P] + line + i, load_halves(key + i));
-      // A cache line lasts two turns: one asks for a later key, and one for a separate value.
-      const bool value = line % 32 && value_offset >= width;
-      __builtin_prefetch(value ? key + value_offset : rows[kRowKeys + P] + line, 0, 2);
+using Strip = I32[kAttendVectors];
+
+struct Magnitude {
+  float scale, peak;  // The peak is of the codes.
+};
+
+template <typename Load>
+MOEJAX_INLINE Magnitude round_to_shorts(Load load_at, int width, int16_t* output) {
+  constexpr int kChains = 16 / kLanes;
+  F32 x[kMaxHeadDim / kLanes], squares[kChains] = {}, peaks{};
+  for (int v = 0; v < width / kLanes; v += kChains) {
+    for (int i = 0; i < kChains; ++i) {
+      const F32 own = x[v + i] = load_at((v + i) * kLanes);
+      squares[i] = fma(own, own, squares[i]), peaks = max(peaks, abs(own));
+    }
+  }
+  for (int i = 1; i < kChains; ++i) squares[0] += squares[i];
+  const float norm = __builtin_sqrtf(sum_lanes(squares[0]));
+  const float inverse = norm > 1e-18f ? kShortNorm / norm : 0.0f;
+  for (int v = 0; v < width / kLanes; ++v) {
+    const U32 codes = U32(fma(x[v], splat(inverse), splat(kRounder)));
+    store(output + v * kLanes, __builtin_convertvector(codes, U16));
+  }
+  return {norm / kShortNorm, max_lanes(peaks) * inverse + 1};
+}
+
+inline float store_shorts(const float* input, int width, int16_t* output) {
+  return round_to_shorts([&](int column) { return load(input + column); }, width, output).scale;
+}
+
+// A page's entries as integers. Those that no query sees are zeros, up to whole strips.
+struct ShortEntries {
+  template <bool Bytes>
+  void round(const RowAttention& job, Visible seen, int offset) {
+    const int words = entry_words(job.width, Bytes);
+    for (int position = 0; position < round_up(seen.end, kStripWidth); ++position) {
+      int16_t* const output = job.scratch->entries[position];
+      if (position < seen.first || position >= seen.end) {
+        std::memset(output, 0, job.width * sizeof *output);
+        scales[position] = peaks[position] = 0;
+        continue;
+      }
+      const uint16_t* const entry = job.rows[position] + offset;
+      for (int word = 0; word < words; word += 32)
+        __builtin_prefetch(ahead(job.rows[position + kRowsAhead], 2 * (offset + word)));
+      const auto [scale, peak] = round_to_shorts(
+          [&](int column) { return load_entry<Bytes>(entry, job.width, column); }, job.width,
+          output);
+      scales[position] = scale, peaks[position] = peak;
+    }
+  }
+
+  float scales[kPage], peaks[kPage];
+};
+
+// Some rows of pairs, `stride` bytes apart, times a strip. Sums go to use(row, vector, sum).
+template <int Rows, typename Use>
+__attribute__((noinline)) void multiply_strip(const int16_t* rows, int64_t stride,
+                                              const Strip* strip, int first, int end, Use use) {
+  const auto each = [](auto body) __attribute__((always_inline)) {
+    unroll<Rows * kAttendVectors>([&]<int I>() __attribute__((always_inline)) {
+      body(I / kAttendVectors, I % kAttendVectors);
     });
   };
-  if (Widens) widen_keys(0);
-  F32 sums[kRowKeys][Vectors] = {};
-  for (int64_t line = 0; line < width; line += 16) {
-    if (Widens && line + 16 < width) widen_keys(line + 16);
-#pragma GCC unroll 2
-    for (int64_t d = line; d < line + 16; ++d) {
-      unroll<kRowKeys * Vectors>([&]<int I>() __attribute__((always_inline)) {
-        constexpr int p = I / Vectors, lane = I % Vectors * kLanes;
-        F32& sum = sums[p][I % Vectors];
-        sum = fma(load(queries + (lane / 16 * width + d) * 16 + lane % 16), splat(keys[p][d]), sum);
-      });
-    }
-  }
-  alignas(64) float block[kRowKeys][Vectors * kLanes];
-  unroll<kRowKeys * Vectors>([&]<int I>() __attribute__((always_inline)) {
-    store(block[I / Vectors] + I % Vectors * kLanes, sums[I / Vectors][I % Vectors]);
-  });
-  for (int p = 0; p < count; ++p) {
-    for (int q = 0; q < Vectors * kLanes; ++q) scores[first + q][start + p] = block[p][q];
-  }
-}
-
-inline void score_rows(const RowAttention& job, Visible seen, float (*scores)[kPage]) {
-  constexpr int kLeast = 16 / kLanes, kMost = kLanes == 16 ? 2 : kLeast;
-  alignas(64) float keys[kRowKeys][kMaxHeadDim];
-  for (int start = seen.first; start < seen.end; start += kRowKeys) {
-    const int count = smaller(kRowKeys, seen.end - start);
-    if (job.count <= 16) {
-      score_keys<kLeast, true>(job, 0, start, count, keys, scores);
-      continue;
-    }
-    score_keys<kMost, true>(job, 0, start, count, keys, scores);
-    for (int first = kMost * kLanes; first < job.count; first += kMost * kLanes) {
-      score_keys<kMost, false>(job, first, start, count, keys, scores);
-    }
-  }
-}
-
-// Likewise, the first queries widen a strip of values for the others.
-template <int Queries, int Vectors, bool Widens>
-MOEJAX_INLINE void mix_strip(const RowAttention& job, Visible seen, F32 (*values)[Vectors],
-                             const float (*weights)[kPage], PartialAttention* results, int column) {
-  const uint16_t* const* rows = job.rows;
-  const int64_t offset = job.value_offset + column;
-  F32 sums[Queries][Vectors] = {};
-#pragma GCC unroll 2
-  for (int64_t position = seen.first; position < seen.end; ++position) {
-    if constexpr (Widens) {
-      const uint16_t* own = rows[position] + offset;
-      for (int v = 0; v < Vectors; ++v) values[position][v] = load_halves(own + v * kLanes);
-    }
-    unroll<Queries * Vectors>([&]<int I>() __attribute__((always_inline)) {
-      constexpr int q = I / Vectors, v = I % Vectors;
-      sums[q][v] = fma(values[position][v], splat(weights[q][position]), sums[q][v]);
+  I32 sums[Rows][kAttendVectors] = {};
+#pragma GCC unroll 1
+  for (int64_t pair = first; pair < end; ++pair) {
+    each([&](int row, int v) {
+      const I32 own = splat(load<int32_t>(ahead(rows, row * stride + 4 * pair)));
+      sums[row][v] = add_pairs(sums[row][v], strip[pair][v], own);
     });
   }
-  unroll<Queries * Vectors>([&]<int I>() __attribute__((always_inline)) {
-    store(results[I / Vectors].values + column + I % Vectors * kLanes,
-          sums[I / Vectors][I % Vectors]);
-  });
+  each([&](int row, int v) { use(row, v, to_float(sums[row][v])); });
 }
 
-template <int Vectors>
-void mix_rows(const RowAttention& job, Visible queries, Visible seen, int column,
-              const float (*weights)[kPage]) {
-  F32 values[kPage][Vectors];
-  // Blocks are about equal, because a small one would wait for its own sums.
+// Blocks are about equal, because a small one would wait for its own sums.
+template <typename Body>
+MOEJAX_INLINE void for_query_blocks(Visible queries, Body body) {
   for (int first = queries.first, left = ceil_div(queries.end - first, kRowQueries); left; --left) {
     const int count = (queries.end - first) / left;
-    with_constant<kRowQueries>(count, [&]<int Queries>() {
-      if (first == queries.first) {
-        mix_strip<Queries, Vectors, true>(job, seen, values, weights + first, job.results + first,
-                                          column);
-      } else {
-        mix_strip<Queries, Vectors, false>(job, seen, values, weights + first, job.results + first,
-                                           column);
-      }
-    });
+    with_constant<kRowQueries>(count, [&]<int Rows>() { body.template operator()<Rows>(first); });
     first += count;
   }
 }
 
+inline void score_rows(const RowAttention& job, Visible queries, Visible seen, const float* scales) {
+  RowScratch& scratch = *job.scratch;
+  Strip* const strip = reinterpret_cast<Strip*>(scratch.strip);
+  for (int start = seen.first / kStripWidth * kStripWidth; start < seen.end; start += kStripWidth) {
+    for (int v = 0; v < kAttendVectors; ++v) {
+      for (int pair = 0; pair < job.width / 2; pair += kLanes) {
+        U32 words[kLanes];
+        unroll<kLanes>([&]<int I>() __attribute__((always_inline)) {
+          words[I] = load<U32>(scratch.entries[start + v * kLanes + I] + 2 * pair);
+        });
+        transpose(words);
+        unroll<kLanes>([&]<int I>()
+                           __attribute__((always_inline)) { strip[pair + I][v] = I32(words[I]); });
+      }
+    }
+    for_query_blocks(queries, [&]<int Rows>(int first) {
+      const ShortQuery* const own = job.queries + first;
+      float(*const scores)[kPage] = scratch.scores + first;
+      multiply_strip<Rows>(own->codes, sizeof *own, strip, 0, job.width / 2,
+                           [=](int q, int v, F32 sum) __attribute__((always_inline)) {
+                             const int place = start + v * kLanes;
+                             store(scores[q] + place, sum * (load(scales + place) * own[q].scale));
+                           });
+    });
+  }
+}
+
+// Rounds a query's weights, times the values' scales, as finely as no sum can overflow. Returns
+// their scale.
+inline float round_weights(const float* weights, Visible seen, const ShortEntries& values,
+                           int16_t* output) {
+  F32 scaled[kPage / kLanes], peaks{}, bounds{};
+  const int first = seen.first / kLanes, end = ceil_div(seen.end, kLanes);
+  for (int v = first; v < end; ++v) {
+    scaled[v] = load(weights + v * kLanes) * load(values.scales + v * kLanes);
+    peaks = max(peaks, scaled[v]), bounds = fma(scaled[v], load(values.peaks + v * kLanes), bounds);
+  }
+  const float scale = max(max_lanes(peaks) / 32767, sum_lanes(bounds) / 2.1e9f);
+  const F32 inverse = splat(scale > 1e-37f ? 1 / scale : 0.0f);
+  for (int v = first; v < end; ++v) {
+    const U32 codes = U32(fma(scaled[v], inverse, splat(kRounder)));
+    store(output + v * kLanes, __builtin_convertvector(codes, U16));
+  }
+  return scale;
+}
+
+inline void mix_rows(const RowAttention& job, Visible queries, Visible seen, const float* scales) {
+  RowScratch& scratch = *job.scratch;
+  Strip* const strip = reinterpret_cast<Strip*>(scratch.strip);
+  const int first_pair = seen.first / 2, end_pair = ceil_div(seen.end, 2);
+  for (int column = 0; column < job.value_width; column += kStripWidth) {
+    const int vectors = smaller(kAttendVectors, (job.value_width - column) / kLanes);
+    for (int pair = first_pair; pair < end_pair; ++pair) {
+      const auto half = [&](int n, int v) {
+        const int place = job.width - job.value_width + column + smaller(v, vectors - 1) * kLanes;
+        return widen(reinterpret_cast<const uint16_t*>(scratch.entries[2 * pair + n]) + place);
+      };
+      for (int v = 0; v < kAttendVectors; ++v) strip[pair][v] = I32(half(0, v) | half(1, v) << 16);
+    }
+    for_query_blocks(queries, [&]<int Rows>(int first) {
+      const PartialAttention* const results = job.results + first;
+      multiply_strip<Rows>(scratch.weights[first], sizeof scratch.weights[0], strip, first_pair,
+                           end_pair, [=](int q, int v, F32 sum) __attribute__((always_inline)) {
+                             if (v >= vectors) return;
+                             store(results[q].values + column + v * kLanes, sum * scales[first + q]);
+                           });
+    });
+  }
+}
+
 inline void attend_rows(const RowAttention& job) {
-  alignas(64) float scores[kMaxQueries][kPage];
   const Visible seen = seen_by(job, 0, job.count), queries = seeing(job);
-  score_rows(job, seen, scores);
+  if (queries.first == queries.end) return;
+  ShortEntries entries;
+  const auto round = [&](int offset) {
+    job.bytes ? entries.round<true>(job, seen, offset) : entries.round<false>(job, seen, offset);
+  };
+  round(0);
+  score_rows(job, queries, seen, entries.scales);
+  if (job.value_offset) round(job.value_offset);
+  float scales[kMaxRowQueries];
   for (int q = queries.first; q < queries.end; ++q) {
-    exponentiate(scores[q], job.visible[q], seen, job.results[q]);
+    exponentiate(job.scratch->scores[q], job.visible[q], seen, job.results[q]);
+    scales[q] = round_weights(job.scratch->scores[q], seen, entries, job.scratch->weights[q]);
   }
-  int column = 0;
-  for (; column + kAttendVectors * kLanes <= job.value_width; column += kAttendVectors * kLanes) {
-    mix_rows<kAttendVectors>(job, queries, seen, column, scores);
-  }
-  for (; column < job.value_width; column += kLanes)
-    mix_rows<1>(job, queries, seen, column, scores);
+  mix_rows(job, queries, seen, scales);
 }
 
 }  // namespace moejax::MOEJAX_ISA

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, with MOEJAX_ISA naming it.
 #include "attend_rows.h"
+#include "calibration.h"
 #include "columns.h"
 #include "index.h"
 #include "marks.h"
@@ -21,7 +22,7 @@ static uint32_t read_lines(const uint8_t* bytes, int64_t count, int prefetch_byt
 
 extern const Kernels kKernels;
 const Kernels kKernels = {
-    .quantize = quantize,
+    .quantize = quantize<127>,
     .multiply = multiply,
     .multiply_rows = multiply_rows,
     .stretch = stretch,
@@ -39,6 +40,8 @@ const Kernels kKernels = {
     .rms_norm = rms_norm,
     .activate = activate,
     .to_halves = store_halves,
+    .to_bytes = store_bytes,
+    .to_shorts = store_shorts,
     .attend_page = attend_page,
     .attend_rows = attend_rows,
     .merge_attention = merge_attention,
@@ -50,6 +53,9 @@ const Kernels kKernels = {
     .delta_rule = delta_rule,
     .read_lines = read_lines,
     .round_tile = round_tile,
+    .quantize_coarsely = quantize<kCoarsePeak>,
+    .multiply_coarse = multiply_coarse,
+    .pair_tile = pair_tile,
 };
 
 }  // namespace moejax::MOEJAX_ISA

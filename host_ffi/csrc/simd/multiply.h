@@ -145,16 +145,15 @@ __attribute__((noinline)) void multiply_panel(const Panel& panel, const Operand*
   });
 }
 
-// Prefill: each group is unpacked once into L1, for up to kTokensPerUnpack tokens.
-template <typename Decoder>
-__attribute__((noinline)) void multiply_many(const Product& product, const Decoder decoder) {
+// Each group is put into L1 once, for up to kTokensPerUnpack tokens. `fill` writes one vector of a
+// panel, given its first row and whether this is the first pass over it.
+template <int Limit, typename Fill>
+MOEJAX_INLINE void multiply_panels(const Product& product, int zero, Fill fill) {
   const int tiles = ceil_div(product.rows, kTileRows);
-  const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
-  const int64_t next_block = kBlockTiles * product.tile_bytes;
   const int per_pass =
       ceil_div(product.operand_count, ceil_div(product.operand_count, kTokensPerUnpack));
   Panel panel;
-  panel.zero = product.format->zero;
+  panel.zero = zero;
   F32 sums[kTokensPerUnpack][kBlockVectors];
   for (int first_tile = 0; first_tile < tiles; first_tile += kBlockTiles) {
     for (int first = 0; first < product.operand_count; first += per_pass) {
@@ -164,17 +163,8 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
       for (panel.group = 0; panel.group < product.groups; ++panel.group) {
         for (int v = 0; v < kBlockVectors; ++v) {
           // Past the last tile the block repeats it, and emit drops those rows.
-          const int64_t start =
-              smaller(first_tile + v / kTileVectors, tiles - 1) * product.tile_bytes;
-          const int64_t codes = start + header + panel.group * Decoder::kGroupBytes;
-          const int row = v % kTileVectors * kLanes;
-          const int64_t scales = start + (panel.group * kTileRows + row) * 2;
-          if (first == 0 && row == 0) {
-            prefetch<64, 2>(product, scales + next_block, size);
-            prefetch<Decoder::kGroupBytes, 2>(product, codes + next_block, size);
-          }
-          decoder.unpack(product.tiles + codes + row * 4, &panel.levels[0][v], kBlockVectors);
-          panel.scales[v] = load_bfloat16(product.tiles + scales);
+          const int tile = smaller(first_tile + v / kTileVectors, tiles - 1);
+          fill(panel, v, tile * kTileRows + v % kTileVectors * kLanes, first == 0);
         }
         for (int t = 0; t < count; t += kBlockTokens) {
           with_constant<kBlockTokens>(smaller(kBlockTokens, count - t), [&]<int Tokens>() {
@@ -183,7 +173,7 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
               const int row = product.first_row + (first_tile + i % kBlockTiles) * kTileRows;
               __builtin_prefetch(ahead(operands[t + i / kBlockTiles].output, row * 4), 1, 2);
             }
-            multiply_panel<Decoder::kLimit, Tokens>(panel, operands + t, sums + t);
+            multiply_panel<Limit, Tokens>(panel, operands + t, sums + t);
           });
         }
       }
@@ -194,6 +184,25 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
       }
     }
   }
+}
+
+// Prefill.
+template <typename Decoder>
+__attribute__((noinline)) void multiply_many(const Product& product, const Decoder decoder) {
+  const int64_t size = ceil_div(product.rows, kTileRows) * product.tile_bytes;
+  const int64_t header = scale_bytes(product.groups), next = kBlockTiles * product.tile_bytes;
+  multiply_panels<Decoder::kLimit>(
+      product, product.format->zero, [&](Panel& panel, int v, unsigned first_row, bool is_new) {
+        const int64_t start = first_row / kTileRows * product.tile_bytes, row = first_row % kTileRows;
+        const int64_t codes = start + header + panel.group * Decoder::kGroupBytes;
+        const int64_t scales = start + (panel.group * kTileRows + row) * 2;
+        if (is_new && row == 0) {
+          prefetch<64, 2>(product, scales + next, size);
+          prefetch<Decoder::kGroupBytes, 2>(product, codes + next, size);
+        }
+        decoder.unpack(product.tiles + codes + row * 4, &panel.levels[0][v], kBlockVectors);
+        panel.scales[v] = load_bfloat16(product.tiles + scales);
+      });
 }
 
 inline void multiply(const Product& product) {

@@ -46,13 +46,14 @@ MOEJAX_INLINE void store_unrotated(F32 (&x)[kGroupVectors], float scale, int sta
   }
 }
 
+template <int Peak = 127>
 MOEJAX_INLINE void quantize_group(F32 (&x)[kGroupVectors], Activations& output) {
   flip_signs(x);
   hadamard(x);
   F32 peaks{};
   for (F32 v : x) peaks = max(peaks, abs(v));
   const float peak = max_lanes(peaks);
-  const float inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
+  const float inverse = peak > 1e-30f ? Peak / peak : 0.0f;
   constexpr int kQuarter = kGroupVectors / 4;
   I32 sum{};
   for (int v = 0; v < kQuarter; ++v) {
@@ -64,18 +65,19 @@ MOEJAX_INLINE void quantize_group(F32 (&x)[kGroupVectors], Activations& output) 
     }
     store(output.codes + v * kLanes, bytes);
   }
-  output.scale = peak * (kRotationGain / 127.0f);
+  output.scale = peak * (kRotationGain / Peak);
   output.sum = sum_lanes(sum);
 }
 
-inline void quantize(const float* input, int width, Activations* output) {
+template <int Peak>
+void quantize(const float* input, int width, Activations* output) {
   for (int start = 0; start < width; start += kGroup) {
     F32 x[kGroupVectors];
     for (int v = 0; v < kGroupVectors; ++v) {
       const int column = smaller(start + v * kLanes, width);
       x[v] = load_up_to(input + column, width - column);
     }
-    quantize_group(x, *output++);
+    quantize_group<Peak>(x, *output++);
   }
 }
 

@@ -52,10 +52,24 @@ MOEJAX_INLINE const uint8_t* settled_address(const uint8_t* address) {
   return address;
 }
 
+// Each lane's entry of a table of 16.
+MOEJAX_INLINE F32 look_up(const float* table, I32 index) {
+#if defined(__AVX512VNNI__)
+  return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), _mm512_loadu_ps(table));
+#elif defined(__AVX2__)
+  const F32 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), __m256i(index));
+  return index > 7 ? F32(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), __m256i(index))) : low;
+#else
+  return F32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
+#endif
+}
+
 // Each set defines:
 //   fma(a, b, c)           a * b + c
 //   widen(p)               kLanes 16-bit integers, zero-extended
 //   load_halves, to_halves float16 conversions, for values within its range
+//   load_bytes(p)          kLanes signed bytes, widened
+//   add_pairs(sum, a, b)   adds two products of signed 16-bit integers to each lane
 //   load_table, lookup     a 16-entry table, applied to each byte
 //   wide_lookup            if it has one: a 64-entry table, applied to each byte's low six bits
 //   Dot<Limit>             adds four products of unsigned bytes up to Limit with signed bytes to
@@ -74,6 +88,12 @@ MOEJAX_INLINE F32 load_halves(const uint16_t* p) {
 }
 MOEJAX_INLINE U16 to_halves(F32 x) {
   return U16(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+}
+MOEJAX_INLINE I32 load_bytes(const void* p) {
+  return I32(_mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128((const __m128i*)p)));
+}
+MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
+  return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
 }
 MOEJAX_INLINE U32 load_table(const uint8_t* p) {
   return U32(_mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128((const __m128i*)p)));
@@ -112,7 +132,13 @@ MOEJAX_INLINE U32 load_table(const uint8_t* p) {
 MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
   return U32(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
 }
+MOEJAX_INLINE I32 load_bytes(const void* p) {
+  return I32(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
+}
 #if defined(__AVXVNNI__)
+MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
+  return I32(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+}
 template <int Limit>
 struct Dot {
   static constexpr int kDepth = 32, kChains = 4;
@@ -122,6 +148,9 @@ struct Dot {
   static MOEJAX_INLINE I32 total(I32 sum) { return sum; }
 };
 #else
+MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
+  return settled(sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))));
+}
 // The byte multiply adds pairs in 16 bits and saturates, so the levels' range decides how many
 // pairs may be added there: four for 5-bit levels, one for 7-bit, and half of one for 8-bit.
 template <int Limit>
@@ -153,6 +182,15 @@ MOEJAX_INLINE F32 load_halves(const uint16_t* p) {
   return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p)));
 }
 MOEJAX_INLINE U16 to_halves(F32 x) { return vreinterpret_u16_f16(vcvt_f16_f32(x)); }
+MOEJAX_INLINE I32 load_bytes(const void* p) {
+  uint32_t bytes;
+  std::memcpy(&bytes, p, sizeof bytes);
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
+}
+MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
+  sum = vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b));
+  return vmlal_s16(sum, vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+}
 MOEJAX_INLINE U32 load_table(const uint8_t* p) { return U32(vld1q_u8(p)); }
 MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
   return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
@@ -186,6 +224,13 @@ MOEJAX_INLINE U16 to_halves(F32 x) {
   const U32 subnormal = U32(F32(magnitude) + 0.5f) & 0x7ffu;
   const U32 bits = magnitude < (113u << 23) ? subnormal : normal;
   return __builtin_convertvector(bits | ((U32(x) >> 16) & 0x8000u), U16);
+}
+MOEJAX_INLINE I32 load_bytes(const void* p) {
+  const auto* bytes = static_cast<const int8_t*>(p);
+  return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
+  return sum + (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (a >> 16) * (b >> 16);
 }
 MOEJAX_INLINE U32 load_table(const uint8_t* p) {
   U32 table;

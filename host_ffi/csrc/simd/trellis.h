@@ -13,45 +13,52 @@ constexpr int kFeedbackBlock = 16;
 
 // The branches at columns of one parity. A state is the part of each plane's window that the next
 // column's window shares; a branch's code holds the first plane's window in its low four bits.
+//
+// Costs are integers whose low byte is a branch's code, so one minimum finds both. With levels a and
+// b, a branch costs (t - a)^2 + (b^2 - 2tb) + 2ab, of which only a constant depends on both.
 struct Trellis {
-  struct Branch {
-    float level;
-    int32_t code;
-    int32_t entry;  // Index of the cost of entering it: the second plane's state and first window.
-  };
-  int kept[2];  // Bits of each plane's window that come from the state.
-  int states, fan_in;
-  Branch branches[256];  // Ordered by the state they lead to.
+  static constexpr int kMaxStates = 64;
+  static constexpr int32_t kHopeless = 1 << 29;  // No term is larger, so three can be added.
+
+  int kept[2];     // Bits of each plane's window that come from the state,
+  int dropped[2];  // and those that the next state lacks.
+  int states, seconds;
+  float reach;  // No target is farther from zero,
+  float unit;   // and this turns a squared error into a cost without its low byte.
+  int32_t crossed[16][16];  // 2ab and the code, by second and first window.
 
   static int fresh_bits(int half_bits, int parity) { return (half_bits + parity) / 2; }
 
   Trellis(const Rounding& job, int parity) {
     const bool paired = job.half_bits[1] > 0;
-    int dropped[2];
+    float peaks[2] = {1, 0};
     for (int plane = 0; plane < 2; ++plane) {
       kept[plane] = 4 - fresh_bits(job.half_bits[plane], parity);
       dropped[plane] = fresh_bits(job.half_bits[plane], 1 - parity);
+      for (int i = 0; i < 32; ++i)
+        peaks[plane] = max(peaks[plane], __builtin_fabsf(job.levels[32 * plane + i]));
     }
     if (!paired) kept[1] = 0;
-    const int codes = paired ? 256 : 16;
-    fan_in = 1 << (dropped[0] + dropped[1]);
-    states = codes / fan_in;
-    int filled[kMaxStates] = {};
-    for (int code = 0; code < codes; ++code) {
-      const int first = code & 15, second = code >> 4;
-      const int next = (second >> dropped[1]) << (4 - dropped[0]) | first >> dropped[0];
-      const float level = job.levels[parity * 16 + first] + job.levels[32 + parity * 16 + second];
-      branches[next * fan_in + filled[next]++] = {level, code,
-                                                  (second & ((1 << kept[1]) - 1)) * 16 + first};
+    seconds = paired ? 16 : 1;
+    states = 16 * seconds >> (dropped[0] + dropped[1]);
+    const float peak = peaks[0] + peaks[1];
+    reach = 1.5f * peak;
+    unit = kHopeless / 256 / ((reach + peak) * (reach + peak) * (1 + job.base_weight));
+    for (int code = 0; code < 16 * seconds; ++code) {
+      const float a = job.levels[parity * 16 + code % 16];
+      const float b = job.levels[32 + parity * 16 + code / 16];
+      crossed[code / 16][code % 16] = cost_of(splat(2 * a * b))[0] + code;
     }
+  }
+
+  MOEJAX_INLINE I32 cost_of(F32 squares) const {
+    return I32(U32(fma(squares, splat(unit), splat(kRounder))) << 8);
   }
 
   template <typename Code>
   MOEJAX_INLINE Code origin(Code code) const {
     return (code >> 4 & ((1 << kept[1]) - 1)) << kept[0] | (code & ((1 << kept[0]) - 1));
   }
-
-  static constexpr int kMaxStates = 64;
 };
 
 // One group's path at one scale. Track 0 is the sum of the planes; track 1 is the first alone.
@@ -89,8 +96,8 @@ class GroupSearch {
   // `targets` already has the feedback of earlier groups. Fills in `path` at its scale.
   void run(int group, const F32* weights, const F32 (*targets)[kGroup], Path& path) {
     const F32 inverse = path.scale > 1e-30f ? 1.0f / path.scale : F32{};
-    for (F32& cost : costs_) cost = splat(1e30f);
-    costs_[0] = path.cost = F32{};
+    for (I32& cost : costs_) cost = splat(Trellis::kHopeless);
+    costs_[0] = I32{}, path.cost = F32{};
     for (int start = 0; start < kGroup; start += kFeedbackBlock) {
       F32 block[2][kFeedbackBlock] = {};
       for (int track = 0; track < tracks_; ++track) {
@@ -100,7 +107,9 @@ class GroupSearch {
                   (group * kGroup + start) / kFeedbackBlock, block[track]);
       }
       for (int i = 0; i < kFeedbackBlock; ++i) {
-        path.cost += advance(start + i, block[0][i] * inverse, block[1][i] * inverse);
+        with_constant<4>(trellis_[i % 2].dropped[0], [&]<int Dropped>() {
+          path.cost += advance<Dropped>(start + i, block[0][i] * inverse, block[1][i] * inverse);
+        });
       }
       // Paths merge within a few columns, so a tentative trace needs only one block more.
       const int end = start + kFeedbackBlock;
@@ -115,43 +124,52 @@ class GroupSearch {
 
  private:
   // Extends every state's best path by one column. Returns what the best of all costs more.
+  template <int Dropped>
   F32 advance(int column, F32 sum_target, F32 base_target) {
     const Trellis& trellis = trellis_[column % 2];
-    F32 entries[8 * 16];
-    for (int first = 0; first < 16; ++first) {
-      const F32 miss = base_target - job_.levels[column % 2 * 16 + first];
-      const F32 cost = miss * miss * job_.base_weight;
-      for (int second = 0; second < 1 << trellis.kept[1]; ++second) {
-        entries[second * 16 + first] = costs_[trellis.origin(second * 16 + first)] + cost;
-      }
-    }
-    // A cost's low byte is replaced by its branch's code, so one integer minimum finds both.
-    const auto total = [&](const Trellis::Branch& branch) {
-      const F32 miss = sum_target - branch.level;
-      return (I32(fma(miss, miss, entries[branch.entry])) & ~0xff) | branch.code;
+    const float* const levels = job_.levels + column % 2 * 16;
+    const auto within_reach = [reach = splat(trellis.reach)](F32 x) {
+      return min(max(x, -reach), reach);
     };
-    I32 least = splat(INT32_MAX);
-    const Trellis::Branch* branch = trellis.branches;
-    for (int state = 0; state < trellis.states; ++state) {
-      I32 best = splat(INT32_MAX);
-      for (int i = 0; i < trellis.fan_in; i += 2, branch += 2) {
-        best = min(best, min(total(branch[0]), total(branch[1])));
-      }
-      choices_[column][state] = best;
-      least = min(least, best);
+    const F32 target = within_reach(sum_target), base = within_reach(base_target);
+    I32 firsts[16];
+    for (int first = 0; first < 16; ++first) {
+      const F32 miss = target - levels[first], own = base - levels[first];
+      firsts[first] = trellis.cost_of(fma(miss, miss, own * own * job_.base_weight));
     }
-    const F32 floor = F32(least & ~0xff);
+    I32* const best = choices_[column];
+    for (int state = 0; state < trellis.states; ++state) best[state] = splat(INT32_MAX);
+    const int origins = 1 << trellis.kept[1], from_first = (1 << trellis.kept[0]) - 1;
+    for (int origin = 0; origin < origins; ++origin) {
+      const I32* const before = costs_ + (origin << trellis.kept[0]);
+      I32 entries[16];
+      unroll<16>([&]<int I>() __attribute__((always_inline)) {
+        entries[I] = before[I & from_first] + firsts[I];
+      });
+      for (int second = origin; second < trellis.seconds; second += origins) {
+        const float level = levels[32 + second];
+        const I32 own = trellis.cost_of(fma(target, splat(-2 * level), splat(level * level)));
+        I32* const after = best + (second >> trellis.dropped[1] << (4 - Dropped));
+        unroll<(16 >> Dropped)>([&]<int Next>() __attribute__((always_inline)) {
+          I32 least = splat(INT32_MAX);
+          unroll<1 << Dropped>([&]<int I>() __attribute__((always_inline)) {
+            constexpr int kFirst = Next << Dropped | I;
+            const I32 cost = entries[kFirst] + trellis.crossed[second][kFirst];
+            least = I ? min(least, cost) : cost;
+          });
+          after[Next] = min(after[Next], least + own);
+        });
+      }
+    }
+    I32 least = best[0];
+    for (int state = 1; state < trellis.states; ++state) least = min(least, best[state]);
+    const I32 floor = least & ~0xff;
     for (int state = 0; state < trellis.states; ++state) {
-      costs_[state] = F32(choices_[column][state] & ~0xff) - floor;
+      costs_[state] = min((best[state] & ~0xff) - floor, splat(Trellis::kHopeless));
     }
     best_code_ = least & 0xff;
-    return floor;
-  }
-
-  static MOEJAX_INLINE F32 level_of(const float* table, I32 window) {
-    F32 level{};
-    for (int i = 0; i < 16; ++i) level = window == i ? splat(table[i]) : level;
-    return level;
+    const F32 beyond = abs(sum_target - target);
+    return fma(beyond, beyond + trellis.reach * (2.0f / 3), to_float(floor) * (1 / (256 * trellis.unit)));
   }
 
   // Follows the best path back from column `end` to `start`.
@@ -161,8 +179,8 @@ class GroupSearch {
       path.codes[column] = code;
       if (job_.feedback) {
         const float* levels = job_.levels + column % 2 * 16;
-        const F32 base = weights[column] - level_of(levels, code & 15) * path.scale;
-        path.errors[0][column] = base - level_of(levels + 32, code >> 4) * path.scale;
+        const F32 base = weights[column] - look_up(levels, code & 15) * path.scale;
+        path.errors[0][column] = base - look_up(levels + 32, code >> 4) * path.scale;
         path.errors[1][column] = base;
       }
       if (column == start) return;
@@ -177,7 +195,7 @@ class GroupSearch {
   const Rounding& job_;
   const Trellis trellis_[2];
   const int tracks_;
-  F32 costs_[Trellis::kMaxStates];
+  I32 costs_[Trellis::kMaxStates];
   I32 choices_[kGroup][Trellis::kMaxStates];
   I32 best_code_;
 };

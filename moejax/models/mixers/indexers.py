@@ -81,7 +81,7 @@ class Selection:
 
     def states(self, pooled_blocks: int = 1) -> dict[str, StateShape]:
         sums = {"index_sums": Fixed(1, (3, pooled_blocks * self.head_dim))}
-        keys = Pages(1, 1, (self.head_dim,), stride=self.block)
+        keys = Pages(1, 1, (self.head_dim,), stride=self.block, ranked=True)
         return {"index_keys": keys, **(sums if self.block > 1 else {})}
 
     def scans(self) -> list[Scan]:
