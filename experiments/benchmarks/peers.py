@@ -143,13 +143,19 @@ class Bench:
         self, model: Path, threads: int, flags: Sequence[str], prompt: int, decoded: int, depth: int
     ) -> float:
         """Tokens a second in one test: of `prompt` tokens, or of `decoded` ones after `depth`."""
-        sizes = ["-p", prompt, "-n", decoded, *(["-d", depth] if depth else [])]
+        return self.rates(model, threads, [*flags, *["-d", str(depth)] * (depth > 0)], prompt, decoded)[-1]
+
+    def rates(
+        self, model: Path, threads: int, flags: Sequence[str], prompt: int, decoded: int
+    ) -> list[float]:
+        """Of the prompt and then of decoding, unless one has no tokens."""
+        sizes = ["-p", prompt, "-n", decoded]
         output = _run(
             self.program,
             *["-m", model, "-t", threads, "-r", 1, "-o", "json", *sizes, *flags],
             environment={"LD_LIBRARY_PATH": str(self.libraries)} if self.libraries else None,
         )
-        return float(re.findall(r'"avg_ts": *([0-9.]+)', output)[-1])
+        return [float(each) for each in re.findall(r'"avg_ts": *([0-9.]+)', output)]
 
 
 class LlamaCpp:

@@ -1,4 +1,4 @@
-"""Files for llama.cpp with random weights, at the shape of Qwen3.5 or gpt-oss.
+"""Files for llama.cpp with random weights, at the shape of Qwen3, Qwen3.5, gpt-oss or DeepSeek-V3.
 
 Blocks are written directly, in the types that llama-quantize picks with an importance matrix.
 """
@@ -13,6 +13,7 @@ import numpy as np
 
 from moejax.models.architecture import Architecture, GroupedQuery
 from moejax.models.mixers.delta_rule import DeltaRule
+from moejax.models.mixers.latent import Latent
 from moejax.store.synthetic import MIXER_GAIN
 
 Shapes = dict[str, tuple[int, ...]]
@@ -30,6 +31,7 @@ def write(gguf: Any, path: Path, architecture: Architecture, kind: str) -> None:
     writer.add_tokenizer_model("none")
     for key, value in settings.items():
         add = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+        add[bool] = writer.add_bool
         add[type(value)](f"{name}.{key}", value)
     tensors = []
     for tensor, shape, layer in _tensors(architecture):
@@ -56,7 +58,7 @@ def _type_of(tensor: str, shape: tuple[int, ...], kind: str, layer: int, depth: 
         return "F32"
     if kind == "MXFP4":
         return kind if "_exps" in tensor else "Q8_0"
-    chosen, values = kind.removesuffix("_M"), "attn_v" in tensor or "attn_qkv" in tensor
+    chosen, values = kind.removesuffix("_M"), "attn_v." in tensor or "attn_qkv" in tensor
     favoured = layer < depth // 8 or layer >= 7 * depth // 8 or (layer - depth // 8) % 3 == 2
     if tensor == "output.weight" or (
         kind == "Q4_K_M" and favoured and (values or "ffn_down" in tensor)
@@ -101,7 +103,7 @@ def _floats(generator: np.random.Generator, tensor: str, shape: tuple[int, ...])
 
 def _settings(architecture: Architecture) -> tuple[str, dict[str, Any]]:
     experts, first, last = architecture.experts, architecture.mixers[0], architecture.mixers[-1]
-    assert isinstance(last, GroupedQuery), "keep whole periods of layers"
+    assert isinstance(last, GroupedQuery | Latent), "keep whole periods of layers"
     settings: dict[str, Any] = {
         "vocab_size": architecture.vocabulary,
         "context_length": architecture.context,
@@ -112,13 +114,31 @@ def _settings(architecture: Architecture) -> tuple[str, dict[str, Any]]:
         "expert_used_count": experts.per_token,
         "expert_feed_forward_length": experts.width,
         "attention.head_count": last.heads,
-        "attention.head_count_kv": last.kv_heads,
-        "attention.key_length": last.head_dim,
-        "attention.value_length": last.head_dim,
         "attention.layer_norm_rms_epsilon": architecture.norm_epsilon,
         "rope.dimension_count": last.rotary.width,
         "rope.freq_base": float(last.rotary.theta),
     }
+    if isinstance(last, Latent):
+        return "deepseek2", settings | {
+            "attention.head_count_kv": 1,
+            "attention.key_length": last.rank + last.rotary.width,
+            "attention.value_length": last.rank,
+            "attention.key_length_mla": last.key_dim + last.rotary.width,
+            "attention.value_length_mla": last.value_dim,
+            "attention.q_lora_rank": last.query_rank,
+            "attention.kv_lora_rank": last.rank,
+            "leading_dense_block_count": 0,
+            "expert_shared_count": experts.shared_width // experts.width,
+            "expert_weights_scale": float(experts.router.scale),
+            "expert_weights_norm": True,
+            "expert_gating_func": 2,  # A sigmoid.
+            "expert_group_count": experts.router.groups,
+            "expert_group_used_count": experts.router.kept_groups,
+        }
+    settings["attention.head_count_kv"] = last.kv_heads
+    settings |= dict.fromkeys(["attention.key_length", "attention.value_length"], last.head_dim)
+    if first == last:
+        return "qwen3moe", settings
     if isinstance(first, GroupedQuery):
         return "gpt-oss", settings | {"attention.sliding_window": first.window}
     assert isinstance(first, DeltaRule)
@@ -139,7 +159,8 @@ def _tensors(architecture: Architecture) -> Iterator[tuple[str, tuple[int, ...],
     yield "output_norm.weight", (width,), 0
     yield "output.weight", (architecture.vocabulary, width), 0
     for layer, mixer in enumerate(architecture.mixers):
-        shapes: Shapes = {"attn_norm.weight": (width,), "post_attention_norm.weight": (width,)}
+        second = "ffn" if len(set(architecture.mixers)) == 1 else "post_attention"
+        shapes: Shapes = {"attn_norm.weight": (width,), f"{second}_norm.weight": (width,)}
         shapes |= _mixer(mixer, width) | _experts(architecture)
         yield from ((f"blk.{layer}.{name}", shape, layer) for name, shape in shapes.items())
 
@@ -158,6 +179,18 @@ def _mixer(mixer: Any, width: int) -> Shapes:
             "ssm_alpha.weight": (heads, width),
             "ssm_norm.weight": (mixer.value_dim,),
             "ssm_out.weight": (width, values),
+        }
+    if isinstance(mixer, Latent):
+        rank, turned = mixer.query_rank or 0, mixer.rotary.width
+        return {
+            "attn_q_a.weight": (rank, width),
+            "attn_q_a_norm.weight": (rank,),
+            "attn_q_b.weight": (mixer.heads * (mixer.key_dim + turned), rank),
+            "attn_kv_a_mqa.weight": (mixer.rank + turned, width),
+            "attn_kv_a_norm.weight": (mixer.rank,),
+            "attn_k_b.weight": (mixer.heads, mixer.rank, mixer.key_dim),
+            "attn_v_b.weight": (mixer.heads, mixer.value_dim, mixer.rank),
+            "attn_output.weight": (width, mixer.heads * mixer.value_dim),
         }
     rows = zip("qkv", mixer.stacks(width)["qkv"].parts, strict=True)
     matrices: Shapes = {f"attn_{name}": (count, width) for name, count in rows}
@@ -178,8 +211,11 @@ def _experts(architecture: Architecture) -> Shapes:
 
     matrices = block("exps", experts.width, experts.count)
     if experts.shared_width:
-        matrices |= block("shexp", experts.shared_width) | {"ffn_gate_inp_shexp": (width,)}
-    return _projections(matrices | {"ffn_gate_inp": (experts.count, width)}, bias=experts.bias)
+        matrices |= block("shexp", experts.shared_width)
+    if experts.shared_gate:
+        matrices["ffn_gate_inp_shexp"] = (width,)
+    shapes = _projections(matrices | {"ffn_gate_inp": (experts.count, width)}, bias=experts.bias)
+    return shapes | ({"exp_probs_b.bias": (experts.count,)} if experts.router.steered else {})
 
 
 def _projections(matrices: Shapes, *, bias: bool) -> Shapes:

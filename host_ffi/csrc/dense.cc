@@ -1,8 +1,10 @@
 #include "dense.h"
 
 #include <cmath>
+#include <cstring>
 
 #include "check.h"
+#include "gathering.h"
 #include "products.h"
 
 namespace moejax {
@@ -92,33 +94,39 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
     const float least = sample[matrix.rank - 1], offset = offsets[token];
     int32_t* const list = &lists[token * rows];
     int count = 0;
-    for (int row = 0; row < rows; ++row) {
-      list[count] = row;
-      count += ((own[row] >= least) | ((marked[row] & kRaised) > 0)) & !(marked[row] & kBanned);
+    for (int first = 0; first < rows; first += kRun) {
+      bool wanted[kRun];
+      const int size = std::min(kRun, rows - first);
+      for (int64_t i = 0, row = first; i < size; ++i, ++row) {
+        wanted[i] = ((own[row] >= least) | ((marked[row] & kRaised) > 0)) & !(marked[row] & kBanned);
+        own[row] += offset;
+      }
+      count += workspace.kernels.list_marked(wanted, size, first, list + count);
     }
     counts[token] = count;
-    for (int row = 0; row < rows; ++row) own[row] += offset;
     workspace.kernels.quantize(inputs + token * columns, columns, &rounded[token * groups]);
   });
 
   const auto pieces = workspace.allocate<std::pair<int, Picked>>(tokens * ceil_div(rows, kPiece));
+  Picked all{matrix.rows, matrix.row_size, lists.data(), 0};
   int count = 0;
   for (int token = 0; token < tokens; ++token) {
-    workspace.stopwatch.count_bytes(counts[token] * matrix.row_size);
-    for (int first = 0; first < counts[token]; first += kPiece) {
-      pieces[count++] = {token,
-                         {matrix.rows, matrix.row_size, &lists[int64_t{token} * rows + first],
-                          std::min(kPiece, counts[token] - first)}};
-    }
+    std::memmove(&lists[all.count], &lists[int64_t{token} * rows], counts[token] * sizeof lists[0]);
+    all.count += counts[token];
+    for (int first = all.count - counts[token]; first < all.count; first += kPiece)
+      pieces[count++] = {token, part_of(all, first, kPiece)};
   }
-  workspace.pool().run(count, [&](int task, int) {
+  workspace.stopwatch.count_bytes(all.count * matrix.row_size);
+  const Gathering gathering(workspace, all, matrix.row_size);
+  workspace.pool().run(count, [&](int task, int thread) {
     const auto& [token, picked] = pieces[task];
     float products[kPiece];
     const Operand operand{&rounded[int64_t{token} * groups], products, 1.0f};
     workspace.kernels.multiply_rows({
         .format = &matrix.whole.format,
         .picked = picked,
-        .upcoming = pieces[std::min(task + 1, count - 1)].second,
+        .upcoming = gathering.after(thread, picked.indices - all.indices, picked.count),
+        .prefetched = int(matrix.row_size),
         .rows_per_entry = 1,
         .groups = groups,
         .operands = &operand,

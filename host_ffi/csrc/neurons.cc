@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "check.h"
+#include "gathering.h"
 
 namespace moejax {
 namespace {
@@ -15,6 +16,7 @@ constexpr int kPieceNeurons = kGatheredTiles * kTileRows / 2, kSharedPieceNeuron
 constexpr int kLeastSharing = 2;
 // Up to so many floats, each block has outputs of its own, so that threads can divide the blocks.
 constexpr int64_t kMostApart = 1 << 20;
+constexpr int64_t kKeptBytes = 1 << 20;  // About what a core's caches hold.
 
 // Up to kColumnBlock neurons of one expert, and the choices that refine exactly those, by token.
 struct Block {
@@ -23,6 +25,7 @@ struct Block {
   std::span<const int32_t> choices;
   std::span<Weighing> operands;
   bool shared = false;  // Whether its rows are multiplied with those of the run's other blocks.
+  int in_line = 0;      // The records that are read before its own.
 };
 
 // One run of one expert, with the blocks of choices that refine part of it, and of all the others.
@@ -36,10 +39,6 @@ struct Run {
     return picks >= kLeastSharing * all.count;
   }
 };
-
-Picked part_of(const Picked& picked, int first, int most) {
-  return {picked.base, picked.stride, picked.indices + first, std::min(most, picked.count - first)};
-}
 
 // The entries of a rising list that are from `first` up to `end`.
 Picked within(const Picked& picked, int first, int end) {
@@ -148,7 +147,13 @@ class Refinement {
     const auto products = workspace_.allocate<float>(threads * most * 2 * kPieceNeurons);
     const auto pieces = workspace_.allocate<std::pair<int, int>>(blocks_.size() * kPieces);
     int count = 0;
-    for (const int index : by_node()) {
+    const auto order = by_node();
+    const Picked all = line_up(order, false);
+    // If they will stay in the cache, the columns come along: whole records arrive faster.
+    const bool few = all.count * records_.record_bytes <= threads * kKeptBytes;
+    const int prefetched = few ? records_.record_bytes : records_.columns_offset;
+    const Gathering gathering(workspace_, all, prefetched);
+    for (const int index : order) {
       if (blocks_[index].shared) continue;
       for (int first = 0; first < blocks_[index].picked.count; first += kPieceNeurons) {
         pieces[count++] = {index, first};
@@ -170,7 +175,8 @@ class Refinement {
       workspace_.kernels.multiply_rows({
           .format = &records_.residual.format,
           .picked = picked_of(task),
-          .upcoming = picked_of(std::min(task + 1, count - 1)),
+          .upcoming = gathering.after(thread, block.in_line + pieces[task].second, picked_of(task).count),
+          .prefetched = prefetched,
           .rows_per_entry = 2,
           .groups = groups,
           .operands = own,
@@ -318,13 +324,17 @@ class Refinement {
     const int per_slice = ceil_div(slabs, std::max(wanted, fewest));
     const int slices = ceil_div(slabs, per_slice), tasks = blocks_.size() * slices;
     const auto order = by_node();
-    workspace_.pool().run(tasks, [&](int task, int) {
+    const Gathering gathering(workspace_, moved(line_up(order, true), records_.columns_offset),
+                              slabs * records_.slab_size);
+    workspace_.pool().run(tasks, [&](int task, int thread) {
       const Block& block = blocks_[order[task / slices]];
       const int next = std::min(task + 1, tasks - 1);
       const int64_t onward = (next % slices - task % slices) * per_slice * records_.slab_size;
+      const Picked upcoming =
+          slices > 1 ? moved(blocks_[order[next / slices]].picked, onward)
+                     : moved(gathering.after(thread, block.in_line, block.picked.count), -records_.columns_offset);
       workspace_.kernels.sum_columns(
-          job_of(block.picked, task % slices * per_slice, per_slice, block.operands,
-                 moved(blocks_[order[next / slices]].picked, onward), false));
+          job_of(block.picked, task % slices * per_slice, per_slice, block.operands, upcoming, false));
     });
   }
 
@@ -394,6 +404,22 @@ class Refinement {
       blocks_.back() = {part_of(picked, first, kColumnBlock), run * kRun + first, choices,
                         operands_.last(choices.size())};
     }
+  }
+
+  // The records of the blocks in this order, as one list.
+  Picked line_up(std::span<const int> order, bool with_shared) {
+    const uint8_t* const base = records_.expert(0);
+    int count = 0;
+    for (const Block& block : blocks_) count += (with_shared || !block.shared) * block.picked.count;
+    int32_t *const indices = workspace_.allocate<int32_t>(count).data(), *end = indices;
+    for (const int index : order) {
+      Block& block = blocks_[index];
+      if (block.shared && !with_shared) continue;
+      const int32_t first = (block.picked.base - base) / records_.record_bytes;
+      block.in_line = end - indices;
+      for (int i = 0; i < block.picked.count; ++i) *end++ = first + block.picked.indices[i];
+    }
+    return {base, records_.record_bytes, indices, count};
   }
 
   // The blocks' numbers. Tasks are numbered node by node, as the pool's threads are.

@@ -15,6 +15,7 @@ from moejax.engine.steering import PENALTIES, Steering, steered
 from moejax.errors import InputError
 
 RANDOM = -1  # As a seed.
+_FEW = 64  # Up to so many of the likeliest tokens lie in as many of the best blocks.
 _COLDEST = 1e-30  # A lower temperature is greedy.
 
 
@@ -118,7 +119,7 @@ def sample(
         return jax.lax.while_loop(lambda state: ~state[3], attempt, start)[2]
 
     greedy = settings["temperature"] < _COLDEST
-    return jax.lax.cond(greedy, lambda: jnp.argmax(logits).astype(jnp.int32), draw)
+    return jax.lax.cond(greedy, lambda: _first_highest(logits), draw)
 
 
 @jax.jit
@@ -140,7 +141,7 @@ def sample_rows(
         return sample(adjusted, positions[row], own)
 
     tokens = jax.lax.map(of_row, jnp.arange(len(logits)))
-    return jnp.where(jnp.isfinite(logits).all(axis=1), tokens, -1)
+    return jnp.where(jnp.isfinite(logits.sum(axis=1)), tokens, -1)
 
 
 def sample_at_once(
@@ -168,6 +169,14 @@ def sample_at_once(
     return jnp.where(are_finite, tokens, -1)
 
 
+def _first_highest(logits: Float[Array, " V"]) -> Int[Array, ""]:
+    """`argmax`, which XLA's CPU backend does not vectorise as it does `max`."""
+    size = 1 << len(logits).bit_length() // 2
+    blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
+    block = jnp.argmax(blocks.max(axis=1))
+    return (block * size + jnp.argmax(blocks[block])).astype(jnp.int32)
+
+
 def _pick(key: Array, odds: Float[Array, " V"]) -> Int[Array, ""]:
     """Draws a block and then a token of it, which takes far less noise than one for each token."""
     size = 1 << len(odds).bit_length() // 2
@@ -179,11 +188,22 @@ def _pick(key: Array, odds: Float[Array, " V"]) -> Int[Array, ""]:
 
 def _likeliest(odds: Array, count: Array, *, active: Array) -> Array:
     """Zeroes all but `count` odds. Positive floats order as their bits do, which gives the cut."""
-    bits = jax.lax.bitcast_convert_type(odds, jnp.int32)
 
-    def raise_cut(index: Array, cut: Array) -> Array:
-        higher = cut | jnp.int32(2**29) >> index.astype(jnp.int32)
-        return jnp.where(jnp.sum(bits >= higher) >= count, higher, cut)
+    def cut_among(some: Array) -> Array:
+        bits = jax.lax.bitcast_convert_type(some, jnp.int32)
 
-    cut = jax.lax.fori_loop(0, jnp.where(active, 30, 0), raise_cut, jnp.int32(0))
-    return jnp.where(bits >= cut, odds, 0)
+        def raise_cut(index: Array, cut: Array) -> Array:
+            higher = cut | jnp.int32(2**29) >> index.astype(jnp.int32)
+            return jnp.where(jnp.sum(bits >= higher) >= count, higher, cut)
+
+        cut = jax.lax.fori_loop(0, 30, raise_cut, jnp.int32(0))
+        return jax.lax.bitcast_convert_type(cut, jnp.float32)
+
+    def cut_in_best_blocks() -> Array:
+        blocks = jnp.pad(odds, (0, -len(odds) % _FEW)).reshape(-1, _FEW)
+        _, best = jax.lax.top_k(blocks.max(axis=1), min(_FEW, len(blocks)))
+        return cut_among(blocks[jax.lax.optimization_barrier(best)].ravel())
+
+    ways = lambda: jnp.float32(0), cut_in_best_blocks, lambda: cut_among(odds)
+    cut = jax.lax.switch(jnp.where(active, 1 + (count > _FEW), 0), ways)
+    return jnp.where(odds >= cut, odds, 0)

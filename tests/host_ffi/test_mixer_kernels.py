@@ -9,7 +9,8 @@ from test_kernels import BACKENDS, FASTEST, PLAIN, ROUNDING, activations, assert
 from host_ffi import Host
 from moejax import Batch
 from moejax.backends.cpu import cpu_backend
-from moejax.models.backend import NOTHING
+from moejax.backends.reference import ReferenceOps
+from moejax.models.backend import NOTHING, Backend
 from moejax.models.cache import LayerState
 from moejax.models.shapes import FIXED, PAGE, Fixed, Pages
 
@@ -43,17 +44,37 @@ def run_steps(backend, operation, shape, steps, inputs, pages=6):
     return np.concatenate(outputs)
 
 
-def assert_kernels_agree(operation, shape, tokens, inputs, share):
+def assert_kernels_agree(operation, shape, tokens, inputs, share, twin=ROUNDING, cache_bits=16):
     steps = [
         (np.ones(tokens, int), np.arange(tokens)),
         (np.array([1, -1, 0, 0, 1]), np.array([tokens, 9999, 0, 1, tokens + 1])),
     ]
-    expected = run_steps(ROUNDING, operation, shape, steps, inputs)
-    for backend in BACKENDS:
+    expected = run_steps(twin, operation, shape, steps, inputs)
+    for backend in (cpu_backend(each.ops.host, cache_bits) for each in BACKENDS):
         actual = run_steps(backend, operation, shape, steps, inputs)
         assert_rows_close(actual, expected, share, backend)
-        other = cpu_backend(Host(backend.ops.host.isa, 16 if tokens % 2 else 1))
+        other = cpu_backend(Host(backend.ops.host.isa, 16 if tokens % 2 else 1), cache_bits)
         np.testing.assert_array_equal(run_steps(other, operation, shape, steps, inputs), actual)
+
+
+class EightBitOps(ReferenceOps):
+    def _as_stored(self, entries):
+        width = entries.shape[-1]
+        blocks = jnp.pad(entries, [(0, 0)] * 3 + [(0, -width % 32)]).reshape(-1, 32)
+        least = jnp.abs(blocks).max(axis=1, keepdims=True) / 127
+        scales = ((least.view(jnp.uint32) + 0xFFFF) >> 16 << 16).view(jnp.float32)
+        rounded = jnp.round(blocks / jnp.where(scales > 0, scales, 1)) * scales
+        return rounded.reshape(*entries.shape[:3], -1)[..., :width]
+
+
+def attention_noise(shape, in_rows=False):
+    """A few steps of float16, and in rows four deviations of a score from 16-bit integers.
+
+    There a query and a key each have a norm of 32,750 steps, and here their norms' product is the
+    width.
+    """
+    deviation = 0.2 * sum(shape.widths) * np.sqrt(2 / 12) / 32750
+    return 4 * 2.0**-11 + 4 * deviation * (in_rows or shape.planes == 1)
 
 
 def attention_inputs(heads, shape, turned, size=None):
@@ -86,7 +107,41 @@ def attention_inputs(heads, shape, turned, size=None):
 )
 def test_attention(tokens, heads, shape, turned):
     inputs = attention_inputs(heads, shape, turned)
-    assert_kernels_agree(attend, shape, tokens, inputs, 4 * 2.0**-11)  # A few steps of float16.
+    assert_kernels_agree(attend, shape, tokens, inputs, attention_noise(shape))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "shape", "turned"),
+    [
+        (150, 4, Pages(2, 2, (80,)), 64),
+        (140, 5, Pages(1, 2, (6,), window=100), 6),
+        (140, 3, Pages(1, 1, (70, 18)), 18),
+    ],
+)
+def test_attention_to_an_8_bit_cache(tokens, heads, shape, turned):
+    def inputs(position, seed):
+        """Nothing turns, so that both sides round the same values."""
+        qkv, _ = attention_inputs(heads, shape, turned)(position, seed)
+        return qkv, np.tile(np.float32([[1], [0]]), (len(position), 1, turned // 2))
+
+    twin = Backend("", EightBitOps(), None)
+    assert_kernels_agree(attend, shape, tokens, inputs, attention_noise(shape), twin, 8)
+
+
+@pytest.mark.parametrize("shape", [Pages(1, 2, (8,), window=1200), Pages(1, 1, (8, 8))])
+def test_long_attention_has_the_same_bits_however_its_pages_are_shared(shape):
+    inputs, positions = attention_inputs(2, shape, 8), np.arange(18 * PAGE - 7)
+    everything = inputs(positions, 0)
+
+    def last(threads, cuts):
+        steps = [(np.zeros_like(each), each) for each in np.split(positions, cuts)]
+        backend = cpu_backend(Host(FASTEST.ops.host.isa, threads))
+        own = lambda position, _: [each[position] for each in everything]  # noqa: E731
+        return run_steps(backend, attend, shape, steps, own, pages=18)[-40:]
+
+    whole = last(1, [])
+    for threads in (1, 5):  # By runs of pages, and by single pages.
+        np.testing.assert_array_equal(last(threads, [-40, -1] + np.array(len(positions))), whole)
 
 
 def random_lists(position, seed, stride, block, size):
@@ -115,7 +170,7 @@ def test_attention_to_chosen_entries(tokens, heads, shape, turned, block):
         chosen = random_lists(position, seed, shape.stride, block, 290)
         return *attention_inputs(heads, shape, turned)(position, seed), chosen
 
-    assert_kernels_agree(attend, shape, tokens, inputs, 4 * 2.0**-11)
+    assert_kernels_agree(attend, shape, tokens, inputs, attention_noise(shape, in_rows=True))
 
 
 def test_attention_refuses_an_entry_that_is_not_written():

@@ -89,7 +89,7 @@ MOEJAX_INLINE void decode_quad(const Decoder& decoder, const uint8_t* const (&sl
 #pragma GCC unroll 1
   for (int v = 0; v < kTileVectors; ++v) {
     unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
-      use(Step * kTileVectors + v, decoder.template levels<Step, true>(lines[1] + v * sizeof(U32)));
+      use.template operator()<Step>(Step * kTileVectors + v, decoder.template levels<Step, true>(lines[1] + v * sizeof(U32)));
     });
   }
 }
@@ -108,8 +108,8 @@ __attribute__((noinline)) void sum_for_one(const ColumnSum& job, const Weighing&
   using Dot = Dot < Decoder::kLimit<127 ? 127 : Decoder::kLimit>;
   constexpr int kBytes = slab_bytes(Decoder::kFirst + Decoder::kSecond);
   const int count = job.picked.count;
-  const int distance = round_up(ceil_div(2 * kPrefetchBytes, job.slabs * kBytes), 4);
-  const uint8_t* entries[kColumnBlock + 2 * kPrefetchBytes / kBytes + 8];
+  const int distance = round_up(ceil_div(kGatherAhead, job.slabs * kBytes), 4);
+  const uint8_t* entries[kColumnBlock + kGatherAhead / kBytes + 8];
   list_entries(job.picked, job.upcoming, count + 3 + distance, entries);
   Factors factors[kMostSlabs];
   I32 dots[kMostSlabs][kSlabVectors];
@@ -119,22 +119,19 @@ __attribute__((noinline)) void sum_for_one(const ColumnSum& job, const Weighing&
     for (I32& dot : dots[slab]) dot = factors[slab].start;
   }
   for (int first = 0; first < count; first += 4) {
-    const uint8_t *slabs[4], *later[4];
-    for (int n = 0; n < 4; ++n) {
-      slabs[n] = entries[smaller(first + n, count - 1)];
-      later[n] = entries[first + n + distance];
-    }
+    const uint8_t* slabs[4];
+    for (int n = 0; n < 4; ++n) slabs[n] = entries[smaller(first + n, count - 1)];
+    EntryPrefetcher later(entries + first + distance, 4, job.slabs * kBytes);
     for (int slab = 0; slab < job.slabs; ++slab) {
-      for (const uint8_t* next : later) {
-        prefetch_lines<kBytes, 3>(ahead(next, slab * kBytes));
-      }
       if (first == 0 && job.accumulate) {
         prefetch_lines<kSlab * sizeof(float), 3>(operand.output + (job.first_slab + slab) * kSlab);
       }
       const I32 codes = factors[slab].of(first / 4);
       I32* __restrict const own = dots[slab];
-      decode_quad(decoder, slabs, [&](int place, U32 levels) __attribute__((always_inline)) {
-        own[place] = Dot::add(own[place], levels, codes);
+      decode_quad(decoder, slabs, [&]<int Step>(int place, U32 levels) __attribute__((always_inline)) {
+        I32 sum = Dot::add(own[place], levels, codes);
+        trickle<ceil_div(4 * kBytes / 64, kTileVectors), Step>(later, sum);
+        own[place] = sum;
       });
       for (const uint8_t*& each : slabs) each += kBytes;
     }
@@ -161,7 +158,7 @@ __attribute__((noinline)) void unpack_slab(const ColumnSum& job, int slab, const
       const uint8_t* later = next.at(smaller(first + n, next.count - 1));
       prefetch_lines<kBytes, 2>(ahead(later, (last ? 0 : slab + 1) * kBytes));
     }
-    decode_quad(decoder, slabs, [&](unsigned place, U32 levels) __attribute__((always_inline)) {
+    decode_quad(decoder, slabs, [&]<int>(unsigned place, U32 levels) __attribute__((always_inline)) {
       output[place / kBlockVectors][first / 4][place % kBlockVectors] = levels;
     });
   }

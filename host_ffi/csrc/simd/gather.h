@@ -20,14 +20,35 @@ inline void list_entries(const Picked& picked, const Picked& upcoming, int count
   for (int i = own + later; i < count; ++i) entries[i] = entries[i - 1];
 }
 
-// Makes lines of a tile from kLanes words of each row, and prefetches the same part of later rows.
-template <int Locality>
+// Each call asks for the next line of some entries.
+class EntryPrefetcher {
+ public:
+  EntryPrefetcher(const uint8_t* const* entries, int count, int bytes)
+      : entry_(entries), end_(entries + count), bytes_(bytes) {}
+
+  MOEJAX_INLINE void operator()(int = 0) {
+    if (entry_ == end_) return;
+    __builtin_prefetch(ahead(*entry_, offset_), 0, 2);
+    if ((offset_ += 64) >= bytes_) offset_ = 0, ++entry_;
+  }
+
+  MOEJAX_INLINE void finish() {
+    while (entry_ < end_) (*this)();
+  }
+
+ private:
+  const uint8_t *const *entry_, *const *end_;
+  int offset_ = 0, bytes_;
+};
+
+// Makes lines of a tile from kLanes words of each row, and prefetches the same part of later rows
+// if there are any.
 MOEJAX_INLINE void gather_lines(const uint8_t* const* rows, const uint8_t* const* later, int first,
                                 uint8_t* lines) {
   for (int row = 0; row < kTileRows; row += kLanes) {
     U32 words[kLanes];
     unroll<kLanes>([&]<int I>() __attribute__((always_inline)) {
-      if (first % 16 == 0) prefetch_lines<64, Locality>(ahead(later[row + I], first * 4));
+      if (later && first % 16 == 0) prefetch_lines<64, 2>(ahead(later[row + I], first * 4));
       words[I] = load<U32>(rows[row + I] + first * 4);
     });
     transpose(words);
@@ -41,7 +62,7 @@ inline __attribute__((noinline)) void gather_scales(const uint8_t* const* rows,
                                                     const uint8_t* const* later, int code_lines,
                                                     int first, int groups, uint8_t* scales) {
   alignas(64) uint8_t lines[kLanes][64];
-  gather_lines<3>(rows, later, code_lines + first / 2, lines[0]);
+  gather_lines(rows, later, code_lines + first / 2, lines[0]);
   for (int line = 0; line < smaller(kLanes, ceil_div(groups - first, 2)); ++line) {
     for (int row = 0; row < kTileRows; row += kLanes) {
       const U32 pairs = load<U32>(lines[line] + row * 4);
@@ -54,25 +75,27 @@ inline __attribute__((noinline)) void gather_scales(const uint8_t* const* rows,
 // Decode: one token, with only a few groups gathered at a time.
 template <typename Decoder>
 __attribute__((noinline)) void multiply_one(const GatheredProduct& job, const uint8_t* const* rows,
-                                            const uint8_t* const* later, const Decoder decoder,
+                                            EntryPrefetcher& prefetcher, const Decoder decoder,
                                             float* output, int count) {
+  EntryPrefetcher later = prefetcher;
   constexpr int kLines = Decoder::kGroupBytes / 64, kAtOnce = kLanes / std::gcd(kLines, kLanes);
   alignas(64) uint8_t scales[2 * kLanes][2 * kTileRows], codes[kAtOnce * kLines][64];
   F32 sums[1][kTileVectors] = {};
   for (int first = 0; first < job.groups; first += kAtOnce) {
     if (first % (2 * kLanes) == 0)
-      gather_scales(rows, later, job.groups * kLines, first, job.groups, scales[0]);
+      gather_scales(rows, nullptr, job.groups * kLines, first, job.groups, scales[0]);
     const int groups = smaller(kAtOnce, job.groups - first);
     for (int line = 0; line < kAtOnce * kLines && (!line || line < groups * kLines);
          line += kLanes) {
-      gather_lines<3>(rows, later, first * kLines + line, codes[line]);
+      gather_lines(rows, nullptr, first * kLines + line, codes[line]);
     }
     for (int group = 0; group < groups; ++group) {
       const Activations* const inputs[] = {job.operands[0].input + first + group};
-      add_products(decoder, codes[group * kLines], scales[(first + group) % (2 * kLanes)], inputs,
-                   sums);
+      add_products<2 * kLines + 2>(decoder, codes[group * kLines], scales[(first + group) % (2 * kLanes)], inputs,
+                   sums, later);
     }
   }
+  prefetcher = later;
   for (int v = 0; v < kTileVectors; ++v)
     store_up_to(output + smaller(v * kLanes, count), sums[0][v], count - v * kLanes);
 }
@@ -82,23 +105,24 @@ inline void multiply_rows(const GatheredProduct& job) {
   const int half_bits = kLayouts[job.format->layout][0] + kLayouts[job.format->layout][1];
   const int64_t size = bytes_of_tile(job.groups, half_bits);
   const int count = job.picked.count * job.rows_per_entry, tiles = ceil_div(count, kTileRows);
-  const int distance = job.operand_count > 1       ? count
-                       : size < 2 * kPrefetchBytes ? 2 * kTileRows
-                                                   : kTileRows;
-  const uint8_t* rows[2 * kMostRows];
+  const int distance = job.operand_count > 1 ? count : smaller(2 * kGatheredTiles, ceil_div(kGatherAhead * job.rows_per_entry, kTileRows * job.prefetched)) * kTileRows;
+  const uint8_t *starts[3 * kMostRows], *rows[2 * kMostRows];
   const int entries = (tiles * kTileRows + distance) / job.rows_per_entry;
-  list_entries(job.picked, job.upcoming, entries, rows);
-  for (int i = entries - 1; job.rows_per_entry == 2 && i >= 0; --i) {
-    rows[2 * i + 1] = rows[i] + row_bytes(job.groups, half_bits);
-    rows[2 * i] = rows[i];
+  list_entries(job.picked, job.upcoming, entries, starts);
+  for (int i = 0; i < tiles * kTileRows + (job.operand_count > 1) * distance; ++i) {
+    const int second = i & (job.rows_per_entry - 1);
+    rows[i] = starts[i >> (job.rows_per_entry - 1)] + second * row_bytes(job.groups, half_bits);
   }
   for (int tile = 0; tile < tiles; ++tile) {
     const uint8_t* const* own = rows + tile * kTileRows;
     if (job.operand_count == 1) {
+      const int first = (tile * kTileRows + distance) / job.rows_per_entry;
+      EntryPrefetcher later(starts + first, kTileRows / job.rows_per_entry, job.prefetched);
       with_decoder(*job.format, [&](const auto& decoder) {
-        multiply_one(job, own, own + distance, decoder, job.operands[0].output + tile * kTileRows,
+        multiply_one(job, own, later, decoder, job.operands[0].output + tile * kTileRows,
                      count - tile * kTileRows);
       });
+      later.finish();
       continue;
     }
     // What runs over the end of a tile is overwritten, or lands in the spare room.
@@ -109,7 +133,7 @@ inline void multiply_rows(const GatheredProduct& job) {
                     gathered + first * 2 * kTileRows);
     }
     for (int line = 0; line < lines; line += kLanes) {
-      gather_lines<2>(own, own + distance, line, gathered + scale_bytes(job.groups) + line * 64);
+      gather_lines(own, own + distance, line, gathered + scale_bytes(job.groups) + line * 64);
     }
   }
   if (job.operand_count == 1) return;

@@ -6,7 +6,8 @@
 
 namespace moejax::MOEJAX_ISA {
 
-constexpr int kPrefetchBytes = 4096;
+// Lines are fetched to L2 far ahead, since it can wait for more of them at once than L1 can.
+constexpr int kFarBytes = 16384, kNearBytes = 2048;
 constexpr int kFewTokens = kLanes == 16 ? 3 : kLanes == 8 ? 2 : 1;  // As registers allow.
 constexpr int kBlockTiles = kBlockVectors / kTileVectors;
 constexpr int kTokensPerUnpack = 96;  // Their sums and inputs stay in L1 beside the levels.
@@ -33,19 +34,26 @@ MOEJAX_INLINE void prefetch_lines(const void* address) {
   }
 }
 
-// Prefetches `Bytes` at `offset` in the product's tiles, running on into the upcoming ones.
-template <int Bytes, int Locality>
-MOEJAX_INLINE void prefetch(const Product& product, int64_t offset, int64_t size) {
-  const void* address =
-      offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
-  prefetch_lines<Bytes, Locality>(address);
+// An offset in the product's tiles, running on into the upcoming ones.
+MOEJAX_INLINE const void* onward(const Product& product, int64_t offset, int64_t size) {
+  return offset < size ? ahead(product.tiles, offset) : ahead(product.upcoming, offset - size);
+}
+
+// Calls ask(line) for `Lines` lines, spread over a group's steps. Asked for in a burst, they
+// overflow the core's queue of misses, and on Zen 4 arrive at half the rate.
+template <int Lines, int Step, typename Ask>
+MOEJAX_INLINE void trickle(Ask& ask, I32& work) {
+  constexpr int kFirst = ceil_div(Step * Lines, kSteps), kEnd = ceil_div((Step + 1) * Lines, kSteps);
+  for (int line = kFirst; line < kEnd; ++line) ask(line);
+  if constexpr (kFirst < kEnd) keep_order(work);
 }
 
 // One group of one tile, with levels going straight from the decoder into the dot products.
-template <int Tokens, typename Decoder>
+// Meanwhile it asks for `Lines` later lines.
+template <int Lines, int Tokens, typename Decoder, typename Ask>
 MOEJAX_INLINE void add_products(const Decoder& decoder, const uint8_t* codes, const uint8_t* scales,
                                 const Activations* const (&inputs)[Tokens],
-                                F32 (&sums)[Tokens][kTileVectors]) {
+                                F32 (&sums)[Tokens][kTileVectors], Ask&& ask) {
   using Dot = Dot<Decoder::kLimit>;
   constexpr int kChains = ceil_div(Dot::kChains, Tokens * kTileVectors);
   const auto each = [](auto body) __attribute__((always_inline)) {
@@ -55,6 +63,7 @@ MOEJAX_INLINE void add_products(const Decoder& decoder, const uint8_t* codes, co
   I32 dots[Tokens][kTileVectors], chains[Tokens][kTileVectors][kChains] = {};
   each([&](int t, int v) { dots[t][v] = splat(-decoder.format.zero * inputs[t]->sum); });
   unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
+    trickle<Lines, Step>(ask, chains[0][0][0]);
     U32 levels;
     each([&](int t, int v) __attribute__((always_inline)) {
       if (t == 0) levels = decoder.template levels<Step>(codes + v * sizeof(U32));
@@ -79,19 +88,24 @@ template <int Tokens, typename Decoder>
 __attribute__((noinline)) void multiply_few(const Product& product, const Decoder decoder) {
   const int tiles = ceil_div(product.rows, kTileRows);
   const int64_t size = tiles * product.tile_bytes, header = scale_bytes(product.groups);
+  const int64_t far = min<int64_t>(kFarBytes, size), near = min<int64_t>(kNearBytes, size);
+  const auto prefetcher = [&](int64_t offset) __attribute__((always_inline)) {
+    return [later = onward(product, offset + far, size),
+            soon = onward(product, offset + near, size)](int line) __attribute__((always_inline)) {
+      prefetch_lines<64, 2>(ahead(later, 64 * line)), prefetch_lines<64, 3>(ahead(soon, 64 * line));
+    };
+  };
   for (int tile = 0; tile < tiles; ++tile) {
     const int64_t start = tile * product.tile_bytes;
-    for (int line = 0; line < header; line += 64) {
-      prefetch<64, 3>(product, start + line + kPrefetchBytes, size);
-    }
+    for (int line = 0; line < header / 64; ++line) prefetcher(start)(line);
     F32 sums[Tokens][kTileVectors] = {};
     for (int group = 0; group < product.groups; ++group) {
       const int64_t offset = start + header + group * Decoder::kGroupBytes;
-      prefetch<Decoder::kGroupBytes, 3>(product, offset + kPrefetchBytes, size);
       const Activations* inputs[Tokens];
       for (int t = 0; t < Tokens; ++t) inputs[t] = product.operands[t].input + group;
-      add_products(decoder, product.tiles + offset, product.tiles + start + group * kTileRows * 2,
-                   inputs, sums);
+      add_products<Decoder::kGroupBytes / 64>(
+          decoder, product.tiles + offset, product.tiles + start + group * kTileRows * 2, inputs,
+          sums, prefetcher(offset));
     }
     for (int t = 0; t < Tokens; ++t) {
       for (int v = 0; v < kTileVectors; ++v) {
@@ -197,8 +211,8 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
         const int64_t codes = start + header + panel.group * Decoder::kGroupBytes;
         const int64_t scales = start + (panel.group * kTileRows + row) * 2;
         if (is_new && row == 0) {
-          prefetch<64, 2>(product, scales + next, size);
-          prefetch<Decoder::kGroupBytes, 2>(product, codes + next, size);
+          prefetch_lines<64, 2>(onward(product, scales + next, size));
+          prefetch_lines<Decoder::kGroupBytes, 2>(onward(product, codes + next, size));
         }
         decoder.unpack(product.tiles + codes + row * 4, &panel.levels[0][v], kBlockVectors);
         panel.scales[v] = load_bfloat16(product.tiles + scales);

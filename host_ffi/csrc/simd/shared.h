@@ -126,7 +126,7 @@ __attribute__((noinline)) void unpack_run(const ColumnSum& job, const Decoder de
       prefetch_lines<kBytes, 3>(later), prefetch_lines<64, 2>(ahead(later, job.scales_offset));
     }
     U32 levels[kSlabVectors / 4][4];
-    decode_quad(decoder, slabs, [&](unsigned place, U32 own) __attribute__((always_inline)) {
+    decode_quad(decoder, slabs, [&]<int>(unsigned place, U32 own) __attribute__((always_inline)) {
       levels[place / 4][place % 4] = own;
     });
     for (int v = 0; v < kSlabVectors / 4; ++v) {

@@ -46,6 +46,16 @@ MOEJAX_INLINE Vector settled(Vector v) {
   return v;
 }
 
+// No prefetch moves across the point at which this value is computed.
+template <typename Vector>
+MOEJAX_INLINE void keep_order([[maybe_unused]] Vector& v) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(v));
+#elif defined(__ARM_FEATURE_DOTPROD)
+  asm volatile("" : "+w"(v));
+#endif
+}
+
 // A loop of these stays scalar, which is faster than the 64-bit products of its vector form.
 MOEJAX_INLINE const uint8_t* settled_address(const uint8_t* address) {
   asm("" : "+r"(address));
