@@ -26,21 +26,22 @@ INPUTS = GENERATOR.standard_normal((2000, 300)) @ (
 MOMENTS = jnp.array(INPUTS.T @ INPUTS / 2000)
 
 
-def output_errors(name, inputs, isa=None):
+def output_errors(name, inputs, isa=None, weights=WEIGHTS):
     codebook = codebooks()[name]
-    tiles = rounding.quantize(Host.choose(isa), WEIGHTS, codebook, inputs)
-    parts = [unpack(Layout(50, 300, f), t) for f, t in zip(codebook.formats, tiles, strict=True)]
-    return np.sum(((np.cumsum(parts, axis=0) - WEIGHTS) @ INPUTS.T) ** 2, axis=(1, 2))
+    tiles = rounding.quantize(Host.choose(isa), weights, codebook, inputs)
+    parts = [unpack(Layout(*weights.shape, f), t) for f, t in zip(codebook.formats, tiles, strict=True)]
+    return np.sum(((np.cumsum(parts, axis=0) - weights) @ INPUTS.T) ** 2, axis=(1, 2))
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("name", ["2+2", "1.5", "6"])
 def test_feedback_helps_base_and_sum_and_tuning_helps_further(name, isa, monkeypatch):
     inputs = describe_inputs(MOMENTS + ridge(MOMENTS, 0.01))
-    tuned = output_errors(name, inputs, isa)
+    weights = np.random.default_rng(1).standard_normal((400, 300), np.float32)  # To average luck.
+    tuned = output_errors(name, inputs, isa, weights)
     monkeypatch.setattr(rounding, "tune_scales", lambda host, layouts, tiles, *_: tiles)
-    untuned = output_errors(name, inputs, isa)
-    assert (untuned < 0.4 * output_errors(name, None, isa)).all()
+    untuned = output_errors(name, inputs, isa, weights)
+    assert (untuned < 0.4 * output_errors(name, None, isa, weights)).all()
     shares = [0.15, 1][-len(tuned) :]
     assert tuned @ shares < 0.99 * untuned @ shares
 

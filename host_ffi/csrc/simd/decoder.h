@@ -80,7 +80,7 @@ struct Decoder {
 
 template <typename Body>
 MOEJAX_INLINE void with_decoder(const Format& format, Body body) {
-  with_constant<kLayoutCount>(format.layout + 1, [&]<int N>() { if constexpr (N==2||N==6||N==7||N==8||N==10) body(Decoder<N - 1>{format}); else __builtin_trap(); /*DEV*/ });
+  with_constant<kLayoutCount>(format.layout + 1, [&]<int N>() { body(Decoder<N - 1>{format}); });
 }
 
 inline void decode_row(const Format& format, const uint8_t* tile, int row, int width,

@@ -52,7 +52,7 @@ struct Trellis {
   }
 
   MOEJAX_INLINE I32 cost_of(F32 squares) const {
-    return I32(U32(fma(squares, splat(unit), splat(kRounder))) << 8);
+    return I32((U32(fma(squares, splat(unit), splat(kRounder))) - U32(splat(kRounder))) << 8);
   }
 
   template <typename Code>
