@@ -29,7 +29,7 @@ def timed_stages() -> Iterator[dict[str, Stage]]:
 def read_bandwidth(host: Host, mappings: Sequence[Mapping]) -> float:
     """Bytes a second when the host's threads do nothing but read, with the best prefetch."""
     times = []
-    for prefetch_bytes in (0, 2048, 8192):
+    for prefetch_bytes in (0, 2048, 16384):
         started = time.perf_counter()
         for mapping in mappings:
             arguments = host.isa.encode(), host.threads, int(mapping.handle[0]), prefetch_bytes

@@ -18,7 +18,7 @@ import peers
 from matplotlib.figure import Figure
 
 import moejax
-from host_ffi import Host, available_cores, instruction_sets
+from host_ffi import Host, available_cores
 from moejax.backends.cpu import cpu_backend
 from moejax.evaluation.speed import Workload, breakdown, memory_bandwidth, seconds
 from moejax.files import digest
@@ -27,7 +27,7 @@ from moejax.text.corpus import read_corpus
 
 # Prompt tokens, decoded tokens and depth.
 MEASURES = {"prefill": (512, 0, 0), "decode": (0, 128, 0), "decode at 4096": (0, 64, 4096)}
-MAIN_TYPES, OTHER_TYPES = ("Q4_K_M", "IQ4_XS"), ("Q3_K_M",)
+TYPES = "Q4_K_M", "IQ4_XS"
 
 
 @dataclasses.dataclass
@@ -74,24 +74,20 @@ def peer_entries(
     flags = [a + b for a, b in itertools.product(bench.attention_flags, bench.layout_flags)]
     decoders = [best(kind, "decode", flags) for kind in models]
     yield from (entry for _, entry in decoders)
-    yield from (best(kind, "prefill", flags)[1] for kind in MAIN_TYPES)
+    yield max((best(kind, "prefill", flags) for kind in models), key=lambda pair: pair[0])[1]
     if engine == "llama.cpp":
         # Context adds the same time to every type, so the fastest without it stays the fastest.
-        _, fastest = max(decoders[: len(MAIN_TYPES)], key=lambda pair: pair[0])
+        _, fastest = max(decoders, key=lambda pair: pair[0])
         choices = [attention + fastest.flags[2:] for attention in bench.attention_flags]
         yield best(fastest.variant, "decode at 4096", choices)[1]
 
 
 def ratios(entries: list[Entry], gate: str) -> Iterator[dict[str, Any]]:
-    """Our rate over the faster main type's, round by round."""
+    """Our rate over the faster type's, round by round."""
     for ours in (e for e in entries if (e.engine, e.variant) == ("moejax", gate)):
         for engine in ("llama.cpp", "ik_llama.cpp"):
             key = engine, ours.isa, ours.measure
-            rivals = [
-                e
-                for e in entries
-                if (e.engine, e.isa, e.measure) == key and e.variant in MAIN_TYPES
-            ]
+            rivals = [e for e in entries if (e.engine, e.isa, e.measure) == key]
             if rivals:
                 rival = max(rivals, key=lambda entry: statistics.median(entry.rates))
                 each = [a / b for a, b in zip(ours.rates, rival.rates, strict=True)]
@@ -137,12 +133,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--calibration", type=Path, required=True, help="text for both engines")
     parser.add_argument("--text", type=Path, required=True, help="other text, to measure KL on")
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model alone")
-    parser.add_argument("--store", type=Path, help="a calibrated store; by default one is made")
-    parser.add_argument("--gates", nargs="+", default=["neurons:1", "all", "neurons:2", "impact:3"])
+    parser.add_argument("--store", type=Path, help="converted with text; by default one is made")
+    parser.add_argument("--gates", nargs="+", default=["neurons:1", "neurons:2", "all"])
     parser.add_argument("--threads", type=int, default=available_cores())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--windows", type=int, default=4)
     parser.add_argument("--no-ik", action="store_true", help="leave ik_llama.cpp out")
+    parser.add_argument("--avx2", action="store_true", help="also hold both engines to AVX2")
     return parser.parse_args()
 
 
@@ -157,16 +154,15 @@ def main() -> None:
         file.write_text(content, encoding="utf-8")
 
     llama, checkpoint = peers.LlamaCpp(work, threads), locate(options.model)
-    ggufs = {kind: llama.quantize(checkpoint, kind, files[0]) for kind in MAIN_TYPES + OTHER_TYPES}
-    main_ggufs = {kind: ggufs[kind] for kind in MAIN_TYPES}
+    ggufs = {kind: llama.quantize(checkpoint, kind, files[0]) for kind in TYPES}
     kl = {kind: llama.kl(path, files[1], options.windows) for kind, path in ggufs.items()}
     store = (
         options.store
-        or moejax.convert(options.model, work / "store", calibration=options.calibration).folder
+        or moejax.convert(
+            options.model, work / "store", "fast", calibration=options.calibration
+        ).folder
     )
     model, original = moejax.load(store, threads=threads), moejax.load(checkpoint)
-    if not model.is_calibrated:
-        moejax.calibrate(model, calibration, reference=original)
     experts = model.architecture.experts
     sizes = {
         kind: llama.bytes_per_token(path, experts.per_token / experts.count)
@@ -182,12 +178,12 @@ def main() -> None:
 
     benches = [("llama.cpp", llama.bench(), ggufs, "native")]
     entries = list(our_entries(model, options.gates, "native"))
-    if "avx2" in instruction_sets()[1:]:
-        benches.append(("llama.cpp", llama.bench(avx2=True), main_ggufs, "avx2"))
+    if options.avx2:
+        benches.append(("llama.cpp", llama.bench(avx2=True), ggufs, "avx2"))
         held = moejax.load(store, cpu_backend(Host("avx2", threads)))
         entries += our_entries(held, options.gates[:1], "avx2")
     if not options.no_ik:
-        benches.append(("ik_llama.cpp", peers.ik_llama_cpp(work), main_ggufs, "native"))
+        benches.append(("ik_llama.cpp", peers.ik_llama_cpp(work), ggufs, "native"))
     entries += [entry for bench in benches for entry in peer_entries(*bench, threads)]
     entries.sort(key=lambda entry: (entry.isa, entry.measure))  # Rivals run close together.
 

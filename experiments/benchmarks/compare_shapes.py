@@ -83,7 +83,9 @@ def peer_entries(
 
     for index, (measure, sizes) in enumerate(MEASURES.items()):
         best = functools.partial(max, key=lambda settings, index=index: trial(*settings)[index])
-        kind, layout, _ = best(itertools.product(files, bench.layout_flags, bench.attention_flags[:1]))
+        kind, layout, _ = best(
+            itertools.product(files, bench.layout_flags, bench.attention_flags[:1])
+        )
         *_, attention = best((kind, layout, each) for each in bench.attention_flags)
         if trial(kind, layout, attention)[index]:
             run = functools.partial(bench.rate, files[kind], threads, layout + attention, *sizes, 0)
@@ -164,7 +166,9 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         for shift, peer in zip((-0.2, 0.2), PEERS, strict=True):
             found = {place + shift: row[peer] for place, row in enumerate(own) if peer in row}
             ratios = [each["median"] for each in found.values()]
-            reach = [[abs(x[end] - x["median"]) for x in found.values()] for end in ("least", "most")]
+            reach = [
+                [abs(x[end] - x["median"]) for x in found.values()] for end in ("least", "most")
+            ]
             axes.barh(list(found), ratios, 0.4, xerr=reach, label=f"against {peer}")
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_yticks(range(len(own)), [f"{row['model']}\n{row['variant']}" for row in own])

@@ -1,6 +1,6 @@
 """The host's attention alone, at real models' widths, beside the same in plain JAX.
 
-Both compute in float32, so a large matrix product in XLA shows what the cores can do.
+A large float32 matrix product in XLA shows what the cores can do without integers.
 """
 
 import argparse

@@ -143,7 +143,9 @@ class Bench:
         self, model: Path, threads: int, flags: Sequence[str], prompt: int, decoded: int, depth: int
     ) -> float:
         """Tokens a second in one test: of `prompt` tokens, or of `decoded` ones after `depth`."""
-        return self.rates(model, threads, [*flags, *["-d", str(depth)] * (depth > 0)], prompt, decoded)[-1]
+        return self.rates(
+            model, threads, [*flags, *["-d", str(depth)] * (depth > 0)], prompt, decoded
+        )[-1]
 
     def rates(
         self, model: Path, threads: int, flags: Sequence[str], prompt: int, decoded: int

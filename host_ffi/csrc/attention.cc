@@ -101,8 +101,7 @@ class Attender {
         if (counts_[token] == 0) continue;
         if (query == 0 || (job_.sparse() && token != previous) ||
             job_.sequences[token] != job_.sequences[previous] ||
-            job_.positions[token] < job_.positions[previous] ||
-            bundles[count - 1].count == most) {
+            job_.positions[token] < job_.positions[previous] || bundles[count - 1].count == most) {
           bundles[count++] = {kv_head, query, 0, earliest(token) / kPage, 0};
         }
         ++bundles[count - 1].count;
@@ -160,7 +159,8 @@ class Attender {
       query.first_query += index % count, query.count = 1;
       PartialAttention* const whole = &parts[index / count * spans * count + index % count];
       PartialAttention *run = whole, *part = whole;
-      for (int first = round_up(query.first_page + 1, span); first < query.end_page; first += span) {
+      for (int first = round_up(query.first_page + 1, span); first < query.end_page;
+           first += span) {
         part += count;
         if (first % kRunPages) {
           merge(query, part, run);
@@ -253,7 +253,8 @@ class Attender {
     const Queries all{workspace_.allocate<float>(bundles * floats).data(),
                       workspace_.allocate<ShortQuery>(bundles * shorts).data()};
     const auto each = workspace_.allocate<Queries>(bundles);
-    for (size_t i = 0; i < bundles; ++i) each[i] = {all.floats + i * floats, all.shorts + i * shorts};
+    for (size_t i = 0; i < bundles; ++i)
+      each[i] = {all.floats + i * floats, all.shorts + i * shorts};
     return each;
   }
 
@@ -283,7 +284,8 @@ class Attender {
         const uint16_t* rows[kPage + kRowsAhead];
         find_rows(bundle, index, rows);
         const int value_offset = job_.latent ? 0 : job_.rows * words_;
-        workspace_.kernels.attend_rows({querying, queries.shorts, rows, value_offset, scratch_ + thread});
+        workspace_.kernels.attend_rows(
+            {querying, queries.shorts, rows, value_offset, scratch_ + thread});
       } else {
         const uint16_t* upcoming =
             index + 1 < bundle.end_page ? page(bundle, index + 1) : page(next, next.first_page);
@@ -320,10 +322,10 @@ class Attender {
 
   Workspace& workspace_;
   const Attention& job_;
-  const int width_, words_;  // Of an entry.
+  const int width_, words_;          // Of an entry.
   const int skipped_, value_width_;  // Of an entry's columns, those before the values and the rest.
   const int sharing_;
-  const bool in_rows_;     // Whether keys lie as values do, or else in blocks.
+  const bool in_rows_;  // Whether keys lie as values do, or else in blocks.
   RowScratch* const scratch_;
   int32_t* const counts_;  // For each token: where its positions end, or how many it chose.
   int32_t* const lists_;

@@ -98,7 +98,8 @@ void split_linear(Workspace& workspace, const SplitMatrix& matrix, const float* 
       bool wanted[kRun];
       const int size = std::min(kRun, rows - first);
       for (int64_t i = 0, row = first; i < size; ++i, ++row) {
-        wanted[i] = ((own[row] >= least) | ((marked[row] & kRaised) > 0)) & !(marked[row] & kBanned);
+        wanted[i] =
+            ((own[row] >= least) | ((marked[row] & kRaised) > 0)) & !(marked[row] & kBanned);
         own[row] += offset;
       }
       count += workspace.kernels.list_marked(wanted, size, first, list + count);

@@ -25,7 +25,8 @@ class Gathering {
     if (std::exchange(places_[thread].next, first + count) != first) {
       const Picked soon = part_of(all_, first, ceil_div(kGatherAhead, bytes_));
       for (int i = 0; i < soon.count; ++i) {
-        for (int64_t line = 0; line < bytes_; line += 64) __builtin_prefetch(soon.at(i) + line, 0, 2);
+        for (int64_t line = 0; line < bytes_; line += 64)
+          __builtin_prefetch(soon.at(i) + line, 0, 2);
       }
     }
     return part_of(all_, std::min(first + count, all_.count - 1), all_.count);

@@ -220,7 +220,8 @@ MOEJAX_HANDLER(moejax_split_linear,
                make_handler(SplitLinear, {"base_format", "format", "stride", "rank"}))
 MOEJAX_HANDLER(moejax_float_linear, make_handler(FloatLinear))
 MOEJAX_HANDLER(moejax_coarse_product, make_handler(CoarseProduct))
-MOEJAX_HANDLER(moejax_pair_groups, make_handler(PairGroups, {"first_format", "last_format", "parts"}))
+MOEJAX_HANDLER(moejax_pair_groups,
+               make_handler(PairGroups, {"first_format", "last_format", "parts"}))
 MOEJAX_HANDLER(moejax_look_up, make_handler(LookUp))
 MOEJAX_HANDLER(moejax_stream_weights, make_handler(StreamWeights, {"rounds", "epsilon"}))
 MOEJAX_HANDLER(moejax_multiply, make_handler(Multiply, {"format"}))

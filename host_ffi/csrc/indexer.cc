@@ -30,7 +30,8 @@ class Indexer {
       workspace_.kernels.to_halves(row, width_, key);
       const int entry = job_.written(token) - 1;
       const int lane = entry % block_size_;
-      write_across(key, width_, block_size_, lane, page_of(token, entry) + (entry % job_.rows - lane) * width_);
+      write_across(key, width_, block_size_, lane,
+                   page_of(token, entry) + (entry % job_.rows - lane) * width_);
     });
   }
 

@@ -13,7 +13,7 @@ constexpr int kMaxHeadDim = 640;
 // Queries that take a page while it is in a core's cache, if its keys lie in blocks or in rows.
 constexpr int kMaxQueries = 32, kMaxRowQueries = 128;
 constexpr int kScaled = 32;  // Values of an 8-bit entry that share a scale.
-constexpr int kStrip = 32;       // Columns of a fixed-size state that lie together.
+constexpr int kStrip = 32;   // Columns of a fixed-size state that lie together.
 constexpr int kMaxTaps = 16, kMaxStreams = 8;
 constexpr int kKeyBlock = 16;    // Keys that are interleaved in a page.
 constexpr int kBlocksAhead = 8;  // Of keys, that a kernel may read or prefetch past its last.
@@ -24,7 +24,7 @@ constexpr int kSlab = kSlabGroups * kGroup;
 constexpr int kColumnBlock = 128;  // Neurons whose activations share a rounding step.
 constexpr int kRun = 512;          // Neurons that are cut into such blocks.
 constexpr int kMostSlabs = 8;      // That a kernel sums at once.
-constexpr int kCoarsePeak = 63;     // Of inputs that may also serve as a matrix's levels.
+constexpr int kCoarsePeak = 63;    // Of inputs that may also serve as a matrix's levels.
 constexpr int kFloatRows = 24, kFloatTokens = 4;
 constexpr int kGatheredTiles = 4, kSpareBytes = 1024;
 constexpr int kGatherAhead = 32768;  // Bytes of scattered entries that are asked for in advance.

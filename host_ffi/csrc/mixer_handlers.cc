@@ -16,8 +16,7 @@ Paging paging(const Pages& cache, const Pages& updated, const Ints<2>& table, co
               const Ints<1>& sequences, const Ints<1>& positions, int heads, int planes,
               int words) {
   const int tokens = size(sequences, 0), pages = size(cache, 2), rows = size(cache, 4);
-  check(shaped(updated, {size(cache, 0), heads, pages, planes, rows, words}) ==
-            cache.typed_data(),
+  check(shaped(updated, {size(cache, 0), heads, pages, planes, rows, words}) == cache.typed_data(),
         "the cache must be updated in place");
   return {tokens,
           sequences.typed_data(),
@@ -32,7 +31,8 @@ Paging paging(const Pages& cache, const Pages& updated, const Ints<2>& table, co
 
 void Attend(Workspace& workspace, Pages cache, Ints<2> table, Ints<0> layer, Ints<1> sequences,
             Ints<1> positions, Floats<3> qkv, Floats<3> rotary, Ints<2> chosen, Out<Pages> updated,
-            Out<Floats<3>> outputs, Out<Floats<2>> logs, float scale, int32_t window, bool sparse, bool bytes) {
+            Out<Floats<3>> outputs, Out<Floats<2>> logs, float scale, int32_t window, bool sparse,
+            bool bytes) {
   const int tokens = size(sequences, 0), head_dim = size(qkv, 2), half = size(rotary, 2);
   const int kv_heads = size(cache, 1), planes = size(cache, 3) == 1 ? 1 : 2;
   const int heads = size(qkv, 1) - planes * kv_heads;
@@ -51,10 +51,11 @@ void Choose(Workspace& workspace, Pages cache, Ints<2> table, Ints<0> layer, Int
             Out<Pages> updated, Out<Ints<2>> chosen) {
   const int tokens = size(sequences, 0), heads = size(queries, 1), head_dim = size(queries, 2);
   const int count = size(*chosen, 1);
-  choose(workspace, {paging(cache, *updated, table, layer, sequences, positions, 1, 1, round_up(head_dim, 16)),
-                     heads, head_dim, count, shaped(keys, {tokens, head_dim}),
-                     shaped(queries, {tokens, heads, head_dim}), shaped(weights, {tokens, heads}),
-                     shaped(*chosen, {tokens, count})});
+  choose(workspace,
+         {paging(cache, *updated, table, layer, sequences, positions, 1, 1, round_up(head_dim, 16)),
+          heads, head_dim, count, shaped(keys, {tokens, head_dim}),
+          shaped(queries, {tokens, heads, head_dim}), shaped(weights, {tokens, heads}),
+          shaped(*chosen, {tokens, count})});
 }
 
 Recurrence recurrence(const State& state, const State& updated, const Ints<2>& table,

@@ -175,7 +175,8 @@ class Refinement {
       workspace_.kernels.multiply_rows({
           .format = &records_.residual.format,
           .picked = picked_of(task),
-          .upcoming = gathering.after(thread, block.in_line + pieces[task].second, picked_of(task).count),
+          .upcoming =
+              gathering.after(thread, block.in_line + pieces[task].second, picked_of(task).count),
           .prefetched = prefetched,
           .rows_per_entry = 2,
           .groups = groups,
@@ -332,9 +333,10 @@ class Refinement {
       const int64_t onward = (next % slices - task % slices) * per_slice * records_.slab_size;
       const Picked upcoming =
           slices > 1 ? moved(blocks_[order[next / slices]].picked, onward)
-                     : moved(gathering.after(thread, block.in_line, block.picked.count), -records_.columns_offset);
-      workspace_.kernels.sum_columns(
-          job_of(block.picked, task % slices * per_slice, per_slice, block.operands, upcoming, false));
+                     : moved(gathering.after(thread, block.in_line, block.picked.count),
+                             -records_.columns_offset);
+      workspace_.kernels.sum_columns(job_of(block.picked, task % slices * per_slice, per_slice,
+                                            block.operands, upcoming, false));
     });
   }
 

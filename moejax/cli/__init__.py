@@ -53,8 +53,6 @@ def main() -> None:
     # JAX would take three quarters of a GPU, and the rest could hold experts.
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.92")
-    # After each call, idle threads of the linear algebra library would spin for tens of milliseconds.
-    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "16")
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     if isinstance(sys.stdout, io.TextIOWrapper):

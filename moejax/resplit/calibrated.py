@@ -21,7 +21,14 @@ from moejax.resplit.quantize import quantize
 from moejax.resplit.recipe import Recipe
 from moejax.resplit.records import RecordLayout, error_factors, make_records
 from moejax.resplit.rotation import unrotate
-from moejax.resplit.statistics import Inputs, coarse_product, column_spans, describe_inputs, outer_sums, ridge
+from moejax.resplit.statistics import (
+    Inputs,
+    coarse_product,
+    column_spans,
+    describe_inputs,
+    outer_sums,
+    ridge,
+)
 
 Rounded = dict[str, np.ndarray]  # Tiles, by the name of their stored stack.
 _BLOCK = 512  # Tokens at a time.
@@ -121,7 +128,9 @@ class Rounder:
         layout = self.recipe.layouts("gate_up", *gate_up.shape)["gate_up"]
         base, sums = _unpack(layout, rounded["gate_up"]), jnp.zeros((3, inner, inner))
         for (_, block, shares), exact in zip(_blocks(x, visits), expert.activations, strict=True):
-            sums = _add_activations(self.host, activation, sums, base, expert.bias, exact, block, shares)
+            sums = _add_activations(
+                self.host, activation, sums, base, expert.bias, exact, block, shares
+            )
         exact, noisy, corrected, energies = _fit_down(expert.down, sums, 0.6 + 4 * inner / count)
 
         def problem(stored: str) -> tuple[np.ndarray, Inputs | None, np.ndarray | None]:
@@ -221,7 +230,12 @@ def _unpack(layout: Layout, tiles: Array) -> Array:
 
 @jax.jit(static_argnums=(0, 1))
 def _run(
-    host: Host, activation: Callable[[Array], Array], gate_up: Array, down: Array, bias: Array, x: Array
+    host: Host,
+    activation: Callable[[Array], Array],
+    gate_up: Array,
+    down: Array,
+    bias: Array,
+    x: Array,
 ) -> tuple[Array, Array]:
     exact = activation(coarse_product(host, x, gate_up) + bias[None])
     return exact, coarse_product(host, exact, down)

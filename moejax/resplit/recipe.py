@@ -25,6 +25,7 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
     down_low: float
     down_high: float | None = None
     dense: float  # Attention, and the SwiGLU of dense layers.
+    attention_out: float | None = None  # Attention's output projection, unless it is as `dense`.
     vocabulary: float  # The embedding and the output head.
     by_neuron: bool = True  # Whether a residual and high down are stored as neurons' records.
     split_head: bool = True
@@ -61,6 +62,8 @@ class Recipe(pydantic.BaseModel, frozen=True, extra="forbid"):
             "head": self.vocabulary,
             "head_base": _HEAD_BASE,
         }
+        if stack.startswith("attention_out") and self.attention_out is not None:
+            bits[stack] = self.attention_out
         return {(stack,): _codebook(bits.get(stack, self.dense))}
 
     def layouts(self, stack: str, rows: int, columns: int) -> dict[str, Layout]:
@@ -94,6 +97,6 @@ def load_recipe(name: str | Path) -> Recipe:
     name = _OTHER_NAMES.get(str(name).lower(), name)
     recipe = read_settings(Recipe, "recipes", name)
     # Not in the class: a store has its own tables, and opens without its recipe's codebooks.
-    for stack in ("gate_up", "down", "qkv", "head"):
+    for stack in ("gate_up", "down", "qkv", "attention_out", "head"):
         recipe.codebooks(stack)
     return recipe

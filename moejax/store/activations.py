@@ -67,7 +67,9 @@ class _Recorder(CpuOps):
         self, host: Host, single: Architecture, weights: Mapping[str, Array], mixed: Any = 0.0
     ) -> None:
         super().__init__(host)
-        self._packed = {id(x): name for name, x in weights.items() if not single.stacks[name].is_plain}
+        self._packed = {
+            id(x): name for name, x in weights.items() if not single.stacks[name].is_plain
+        }
         self._mixed, self.inputs = mixed, dict[str, Array]()
 
     def linear(self, weights: Array, index: Index, x: Array) -> Array:
@@ -120,7 +122,12 @@ def _begin_window(
 
 @jax.jit(static_argnums=(0, 1))
 def _finish_window(
-    host: Host, single: Architecture, weights: dict[str, Array], ids: Array, stream: Array, mixed: Array
+    host: Host,
+    single: Architecture,
+    weights: dict[str, Array],
+    ids: Array,
+    stream: Array,
+    mixed: Array,
 ) -> Array:
     def walk(kinds: Sequence[LayerKind], halves: Any, flow: Flow) -> Flow:
         return halves.feed_forward(kinds[0], 0, flow)
@@ -168,7 +175,9 @@ class LayerPass:
         means: dict[str, _Means] = {}
         for index, ids in enumerate(self._ids):
             window = jax.tree.map(operator.itemgetter(index), before)
-            carried, inputs, routing = _begin_window(self._host, self._single, self._weights, ids, window)
+            carried, inputs, routing = _begin_window(
+                self._host, self._single, self._weights, ids, window
+            )
             for whole, part in zip(jax.tree.leaves(between), jax.tree.leaves(carried), strict=True):
                 whole[index] = part
             for name, each in inputs.items():
@@ -200,7 +209,10 @@ def observe_head(
     def final(weights: dict[str, Array], window: Array) -> Array:
         return architecture.streams.final(Layer(architecture, ReferenceOps(), weights), window)
 
-    means, stacks = _Means(host, column_spans(architecture.width), stream), jax.device_put(dict(weights))
+    means, stacks = (
+        _Means(host, column_spans(architecture.width), stream),
+        jax.device_put(dict(weights)),
+    )
     for window in stream:
         means.add(final(stacks, window))
     return means.moments

@@ -131,7 +131,10 @@ class _Step:
         final = architecture.streams.final_stacks(architecture.width)
         weights = {name: self._mapped_weights(name) for name in final}
         moments = observe_head(
-            self._rounder.host, architecture, weights, self._passage(sample, architecture.depth).stream
+            self._rounder.host,
+            architecture,
+            weights,
+            self._passage(sample, architecture.depth).stream,
         )
         spans = describe_spans(self._architecture.head, moments)
         for name in self._stacks:
@@ -229,7 +232,9 @@ class _Step:
             bias = (
                 self._checkpoint.read("gate_up_bias", index) if biased else np.zeros(len(gate_up))
             )
-            expert = run_expert(self._rounder.host, gate_up, down, bias, activation, x, visits, mixed)
+            expert = run_expert(
+                self._rounder.host, gate_up, down, bias, activation, x, visits, mixed
+            )
             self._schedule.submit(rows, functools.partial(round_expert, index, expert))
         self._schedule.wait()  # No commit may count this layer before its step does.
         unreached = self._architecture.experts.count - len(np.unique(observed.experts))

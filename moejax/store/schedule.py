@@ -8,6 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
 import jax
+import scipy.linalg  # noqa: F401  JAX's LAPACK, which must be loaded before its threads are limited.
+from threadpoolctl import threadpool_limits
 
 from moejax.store.writer import StoreWriter
 
@@ -25,16 +27,18 @@ class Schedule:
     def __init__(self, writer: StoreWriter, cores: int, report: Callable[[int], None]) -> None:
         self._writer, self._report = writer, report
         self._workers = min(2 + cores // 16, 4)
+        self._blas_threads = max(1, cores // self._workers)  # More would spin, waiting for a core.
         self._pool = ThreadPoolExecutor(self._workers)
         self._pending: collections.deque[tuple[Future, int]] = collections.deque()
         self._rows, self._committed_at = 0, time.monotonic()
         self._device = jax.config.values["jax_default_device"]  # New threads do not inherit it.
 
     def __enter__(self) -> Self:
+        self._limits = threadpool_limits(self._blas_threads, "blas")
         return self
 
     def __exit__(self, failure: type | None, *_: object) -> None:
-        with self._pool:
+        with self._limits, self._pool:
             if failure is None:
                 self.wait()
         # Or glibc would keep what each step's threads freed, and memory would grow with depth.

@@ -16,7 +16,9 @@ from moejax.store.manifest import stored_layouts
 def test_a_host_with_less_memory_has_a_smaller_cache(model):
     token = sum(each.nbytes for each in model.new_cache(1, 128).arrays.values()) / 128
     memories = [math.inf, 65536 * token * 2, 0]
-    ample, some, none = (host_cache_tokens(model.params, model.executor.backend.ops, each) for each in memories)
+    ample, some, none = (
+        host_cache_tokens(model.params, model.executor.backend.ops, each) for each in memories
+    )
     assert 65536 == ample > some > none == 16384
 
 

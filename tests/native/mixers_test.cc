@@ -8,7 +8,7 @@
 namespace {
 
 // With `chosen_rows` in a page, each token chooses all but a few of the entries.
-void test_attention(bool latent, int window, int chosen_rows = 0) {
+void test_attention(bool latent, int window, int chosen_rows = 0, bool bytes = false) {
   const int rows = chosen_rows ? chosen_rows : kPage, stride = kPage / rows;
   constexpr int kTokens = 135, kHeads = 3, kDim = 38, kTurned = 18;
   const int planes = latent ? 1 : 2, row = (kHeads + planes) * kDim;
@@ -37,7 +37,7 @@ void test_attention(bool latent, int window, int chosen_rows = 0) {
     }
   }
   const auto run = [&](const char* isa, int threads) {
-    std::vector<uint16_t> cache(2 * planes * rows * 48);
+    std::vector<uint16_t> cache(2 * planes * rows * entry_words(bytes ? 64 : 48, bytes));
     Floats outputs(expected.size());
     Workspace workspace(isa, threads);
     Floats logs(kTokens * kHeads);
@@ -55,15 +55,17 @@ void test_attention(bool latent, int window, int chosen_rows = 0) {
                        outputs.data(),
                        logs.data(),
                        chosen_rows ? kTokens : -1,
-                       chosen.data()});
+                       chosen.data(),
+                       bytes});
     for (float& each : logs) each = std::exp(each);
     return std::pair(outputs, logs);
   };
+  const double noise = bytes ? 4 / 127.0 / std::sqrt(6) : 0x1p-10;  // Of keys and of values.
   for (const InstructionSet& set : instruction_sets()) {
     const auto whole = run(set.name, 3);
-    expect(relative_error(whole.second, totals) < 0x1p-9,
+    expect(relative_error(whole.second, totals) < 2 * noise,
            std::string("softmax's sums: ") + set.name);
-    expect(relative_error(whole.first, expected) < 0x1p-10, std::string("attention: ") + set.name);
+    expect(relative_error(whole.first, expected) < noise, std::string("attention: ") + set.name);
     expect(run(set.name, 64) == whole, std::string("attention by page: ") + set.name);
   }
   table[1] = 2;
@@ -206,6 +208,8 @@ void test_mixers() {
   test_attention(true, 3);
   test_attention(false, 1000, kPage);
   test_attention(true, 1000, 32);
+  test_attention(false, 1000, 0, true);
+  test_attention(true, 70, 0, true);
   test_recurrences(1);
   test_recurrences(5);
   test_choosing(kPage, 20);

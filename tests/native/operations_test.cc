@@ -1,5 +1,6 @@
 // The operations against scalar twins, without Python, so that they can run under sanitizers and
 // emulators. Arguments name instruction sets that must be the ones available.
+#include "calibration.h"
 #include "dense.h"
 #include "fixtures.h"
 #include "isa.h"
@@ -183,6 +184,23 @@ void test_norm_and_encoder() {
   }
 }
 
+void test_calibration() {
+  constexpr int kRows = 35, kOthers = 67, kColumns = 150;
+  const Floats left = gaussian(kRows * kColumns, 1), right = gaussian(kOthers * kColumns, 2);
+  Floats expected(kRows * kOthers), found(expected.size());
+  for (int i = 0; i < kRows * kOthers; ++i) {
+    const float* row = &left[i / kOthers * kColumns];
+    expected[i] = std::inner_product(row, row + kColumns, &right[i % kOthers * kColumns], 0.0);
+  }
+  for (const InstructionSet& set : instruction_sets()) {
+    Workspace workspace(set.name, 3);
+    coarse_product(workspace, left.data(), kRows, right.data(), kOthers, kColumns, found.data());
+    // Both sides have twice the noise of int8.
+    expect(relative_error(found, expected) < 2 * std::sqrt(2.0 / 12) * 4 / 127,
+           std::string("coarse product: ") + set.name);
+  }
+}
+
 void test_floats() {
   constexpr int kRows = 35, kColumns = 1061, kTokens = 23, kStreams = 5;
   const Floats matrix = gaussian(kRows * kColumns, 1), inputs = gaussian(kTokens * kColumns, 2);
@@ -286,6 +304,7 @@ int main(int count, char** arguments) {
   test_split_head();
   test_mixers();
   test_floats();
+  test_calibration();
   test_table();
   test_norm_and_encoder();
   test_pool();

@@ -29,7 +29,9 @@ MOMENTS = jnp.array(INPUTS.T @ INPUTS / 2000)
 def output_errors(name, inputs, isa=None, weights=WEIGHTS):
     codebook = codebooks()[name]
     tiles = rounding.quantize(Host.choose(isa), weights, codebook, inputs)
-    parts = [unpack(Layout(*weights.shape, f), t) for f, t in zip(codebook.formats, tiles, strict=True)]
+    parts = [
+        unpack(Layout(*weights.shape, f), t) for f, t in zip(codebook.formats, tiles, strict=True)
+    ]
     return np.sum(((np.cumsum(parts, axis=0) - weights) @ INPUTS.T) ** 2, axis=(1, 2))
 
 
@@ -185,6 +187,7 @@ def aligned(tmp_path_factory):
     ("recipe", "base", "total", "high", "dense"),
     [
         ("default", 2.25, 4.4, 5.25, 6.5),
+        ("fast", 2.25, 4.4, 5.25, 4.75),
         ("four-bit", 2.25, 6.4, 6.25, 6.5),
         ("paper", 1.75, 4.3, 4.125, 8.125),
         ("quality", 2.25, 4.84, 5.25, 8.125),
@@ -215,5 +218,7 @@ def test_a_users_recipe(tmp_path):
         path.write_text(text.replace(old, new))
         with pytest.raises(InputError, match=message):
             load_recipe(path)
-    with pytest.raises(InputError, match="default, four-bit, paper, quality, separate, unsplit"):
+    with pytest.raises(
+        InputError, match="default, fast, four-bit, paper, quality, separate, unsplit"
+    ):
         load_recipe("best")

@@ -20,7 +20,10 @@ def gaussian(seed, *shape):
 
 @pytest.mark.parametrize(("rows", "others", "width"), [(1, 30, 5), (7, 81, 300), (400, 17, 128)])
 def test_a_coarse_product_has_only_the_noise_of_seven_bits(rows, others, width):
-    a, b = gaussian(0, rows, width), gaussian(1, others, width) * np.logspace(-9, 9, others)[:, None]
+    a, b = (
+        gaussian(0, rows, width),
+        gaussian(1, others, width) * np.logspace(-9, 9, others)[:, None],
+    )
     sizes = np.linalg.norm(b, axis=1)
     for host in HOSTS:
         errors = (coarse_product(host, a, np.float32(b)) - np.float64(a) @ b.T) / sizes[None]

@@ -184,8 +184,10 @@ void attend_blocks(const PageAttention& job) {
     }
   };
   alignas(64) float scores[kMaxQueries][kPage];
-  const int64_t step = ceil_div(2 * entry_words(kAttendVectors * kLanes, Bytes), ceil_div(end - begin, kQueryBlock));
-  Prefetcher values{job.page + (kPage + job.visible[begin].first) * entry_words(job.width, Bytes), step};
+  const int64_t step =
+      ceil_div(2 * entry_words(kAttendVectors * kLanes, Bytes), ceil_div(end - begin, kQueryBlock));
+  Prefetcher values{job.page + (kPage + job.visible[begin].first) * entry_words(job.width, Bytes),
+                    step};
   for_each_block(begin, end,
                  [&]<int Queries>(int first, Visible seen) __attribute__((always_inline)) {
                    score<Bytes, Queries>(job, first, seen, values, scores + first);

@@ -57,9 +57,9 @@ struct ShortEntries {
       const uint16_t* const entry = job.rows[position] + offset;
       for (int word = 0; word < words; word += 32)
         __builtin_prefetch(ahead(job.rows[position + kRowsAhead], 2 * (offset + word)));
-      const auto [scale, peak] = round_to_shorts(
-          [&](int column) { return load_entry<Bytes>(entry, job.width, column); }, job.width,
-          output);
+      const auto [scale, peak] =
+          round_to_shorts([&](int column) { return load_entry<Bytes>(entry, job.width, column); },
+                          job.width, output);
       scales[position] = scale, peaks[position] = peak;
     }
   }
@@ -97,7 +97,8 @@ MOEJAX_INLINE void for_query_blocks(Visible queries, Body body) {
   }
 }
 
-inline void score_rows(const RowAttention& job, Visible queries, Visible seen, const float* scales) {
+inline void score_rows(const RowAttention& job, Visible queries, Visible seen,
+                       const float* scales) {
   RowScratch& scratch = *job.scratch;
   Strip* const strip = reinterpret_cast<Strip*>(scratch.strip);
   for (int start = seen.first / kStripWidth * kStripWidth; start < seen.end; start += kStripWidth) {
@@ -114,7 +115,7 @@ inline void score_rows(const RowAttention& job, Visible queries, Visible seen, c
     }
     for_query_blocks(queries, [&]<int Rows>(int first) {
       const ShortQuery* const own = job.queries + first;
-      float(*const scores)[kPage] = scratch.scores + first;
+      float (*const scores)[kPage] = scratch.scores + first;
       multiply_strip<Rows>(own->codes, sizeof *own, strip, 0, job.width / 2,
                            [=](int q, int v, F32 sum) __attribute__((always_inline)) {
                              const int place = start + v * kLanes;
@@ -161,7 +162,8 @@ inline void mix_rows(const RowAttention& job, Visible queries, Visible seen, con
       multiply_strip<Rows>(scratch.weights[first], sizeof scratch.weights[0], strip, first_pair,
                            end_pair, [=](int q, int v, F32 sum) __attribute__((always_inline)) {
                              if (v >= vectors) return;
-                             store(results[q].values + column + v * kLanes, sum * scales[first + q]);
+                             store(results[q].values + column + v * kLanes,
+                                   sum * scales[first + q]);
                            });
     });
   }

@@ -24,7 +24,8 @@ inline void multiply_coarse(const Product& product) {
       });
 }
 
-// For some rows in lanes: what one group of each track has in common with an earlier one, or itself.
+// For some rows in lanes: what one group of each track has in common with an earlier one, or
+// itself.
 template <int Tracks>
 void pair_groups(const Pairing& job, const F32 (*values)[Tracks], int group, int other,
                  F32 (&products)[Tracks][Tracks]) {

@@ -89,7 +89,8 @@ MOEJAX_INLINE void decode_quad(const Decoder& decoder, const uint8_t* const (&sl
 #pragma GCC unroll 1
   for (int v = 0; v < kTileVectors; ++v) {
     unroll<kSteps>([&]<int Step>() __attribute__((always_inline)) {
-      use.template operator()<Step>(Step * kTileVectors + v, decoder.template levels<Step, true>(lines[1] + v * sizeof(U32)));
+      use.template operator()<Step>(
+          Step * kTileVectors + v, decoder.template levels<Step, true>(lines[1] + v * sizeof(U32)));
     });
   }
 }
@@ -128,11 +129,12 @@ __attribute__((noinline)) void sum_for_one(const ColumnSum& job, const Weighing&
       }
       const I32 codes = factors[slab].of(first / 4);
       I32* __restrict const own = dots[slab];
-      decode_quad(decoder, slabs, [&]<int Step>(int place, U32 levels) __attribute__((always_inline)) {
-        I32 sum = Dot::add(own[place], levels, codes);
-        trickle<ceil_div(4 * kBytes / 64, kTileVectors), Step>(later, sum);
-        own[place] = sum;
-      });
+      decode_quad(decoder, slabs,
+                  [&]<int Step>(int place, U32 levels) __attribute__((always_inline)) {
+                    I32 sum = Dot::add(own[place], levels, codes);
+                    trickle<ceil_div(4 * kBytes / 64, kTileVectors), Step>(later, sum);
+                    own[place] = sum;
+                  });
       for (const uint8_t*& each : slabs) each += kBytes;
     }
   }
@@ -158,9 +160,10 @@ __attribute__((noinline)) void unpack_slab(const ColumnSum& job, int slab, const
       const uint8_t* later = next.at(smaller(first + n, next.count - 1));
       prefetch_lines<kBytes, 2>(ahead(later, (last ? 0 : slab + 1) * kBytes));
     }
-    decode_quad(decoder, slabs, [&]<int>(unsigned place, U32 levels) __attribute__((always_inline)) {
-      output[place / kBlockVectors][first / 4][place % kBlockVectors] = levels;
-    });
+    decode_quad(decoder, slabs,
+                [&]<int>(unsigned place, U32 levels) __attribute__((always_inline)) {
+                  output[place / kBlockVectors][first / 4][place % kBlockVectors] = levels;
+                });
   }
 }
 

@@ -91,8 +91,8 @@ __attribute__((noinline)) void multiply_one(const GatheredProduct& job, const ui
     }
     for (int group = 0; group < groups; ++group) {
       const Activations* const inputs[] = {job.operands[0].input + first + group};
-      add_products<2 * kLines + 2>(decoder, codes[group * kLines], scales[(first + group) % (2 * kLanes)], inputs,
-                   sums, later);
+      add_products<2 * kLines + 2>(decoder, codes[group * kLines],
+                                   scales[(first + group) % (2 * kLanes)], inputs, sums, later);
     }
   }
   prefetcher = later;
@@ -105,7 +105,11 @@ inline void multiply_rows(const GatheredProduct& job) {
   const int half_bits = kLayouts[job.format->layout][0] + kLayouts[job.format->layout][1];
   const int64_t size = bytes_of_tile(job.groups, half_bits);
   const int count = job.picked.count * job.rows_per_entry, tiles = ceil_div(count, kTileRows);
-  const int distance = job.operand_count > 1 ? count : smaller(2 * kGatheredTiles, ceil_div(kGatherAhead * job.rows_per_entry, kTileRows * job.prefetched)) * kTileRows;
+  const int distance = job.operand_count > 1
+                           ? count
+                           : smaller(2 * kGatheredTiles, ceil_div(kGatherAhead * job.rows_per_entry,
+                                                                  kTileRows * job.prefetched)) *
+                                 kTileRows;
   const uint8_t *starts[3 * kMostRows], *rows[2 * kMostRows];
   const int entries = (tiles * kTileRows + distance) / job.rows_per_entry;
   list_entries(job.picked, job.upcoming, entries, starts);

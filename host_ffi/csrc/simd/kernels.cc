@@ -14,7 +14,8 @@ namespace moejax::MOEJAX_ISA {
 static uint32_t read_lines(const uint8_t* bytes, int64_t count, int prefetch_bytes) {
   U32 sum{};
   for (const uint8_t* line = bytes; line < bytes + 64 * count; line += 64) {
-    if (prefetch_bytes > 0) __builtin_prefetch(ahead(line, prefetch_bytes));
+    if (prefetch_bytes > 0) prefetch_lines<64, 3>(ahead(line, min(prefetch_bytes, kNearBytes)));
+    if (prefetch_bytes > kNearBytes) prefetch_lines<64, 2>(ahead(line, prefetch_bytes));
     for (int v = 0; v < kTileVectors; ++v) sum += load<U32>(line + v * sizeof(U32));
   }
   return sum_lanes(sum);

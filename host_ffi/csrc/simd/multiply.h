@@ -43,7 +43,8 @@ MOEJAX_INLINE const void* onward(const Product& product, int64_t offset, int64_t
 // overflow the core's queue of misses, and on Zen 4 arrive at half the rate.
 template <int Lines, int Step, typename Ask>
 MOEJAX_INLINE void trickle(Ask& ask, I32& work) {
-  constexpr int kFirst = ceil_div(Step * Lines, kSteps), kEnd = ceil_div((Step + 1) * Lines, kSteps);
+  constexpr int kFirst = ceil_div(Step * Lines, kSteps),
+                kEnd = ceil_div((Step + 1) * Lines, kSteps);
   for (int line = kFirst; line < kEnd; ++line) ask(line);
   if constexpr (kFirst < kEnd) keep_order(work);
 }
@@ -103,9 +104,9 @@ __attribute__((noinline)) void multiply_few(const Product& product, const Decode
       const int64_t offset = start + header + group * Decoder::kGroupBytes;
       const Activations* inputs[Tokens];
       for (int t = 0; t < Tokens; ++t) inputs[t] = product.operands[t].input + group;
-      add_products<Decoder::kGroupBytes / 64>(
-          decoder, product.tiles + offset, product.tiles + start + group * kTileRows * 2, inputs,
-          sums, prefetcher(offset));
+      add_products<Decoder::kGroupBytes / 64>(decoder, product.tiles + offset,
+                                              product.tiles + start + group * kTileRows * 2, inputs,
+                                              sums, prefetcher(offset));
     }
     for (int t = 0; t < Tokens; ++t) {
       for (int v = 0; v < kTileVectors; ++v) {
@@ -207,7 +208,8 @@ __attribute__((noinline)) void multiply_many(const Product& product, const Decod
   const int64_t header = scale_bytes(product.groups), next = kBlockTiles * product.tile_bytes;
   multiply_panels<Decoder::kLimit>(
       product, product.format->zero, [&](Panel& panel, int v, unsigned first_row, bool is_new) {
-        const int64_t start = first_row / kTileRows * product.tile_bytes, row = first_row % kTileRows;
+        const int64_t start = first_row / kTileRows * product.tile_bytes,
+                      row = first_row % kTileRows;
         const int64_t codes = start + header + panel.group * Decoder::kGroupBytes;
         const int64_t scales = start + (panel.group * kTileRows + row) * 2;
         if (is_new && row == 0) {

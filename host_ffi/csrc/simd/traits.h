@@ -68,7 +68,8 @@ MOEJAX_INLINE F32 look_up(const float* table, I32 index) {
   return _mm512_maskz_permutexvar_ps(0xffff, __m512i(index), _mm512_loadu_ps(table));
 #elif defined(__AVX2__)
   const F32 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table), __m256i(index));
-  return index > 7 ? F32(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), __m256i(index))) : low;
+  return index > 7 ? F32(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), __m256i(index)))
+                   : low;
 #else
   return F32{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 #endif

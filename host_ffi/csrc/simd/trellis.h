@@ -14,8 +14,8 @@ constexpr int kFeedbackBlock = 16;
 // The branches at columns of one parity. A state is the part of each plane's window that the next
 // column's window shares; a branch's code holds the first plane's window in its low four bits.
 //
-// Costs are integers whose low byte is a branch's code, so one minimum finds both. With levels a and
-// b, a branch costs (t - a)^2 + (b^2 - 2tb) + 2ab, of which only a constant depends on both.
+// Costs are integers whose low byte is a branch's code, so one minimum finds both. With levels a
+// and b, a branch costs (t - a)^2 + (b^2 - 2tb) + 2ab, of which only a constant depends on both.
 struct Trellis {
   static constexpr int kMaxStates = 64;
   static constexpr int32_t kHopeless = 1 << 29;  // No term is larger, so three can be added.
@@ -23,8 +23,8 @@ struct Trellis {
   int kept[2];     // Bits of each plane's window that come from the state,
   int dropped[2];  // and those that the next state lacks.
   int states, seconds;
-  float reach;  // No target is farther from zero,
-  float unit;   // and this turns a squared error into a cost without its low byte.
+  float reach;              // No target is farther from zero,
+  float unit;               // and this turns a squared error into a cost without its low byte.
   int32_t crossed[16][16];  // 2ab and the code, by second and first window.
 
   static int fresh_bits(int half_bits, int parity) { return (half_bits + parity) / 2; }
@@ -169,7 +169,8 @@ class GroupSearch {
     }
     best_code_ = least & 0xff;
     const F32 beyond = abs(sum_target - target);
-    return fma(beyond, beyond + trellis.reach * (2.0f / 3), to_float(floor) * (1 / (256 * trellis.unit)));
+    return fma(beyond, beyond + trellis.reach * (2.0f / 3),
+               to_float(floor) * (1 / (256 * trellis.unit)));
   }
 
   // Follows the best path back from column `end` to `start`.
