@@ -141,7 +141,7 @@ def test_long_attention_has_the_same_bits_however_its_pages_are_shared(shape):
 
     whole = last(1, [])
     for threads in (1, 5):  # By runs of pages, and by single pages.
-        np.testing.assert_array_equal(last(threads, [-40, -1] + np.array(len(positions))), whole)
+        np.testing.assert_array_equal(last(threads, positions[[-40, -1]]), whole)
 
 
 def random_lists(position, seed, stride, block, size):
