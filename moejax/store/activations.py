@@ -61,7 +61,7 @@ class Passage(NamedTuple):
 class _Recorder(CpuOps):
     """`Ops` that note each matrix's inputs, and `Experts` that are given the routed ones' sum."""
 
-    look_up = ReferenceOps.look_up  # type: ignore[assignment]
+    look_up = ReferenceOps.look_up
 
     def __init__(
         self, host: Host, single: Architecture, weights: Mapping[str, Array], mixed: Any = 0.0
