@@ -139,6 +139,12 @@ class Link:
             deadline=np.float32(self.deadline),
         )
 
+    def mark_step(self, through: Array, *, begins: bool) -> Array:
+        """Tells `marked_steps` that the device is in a step, or no longer is."""
+        return self.host.call(
+            "mark_step", through, through, aliases={0: 0}, has_effect=True, begins=begins
+        )
+
     def explain(self, status: int) -> str:
         return {
             FAILED: f"a job on the host failed: {library().moejax_last_failure().decode()}",
@@ -195,3 +201,8 @@ def release_host() -> None:
 
 def outstanding_jobs() -> int:
     return library().moejax_outstanding_jobs()
+
+
+def marked_steps() -> int:
+    """Zero while no device is in a marked step. It changes as they go on to other steps."""
+    return library().moejax_marked_steps()

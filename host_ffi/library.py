@@ -39,8 +39,9 @@ _HANDLERS = (
     "choose_neurons",
     "finish_experts",
 )
-_DEVICE_HANDLERS = ("submit", "wait", "start_fetch", "finish_fetch")  # These exist for CUDA too.
-_INITIALIZED = ("submit", "start_fetch")  # On a GPU they reserve memory before the program runs.
+# These exist for CUDA too. On a GPU, some reserve memory before the program runs.
+_DEVICE_HANDLERS = ("submit", "wait", "start_fetch", "finish_fetch", "mark_step")
+_INITIALIZED = ("submit", "start_fetch", "mark_step")
 
 
 @functools.cache

@@ -94,6 +94,19 @@ def stood_for(x: Rounded) -> Float[Array, "R padded"]:
     )
 
 
+def carried(x: Rounded) -> Int[Array, "R words"]:
+    """All that another device needs of these rows, in about a byte for each value."""
+    return jnp.concatenate([x.codes, x.factors], axis=2)[:, :-1].reshape(len(x.codes), -1)
+
+
+def restored(words: Int[Array, "R words"], width: int) -> Rounded:
+    """From `carried`. Its values are those that the codes stand for, and round to them again."""
+    groups = jnp.pad(words.reshape(len(words), -1, WORDS + 2), [(0, 0), (0, 1), (0, 0)])
+    x = Rounded(words, groups[..., :WORDS], groups[..., WORDS:], jnp.zeros(len(words), jnp.int32))
+    plain = jnp.matmul(stood_for(x).reshape(-1, GROUP), rotation().T, precision="highest")
+    return dataclasses.replace(x, values=plain.reshape(len(words), -1)[:, :width])
+
+
 def round_made(
     run: Runner,
     name: str,

@@ -17,6 +17,7 @@ from kernels_pallas import (
     decoder,
     grouped,
     heads,
+    levelling,
     odds,
     recurrences,
     routing,
@@ -36,8 +37,8 @@ _RUNNERS = {"pallas": "kernels_pallas.mosaic", "interpret": "kernels_pallas.inte
 class Kernels:
     """No kernel checks the index of a matrix: one out of range reads other memory.
 
-    The twins of `route`, of the recurrences and of `stream_weights` are the model's own, so in the
-    mode "twin" a caller runs those instead.
+    The twins of `route`, `level`, the recurrences and `stream_weights` are the model's own, so in
+    the mode "twin" a caller runs those instead.
     """
 
     mode: Mode
@@ -192,6 +193,10 @@ class Kernels:
     @jax.jit(static_argnums=(0, 2, 3))
     def stream_weights(self, logits: Array, rounds: int, epsilon: float) -> Array:
         return sinkhorn.stream_weights(self._run, logits, rounds, epsilon)
+
+    @jax.jit(static_argnums=0)
+    def level(self, tokens: Array, held: Array, line: Array) -> Array:
+        return levelling.level(self._run, tokens, held, line)
 
     @jax.jit(static_argnums=0)
     def least_kept(

@@ -178,6 +178,14 @@ class Model:
         batch = tokens if isinstance(tokens, Batch) else Batch.continuing(cache, tokens)
         return self.executor.step(params, cache, batch, self.gate(gate), split_head)
 
+    def replan(self, routing: Routing) -> Decoder:
+        """Shows a mesh's policy the routing of your own `step`, or of a `scan` over several.
+
+        Returns `params` under the newest plan, for the next step. Without a mesh nothing changes.
+        """
+        self.executor.replan(routing)
+        return self.params
+
     def fork(self, cache: Cache, sources: Sequence[int] | Int[Array, " S"]) -> Cache:
         """A cache whose sequence i continues sequence `sources[i]`, sharing its full pages.
 

@@ -103,7 +103,7 @@ class Prompter:
 
     def __init__(self, folder: Path, architecture: Architecture) -> None:
         self._folder, self._architecture = folder, architecture
-        self._compiled = functools.lru_cache(8)(lambda lark: Grammar(self._vocabulary, lark))
+        self.grammar = functools.lru_cache(8)(lambda lark: Grammar(self._vocabulary, lark))
 
     @functools.cached_property
     def has_tokenizer(self) -> bool:
@@ -270,7 +270,7 @@ class Prompter:
         messages, grammar = self._messages(prompt, options.chat), None
         if wanted.answer_rule and (wanted.tools or not messages):
             with blaming("response_format"):  # Alone, so that its faults are not laid on the tools.
-                grammar = self._compiled(plain_lark(wanted.answer_rule))
+                grammar = self.grammar(plain_lark(wanted.answer_rule))
         if not messages:
             return grammar, None
         begun = ""
@@ -280,7 +280,7 @@ class Prompter:
             thinking = self._dialect.is_thinking_after(ids, begun)
         with blaming("tools" if wanted.tools else "response_format"):
             lark = reply_lark(self._dialect, wanted, thinking)
-            grammar = self._compiled(lark) if lark else None
+            grammar = self.grammar(lark) if lark else None
         new_reader = functools.partial(
             Reader,
             self._dialect,

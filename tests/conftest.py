@@ -15,6 +15,7 @@ from jax._src import compiler
 
 import moejax
 from moejax.cli import main
+from moejax.engine import placements
 
 os.environ["MOEJAX_NODES"] = "0"  # One node, so that pools are mapped on any machine.
 jax.config.update("jax_platforms", "cpu")
@@ -27,6 +28,7 @@ if OLD_EMITTERS:
     )
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+placements._PATIENCE = 300  # Or on a busy machine, the clock would choose a mesh's plans.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)
 hypothesis.settings.load_profile("seeded")
 

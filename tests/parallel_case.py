@@ -12,6 +12,7 @@ import numpy as np
 
 import moejax
 from moejax.distributed import job
+from moejax.engine import placements
 
 PROMPTS = [[5, 9, 200, 17, 3, 44, 8, 100, 7], [77], list(range(30, 52))]
 
@@ -30,6 +31,7 @@ def restless(state, counts, topology, cost):
 
 
 def agree(mesh, store, output):
+    placements._PATIENCE = 300
     if jax.process_index() == 1:  # If it needs converting, this is the process that does it.
         moejax.load(store, "cpu")
     job.gather(None)
@@ -65,6 +67,31 @@ def fail(mesh, how, folder):
             time.sleep(600)
         os.kill(os.getpid(), signal.SIGSTOP)
     job.gather(None)
+
+
+def own_loop(mesh, store):
+    """One process's policy hangs, and later the process itself does."""
+
+    def stuck(state, counts, topology, cost):
+        time.sleep(600 * (state == 1 and jax.process_index()))
+        return restless(state, counts, topology, cost)
+
+    model = moejax.load(store, mesh=mesh, policy=stuck)
+    step = jax.jit(lambda *inputs: model.step(*inputs, "top:2"), donate_argnums=1)
+    params, cache, ids = model.params, model.new_cache(2, 128), np.arange(2)
+    for _ in range(6):
+        _, cache, routing = step(params, cache, ids)
+        params = model.replan(routing)
+    checksums = job.gather(model.executor.placements.current.checksum)
+    assert len(set(checksums)) == 1 and model.describe()["steps_with_late_plan"]
+    print("replanned")
+    job.current().watchdog._timeout = 2
+    time.sleep(600 * jax.process_index())
+    jax.block_until_ready(step(params, cache, ids))
+
+
+def count(mesh):
+    print(f"{jax.process_index()} of {mesh.size}: {job.gather_number(7 * jax.process_index())}")
 
 
 def differ(mesh, store):

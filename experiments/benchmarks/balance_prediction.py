@@ -19,7 +19,7 @@ from jaxtyping import Array, Float, Int
 from moejax.evaluation.balance import load_traces
 from moejax.evaluation.traces import common_experts
 from moejax.vexpert.copies import fill_slot, no_copies
-from moejax.vexpert.division import divide
+from moejax.vexpert.division import divide, level
 from moejax.vexpert.placement import Placement, Topology, balance_of
 from moejax.vexpert.planner import LAG
 
@@ -34,7 +34,7 @@ def device_loads(
     guess = jnp.rint(jnp.maximum(predicted, 0)).astype(jnp.int32)
     copies = fill_slot(no_copies(guess, jnp.ones(len(guess), bool), homes, 1), 0, margin=True)
     plan = Placement(copies.slots, jnp.zeros(copies.slots.shape), True, homes)
-    return divide(counts, plan).sum(axis=1)
+    return divide(counts, plan, level).sum(axis=1)
 
 
 def mean_balance(steps: list[Int[np.ndarray, "T L K"]], topology: Topology, distance: int) -> float:

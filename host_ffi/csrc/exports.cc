@@ -61,6 +61,7 @@ MOEJAX_EXPORT const char* moejax_open_cuda_driver() { return report(cuda_driver)
 MOEJAX_EXPORT const char* moejax_cuda_kernels() { return cuda_kernels().c_str(); }
 MOEJAX_EXPORT void moejax_hold_lanes(int held) { hold_lanes(held); }
 MOEJAX_EXPORT int moejax_outstanding_jobs() { return outstanding_jobs(); }
+MOEJAX_EXPORT int moejax_marked_steps() { return marked_steps() % INT32_MAX; }
 
 MOEJAX_EXPORT const char* moejax_last_failure() {
   thread_local std::string reason;

@@ -84,7 +84,10 @@ def balance(
         typer.Option(help="Write a .json for --init-expert-location.", callback=check_output),
     ] = None,
     dense_layers: Annotated[
-        int, typer.Option(min=0, help="For --sglang: leading layers that the traces leave out.")
+        int,
+        typer.Option(
+            min=0, help="For --sglang: the leading layers without experts, if the traces lack them."
+        ),
     ] = 0,
     as_json: AsJson = False,
 ) -> None:
@@ -124,13 +127,15 @@ def balance(
             for name, policy in chosen.items()
         }
     setting: dict[str, Any] = {"steps": length, "layers": layers, "experts": experts}
+    load = np.sum([trace.total(experts) for trace in loaded], axis=0)
+    setting["dense_layers"] = found = int(load.any(axis=1).argmax())
     setting |= {"devices": devices, "slots": slots, "lag": lag, "cluster": cluster}
     if plot and figure:
         balance_figure.draw(figure.subplots(), replays, f"{devices} devices, {order} tokens")
         figures.save(figure, plot)
     if sglang:
-        load = np.sum([trace.total(experts) for trace in loaded], axis=0)
-        setting["ep_num_redundant_experts"] = write_placement(sglang, load, topology, dense_layers)
+        setting["dense_layers"] = dense = max(found, dense_layers)
+        setting["ep_num_redundant_experts"] = write_placement(sglang, load, topology, dense - found)
     rows = [
         {"policy": name, **replay.summary(), "balance_by_step": replay.balance_by_step.tolist()}
         for name, replay in replays.items()
@@ -151,6 +156,8 @@ def _print_balance(rows: list[dict[str, Any]], setting: dict[str, Any]) -> None:
         "\n{steps} steps of {layers} layers with {experts} experts, on {devices} devices."
         " Bytes and times are for the profile {cluster!r}.".format_map(setting)
     )
+    if dense := setting["dense_layers"]:
+        print(f"The model's first {dense} layers are dense, and count for nothing.")
     if (redundant := setting.get("ep_num_redundant_experts")) is not None:
         print(f"The placement is for --ep-size {setting['devices']}", end=" ")
         print(f"--ep-num-redundant-experts {redundant}.")

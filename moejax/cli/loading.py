@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -15,6 +15,9 @@ from moejax.cli.common import Revision, Threads, stay_on_host, with_options
 from moejax.cli.processes import NODES_HELP, TIMEOUT_HELP
 from moejax.errors import InputError
 from moejax.progress import Progress
+
+if TYPE_CHECKING:
+    from jax.sharding import Mesh
 
 
 def _option(kind: type, text: str) -> Any:
@@ -47,6 +50,7 @@ _MESH = {
     "processes": _option(int, "Divide the experts among this many processes, started here."),
     "policy": _option(str, "What fills the slots: waterfill, exact, vexpert, eplb, vanilla."),
     "slots": _option(int, "For each device and layer. [1]"),
+    "cluster": _option(str, "The profile of costs by which slots are filled. [paper]"),
     "overlap": Annotated[bool | None, typer.Option("--overlap", help="Two-batch overlap.")],
     "nodes": _option(int, NODES_HELP),
     "timeout": _option(float, f"{TIMEOUT_HELP} [300]"),
@@ -78,12 +82,13 @@ class Loader:
 
     @property
     def starts_processes(self) -> bool:
-        from moejax.distributed.launch import COORDINATOR, is_scheduled
+        from moejax.distributed.launch import COORDINATOR
+        from moejax.distributed.schedulers import scheduled_seat
 
-        joined = "coordinator" in self._mesh or COORDINATOR in os.environ or is_scheduled()
+        joined = "coordinator" in self._mesh or COORDINATOR in os.environ or scheduled_seat()
         return "processes" in self._mesh and not joined
 
-    def run_in_processes(self, *more_arguments: object, stdin: bytes = b"") -> int:
+    def run_in_processes(self, *more_arguments: object, **more_options: Any) -> int:
         """Runs this command again in each process, and returns the job's status."""
         from moejax.distributed.launch import launch
         from moejax.vexpert.planner import parse_policy
@@ -91,25 +96,34 @@ class Loader:
         parse_policy(self._mesh.get("policy", "vanilla"))
         command = [sys.executable, "-m", "moejax", sys.argv[1], *map(str, more_arguments)]
         options = self._given("processes", "nodes", "timeout")
-        return launch([*command, *sys.argv[2:]], **options, stdin=stdin, one_voice=True)
+        return launch([*command, *sys.argv[2:]], **options, **more_options, one_voice=True)
+
+    def join(self) -> "Mesh | None":
+        """Joins the job, if the options ask for one. Loading a model does so too."""
+        from moejax.backends.hybrid.support import starting_jax
+
+        if not self._mesh:
+            return None
+        if self._backend == "cpu":
+            stay_on_host()
+        with starting_jax():
+            return moejax.distributed.init(
+                **self._given("coordinator", "processes", "process", "timeout")
+            )
 
     def __call__(self, model: str, progress: Progress, **room: Any) -> "moejax.Model":
         """If there is a device budget, it keeps room for these `cache_tokens` and `sequences`."""
-        from moejax.backends.hybrid.support import starting_jax
         from moejax.loading import default_backend
 
         backend: Any = self._backend
+        room = {} if self._mesh else room
         if self._hybrid or (room and (backend or default_backend()) == "hybrid"):
             room = {name: count for name, count in room.items() if count}
             backend = moejax.Hybrid(**self._hybrid | room)
             _make_cpu_devices(backend.devices)
         if backend == "cpu":
             stay_on_host()
-        parallel = self._given("policy", "slots", "overlap")
-        if self._mesh:
-            joining = self._given("coordinator", "processes", "process", "timeout")
-            with starting_jax():
-                parallel["mesh"] = moejax.distributed.init(**joining)
+        parallel = self._given("policy", "slots", "cluster", "overlap") | {"mesh": self.join()}
         backend = backend or default_backend()
         return moejax.load(
             model,
@@ -177,5 +191,5 @@ loads_a_model = functools.partial(_with_options, _OPTIONS)
 loads_a_model_on_a_mesh = functools.partial(_with_options, _OPTIONS | _MESH)
 # A server has a cache of a fixed size on every backend, and so its own option for it.
 loads_a_model_to_serve = functools.partial(
-    _with_options, {name: each for name, each in _OPTIONS.items() if name != "cache_tokens"}
+    _with_options, {name: each for name, each in _OPTIONS.items() if name != "cache_tokens"} | _MESH
 )

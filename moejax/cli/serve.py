@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from moejax.cli.common import Draft, GateName, ModelName, progress_bar
+from moejax.cli.common import Draft, GateName, ModelName, is_first_process, progress_bar
 from moejax.cli.loading import Loader, loads_a_model_to_serve
 from moejax.errors import InputError
 from moejax.serving.settings import Settings
@@ -83,8 +83,12 @@ def serve(
     except ModuleNotFoundError as error:
         raise InputError(f"serving needs {error.name}: install moejax's extra [serve]") from None
 
+    if load.starts_processes:
+        raise typer.Exit(load.run_in_processes(serves=True))
+    listens = not load.join() or is_first_process()
     with bind(settings) as listener:
-        if not (api_key or ipaddress.ip_address(listener.getsockname()[0]).is_loopback):
+        address = ipaddress.ip_address(listener.getsockname()[0])
+        if listens and not (api_key or address.is_loopback):
             warnings.warn(f"whoever can reach {host} may use it; see --api-key", stacklevel=1)
         with progress_bar() as progress:
             server = Server(
@@ -97,5 +101,6 @@ def serve(
         gc.freeze()  # Or a collection would walk all of JAX's objects, between two tokens.
         # uvicorn handles the signal while it runs, and then passes it on to this.
         signal.signal(signal.SIGTERM, lambda *_: server.stop())
-        print(f"Serving {settings.name} at {server.url}/v1", file=sys.stderr, flush=True)
+        if listens:
+            print(f"Serving {settings.name} at {server.url}/v1", file=sys.stderr, flush=True)
         server.run()

@@ -27,8 +27,8 @@ from moejax.distributed.launch import (
     PROCESSES,
     TIMEOUT,
     checked_timeout,
-    is_scheduled,
 )
+from moejax.distributed.schedulers import LOOPBACK, scheduled_seat
 from moejax.distributed.watchdog import Watchdog, abandon
 from moejax.errors import InputError
 
@@ -73,9 +73,8 @@ def init(
             int(settings[PROCESS]),
         )
     timeout = checked_timeout(float(settings.get(TIMEOUT, 300)) if timeout is None else timeout)
-    scheduled = is_scheduled()
-    if (coordinator or scheduled) and not jax.distributed.is_initialized():
-        _join(coordinator, processes, process, timeout, scheduled)
+    if (coordinator or scheduled_seat()) and not jax.distributed.is_initialized():
+        _join(coordinator, processes, process, timeout)
     if jax.process_count() > 1 and not _job.watchdog.is_running:
         watchdog = Watchdog()
         watchdog.start(
@@ -97,27 +96,33 @@ def init(
 
 
 def _join(
-    coordinator: str | None,
-    processes: int | None,
-    process: int | None,
-    timeout: float,
-    scheduled: bool,
+    coordinator: str | None, processes: int | None, process: int | None, timeout: float
 ) -> None:
     if coordinator is not None and not coordinator.rpartition(":")[2].isdecimal():
         raise InputError(
             f"the coordinator is a host and a port, as in node0:1234, not {coordinator}"
         )
-    if not scheduled and (processes is None or process is None or not 0 <= process < processes):
+    gpu = process if coordinator and coordinator.startswith(f"{LOOPBACK}:") else None
+    if seat := scheduled_seat():
+        coordinator, gpu = coordinator or seat.coordinator(), seat.gpu if gpu is None else gpu
+        processes, process = (
+            processes or seat.processes,
+            seat.process if process is None else process,
+        )
+    if coordinator is None or processes is None or process is None or not 0 <= process < processes:
         raise InputError("with a coordinator, give the number of processes and this one's, from 0")
     if xla_bridge.backends_are_initialized():
         raise InputError("join the job before JAX computes anything")
-    loopback = coordinator is not None and coordinator.startswith("127.0.0.1:")
+    if processes == 1:
+        return
+    loopback = coordinator.startswith(f"{LOOPBACK}:")
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         coordinator,
         processes,
         process,
-        local_device_ids=process if loopback else None,
+        local_device_ids=gpu,
+        cluster_detection_method="deactivate",  # It would give a machine's only task one GPU.
         initialization_timeout=max(60, int(timeout)),
         heartbeat_timeout_seconds=int(timeout) + 30,  # Later than the watchdog, which says more.
         shutdown_timeout_seconds=86400,  # One process may go on to save or plot.
@@ -125,7 +130,7 @@ def _join(
     )
     if loopback:  # Gloo would listen at the address of the machine's name.
         client = distributed.global_state.client
-        collectives = _jax.make_gloo_tcp_collectives(client, hostname="127.0.0.1")
+        collectives = _jax.make_gloo_tcp_collectives(client, hostname=LOOPBACK)
         factory = functools.partial(xla_bridge.make_cpu_client, collectives)
         xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
 
@@ -164,6 +169,28 @@ def gather(value: Any) -> list[Any]:
     if number:  # Everyone has come this far, and so has read the one before.
         client.key_value_delete(f"moejax/{number - 1}/{jax.process_index()}")
     return values
+
+
+def gather_number(number: int) -> list[int]:
+    """As `gather`, for 32 bits, in one collective: quick enough for every step of a large job."""
+    if jax.process_count() == 1:
+        return [number]
+    program, sharding, owners = _gathering()
+    own = np.array([number], np.int32)
+    with _job.watchdog.waiting():
+        numbers = program(
+            jax.make_array_from_callback((jax.device_count(),), sharding, lambda _: own)
+        )
+        return np.asarray(numbers)[owners].tolist()
+
+
+@functools.cache
+def _gathering() -> tuple[Any, jax.NamedSharding, np.ndarray]:
+    """Also returns the first device of each process."""
+    mesh = Mesh(np.array(jax.devices()), (AXIS,))
+    owners = np.unique([each.process_index for each in jax.devices()], return_index=True)[1]
+    program = jax.jit(lambda numbers: numbers, out_shardings=jax.NamedSharding(mesh, jax.P()))
+    return program, jax.NamedSharding(mesh, jax.P(AXIS)), owners
 
 
 def require_agreement(settings: Mapping[str, str]) -> None:

@@ -19,13 +19,8 @@ COORDINATOR, PROCESSES, PROCESS, NODE, TIMEOUT = (
 )
 MAX_PROCESSES = 256
 _GRACE = 1.0  # Seconds for the others to report, after one has failed.
+_FAREWELL = 10.0  # And for a server to notice, and to answer its clients.
 _PR_SET_PDEATHSIG = 1
-
-
-def is_scheduled() -> bool:
-    """Whether SLURM or Open MPI started this process as one of several."""
-    sizes = (os.environ.get(name, "1") for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
-    return any(int(size) > 1 for size in sizes)
 
 
 def checked_timeout(seconds: float) -> float:
@@ -42,10 +37,12 @@ def launch(
     timeout: float = 300,
     stdin: bytes = b"",
     one_voice: bool = False,
+    serves: bool = False,
 ) -> int:
     """Returns the job's exit status.
 
     With `one_voice` only process 0 is heard, but for others' warnings and a failure of their own.
+    If it `serves`, process 0 is left to answer a signal, and has time to tell clients of a failure.
     """
     if not 1 <= processes <= MAX_PROCESSES:
         raise InputError(f"a job has from 1 to {MAX_PROCESSES} local processes, not {processes}")
@@ -80,7 +77,13 @@ def launch(
             stack.callback(_end, child)
             children.append(child)
             logs.append(log)
-        return _supervise(children, logs, one_voice)
+        for number in (signal.SIGTERM, signal.SIGINT) if serves else ():
+            previous = signal.signal(number, lambda each, _: children[0].send_signal(each))
+            stack.callback(signal.signal, number, previous)
+        status = _supervise(children, logs, one_voice)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            children[0].wait(_FAREWELL * serves)
+        return status
 
 
 def _supervise(children: list[subprocess.Popen], logs: Sequence[IO[bytes]], one_voice: bool) -> int:

@@ -6,11 +6,13 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn
 
 import jax
+
+from host_ffi.exchange import marked_steps
 
 _BEAT = 0.25  # Seconds.
 _PREFIX = "moejax/beat/"
@@ -24,16 +26,21 @@ def abandon(status: int) -> NoReturn:
 
 
 class Watchdog:
-    """Each process publishes a pulse, and how many times it has come to wait for the others."""
+    """Each process publishes a pulse, and how many times it has come to wait for the others.
+
+    A step that a user's own program runs is seen by the marks that it leaves.
+    """
 
     def __init__(self) -> None:
         self.is_running = False
         self._arrivals, self._deadline = 0, float("inf")
         self._exiting = threading.Event()
+        self.farewell: Callable[[str], None] | None = None  # Is told why, before the job ends.
 
     def start(self, client: Any, process: int, processes: int, timeout: float) -> None:
         self._client, self._process, self._processes = client, process, processes
         self._timeout, self.is_running = timeout, True
+        marked_steps()  # Loads the library in this thread.
         # Apart, because a pulse hangs if the coordinator does.
         threading.Thread(target=self._watch, daemon=True).start()
         (beating := threading.Thread(target=self._beat, daemon=True)).start()
@@ -59,16 +66,22 @@ class Watchdog:
         finally:
             self._deadline = float("inf")
 
+    def _progress(self) -> int:
+        return 2 * self._arrivals + bool(marked_steps())
+
     def _beat(self) -> None:
         with contextlib.suppress(jax.errors.JaxRuntimeError):  # The job has ended.
             while not self._exiting.is_set():
-                pulse = f"{self._arrivals} {time.monotonic()}"
+                pulse = f"{self._progress()} {time.monotonic()}"
                 self._client.key_value_set(f"{_PREFIX}{self._process}", pulse, allow_overwrite=True)
                 self._exiting.wait(_BEAT)
 
     def _watch(self) -> None:
-        while time.monotonic() < self._deadline:
+        step, deadline = 0, float("inf")
+        while time.monotonic() < min(deadline, self._deadline):
             time.sleep(_BEAT)
+            if (now := marked_steps()) != step:
+                step, deadline = now, time.monotonic() + self._timeout if now else float("inf")
         blame = self._blame(late=True) or "every process is in the step, but it has not ended"
         self._give_up(f"{blame}, after a wait of {self._timeout:g} s")
 
@@ -88,7 +101,7 @@ class Watchdog:
             return "process 0, the coordinator, has died or is stopped"
         silent = [index for index, pulse in enumerate(after) if pulse == before[index]]
         behind = [
-            i for i, pulse in enumerate(after) if late and int(pulse.split()[0]) < self._arrivals
+            i for i, pulse in enumerate(after) if late and int(pulse.split()[0]) < self._progress()
         ]
         if silent:
             return f"process {', '.join(map(str, silent))} has died or is stopped"
@@ -96,4 +109,6 @@ class Watchdog:
 
     def _give_up(self, reason: str) -> NoReturn:
         print(f"error: {reason} (seen by process {self._process})", file=sys.stderr)
+        if self.farewell:
+            self.farewell(reason)
         abandon(1)

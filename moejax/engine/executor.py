@@ -140,6 +140,9 @@ class Executor:
     def refill_slots(self) -> None:
         """Between requests, a device that holds some of the experts may choose others."""
 
+    def replan(self, routing: Routing) -> None:
+        """After a user's own step, a mesh may place its experts anew."""
+
     def check(self, cache: Cache) -> None:
         """Raises if a step that led to this cache failed."""
         if (status := int(cache.status)) in MISTAKES:

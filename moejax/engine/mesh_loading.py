@@ -68,7 +68,9 @@ def mesh_parts(
         whole = Division(architecture.depth, 1)
         ops, dense = DeviceOps(kernels, link, whole), arrange(architecture, dense, whole)
     multiplier = kernels or CpuExperts(link.host)
-    experts = MeshExperts(multiplier, link, planner.topology.group, planner.late_slots, overlap)
+    ragged = kernels is not None and kernels.mode == "pallas"
+    slots = planner.topology.group, planner.late_slots
+    experts = MeshExperts(multiplier, link, *slots, overlap, planner.cost.refinement, ragged)
     pool = DevicePool(**vars(pool), plan=planner.placement, pooled=planner.topology.pooled)  # type: ignore[arg-type]
     return Backend("hybrid" if kernels else "cpu", ops, experts), Decoder(architecture, dense, pool)
 
@@ -115,7 +117,8 @@ def load_on_mesh(
         raise InputError("a store with two separate precisions cannot be divided among devices")
     kernels = kernels_for(hybrid, mesh.local_devices[0]) if hybrid else None
     dense, resident = store.read_dense(for_gpu=bool(hybrid)), planner.placement.resident
-    experts = len(resident) * resident.shape[2] + 2 * planner.topology.buffer
+    # Two groups' slots, and the first group's under this plan and the two that may follow it.
+    experts = len(resident) * resident.shape[2] + 5 * planner.topology.buffer
     needed = experts * sum(layouts[name].nbytes for name in BASE_STACKS) + sum(
         leaf.nbytes for leaf in jax.tree.leaves(dense)
     )
@@ -126,7 +129,8 @@ def load_on_mesh(
 
     link, pool = Link(host, (hybrid or Hybrid).deadline), store.map_experts(CpuExperts(host))
     parts = mesh_parts(architecture, dense, pool, (kernels, link), planner, settings.overlap)
-    return MeshExecutor(parts[0], link, mesh, parts[1], planner)
+    files = {name: store.expert_bytes(name) for name in BASE_STACKS}
+    return MeshExecutor(parts[0], link, mesh, parts[1], planner, files)
 
 
 def _content(store: SplitStore) -> str:

@@ -154,14 +154,16 @@ class Partition:
         for window, pool in self.pools.items():
             pool.enlarge(entries[window])
 
+    def resumes_at(self, lease: Lease, reusable: int) -> int:
+        """The tokens that `open` would find filled."""
+        return int(np.flatnonzero(self._find(lease, reusable)[1])[-1])
+
     def open(self, lease: Lease, reusable: int, positions: int) -> tuple[list[Copy], int] | None:
         """Entries for `positions`, with up to `reusable` already filled. None if too few are idle.
 
         Returns copies to make before any step, and the length that it shares with earlier tokens.
         """
-        found = {window: pool.find(lease, reusable) for window, pool in self._of(lease)}
-
-        resumable = np.all([self.pools[w].resumable(each) for w, each in found.items()], axis=0)
+        found, resumable = self._find(lease, reusable)
         lease.length = length = int(np.flatnonzero(resumable)[-1])
         fork = max(np.flatnonzero(each >= 0).max(initial=-1) + 1 for each in found.values())
         self._revalue(lease, found, resumable)
@@ -255,6 +257,10 @@ class Partition:
 
     def _of(self, lease: Lease) -> list[tuple[int, EntryAllocator]]:
         return [(window, self.pools[window]) for window in lease.windows]
+
+    def _find(self, lease: Lease, reusable: int) -> tuple[dict[int, np.ndarray], np.ndarray]:
+        found = {window: pool.find(lease, reusable) for window, pool in self._of(lease)}
+        return found, np.all([self.pools[w].resumable(each) for w, each in found.items()], axis=0)
 
     def _keep_windows(self, lease: Lease, length: int, saving: int) -> None:
         for pool in self.paged:

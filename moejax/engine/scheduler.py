@@ -22,6 +22,7 @@ from moejax.umia.base import Gate
 MAX_SEQUENCES = 256
 NOT_FINITE = "the model's logits are not finite: its weights may be damaged"
 _WORTH_WAITING = 16  # A request waits for another to compute this many tokens of its own prompt.
+_NEIGHBOUR = 128  # Sharing a device with one more request is worth so many cached tokens.
 _LEAST_SNAPSHOTS = 5  # A conversation's next turn may need any of so many.
 _OPENING = 64  # The tokens with which a template opens a reply, and which it may later rewrite.
 
@@ -80,6 +81,10 @@ class Scheduler:
     @property
     def is_idle(self) -> bool:
         return not (self.waiting or self.running)
+
+    @property
+    def places(self) -> int:
+        return self.sequences * len(self._partitions)
 
     @property
     def pages(self) -> int:
@@ -177,7 +182,7 @@ class Scheduler:
     def _admit(self) -> list[Update]:
         """Returns the failures of requests whose gates cannot run."""
         failures, before = [], len(self.running)
-        places = 0 if self._cache_is_full else self.sequences * len(self._partitions) - before
+        places = 0 if self._cache_is_full else self.places - before
         for request, sequence in list(itertools.islice(self.waiting.items(), places)):
             try:
                 sequence = sequence or Sequence(request, self._executor)
@@ -205,12 +210,20 @@ class Scheduler:
                     return True
         return False
 
-    def _start(self, sequence: Sequence) -> bool:
+    def _partition_for(self, sequence: Sequence) -> int:
+        """The least busy device, unless one with a free place has much more of the prompt."""
+        if len(self._partitions) == 1:
+            return 0
         loads = collections.Counter(each.partition for each in self.running.values())
-        index, reusable = (
-            min(range(len(self._partitions)), key=loads.__getitem__),
-            sequence.first_output,
-        )
+
+        def cost(index: int) -> int:
+            known = self._partitions[index].resumes_at(sequence.lease, sequence.first_output)
+            return loads[index] * _NEIGHBOUR - known
+
+        return min((i for i in range(len(self._partitions)) if loads[i] < self.sequences), key=cost)
+
+    def _start(self, sequence: Sequence) -> bool:
+        index, reusable = self._partition_for(sequence), sequence.first_output
         self._runner.reserve(capacity_for(len(sequence.ids)) * self._grows)
         sequence.lease.marks = _likely_forks(sequence.request) if self._turns else set()
         sequence.takes_snapshots = self._has_snapshots and FIXED in sequence.lease.windows

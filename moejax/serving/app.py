@@ -38,7 +38,7 @@ _APIS: dict[str, tuple[type[Common], type[Writer]]] = {
 
 
 def create_app(model: Model, settings: Settings, desk: Desk, worker: Worker) -> FastAPI:
-    app, metrics = FastAPI(openapi_url=None), Metrics(worker)
+    app, metrics = FastAPI(openapi_url=None), Metrics(worker, model.describe)
     app.add_middleware(Guard, settings=settings, closed=worker.closed)
     if settings.origins:
         app.add_middleware(

@@ -1,6 +1,7 @@
 """What /metrics reports."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -15,7 +16,8 @@ _SECONDS = [step * 10**power / 1000 for power in range(5) for step in (1, 1.5, 2
 class Metrics(Collector):
     """Handlers record the latencies. The rest is read from the scheduler when it is asked for."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Worker, describe: Callable[[], dict[str, Any]]) -> None:
+        self._describe = describe
         self._worker, self.registry = worker, prometheus.CollectorRegistry()
         self.first_token, self.per_token = (
             prometheus.Histogram(f"moejax_{name}", text, buckets=_SECONDS, registry=self.registry)
@@ -63,3 +65,17 @@ class Metrics(Collector):
             family.add_metric(["prefill"], values[PREFILL])
             family.add_metric(["decode"], values[DECODE])
             yield family
+        if "balance" in (facts := self._describe()):
+            yield from _of_mesh(facts)
+
+
+def _of_mesh(facts: dict[str, Any]) -> Iterator[Metric]:
+    text = "The mean load of a device over the greatest, in the mean layer of the steps so far."
+    yield GaugeMetricFamily("moejax_balance", text, facts["balance"] or 1)
+    text = "Steps that kept the old placement, because a plan was late."
+    yield CounterMetricFamily("moejax_late_plans", text, facts["steps_with_late_plan"])
+    text = "Choices of an expert that each device has run."
+    family = CounterMetricFamily("moejax_device_tokens", text, labels=["device"])
+    for device, tokens in enumerate(facts["tokens_per_device"]):
+        family.add_metric([str(device)], tokens)
+    yield family

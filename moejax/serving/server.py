@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import uvicorn
 
+from moejax.distributed import job
+from moejax.engine.gate_keys import gate_digest
 from moejax.engine.scheduler import Scheduler
 from moejax.errors import InputError
 from moejax.model import Model
@@ -17,13 +19,19 @@ from moejax.progress import Progress, quietly
 from moejax.serving.app import create_app
 from moejax.serving.connections import Connections
 from moejax.serving.orders import Desk
+from moejax.serving.relay import Relay
 from moejax.serving.settings import Settings
 from moejax.serving.worker import Worker
 from moejax.store.saved_gates import read_gates
 
 
 def bind(settings: Settings) -> socket.socket:
-    """Takes the address. Connections are refused until a server runs on it."""
+    """Takes the address. Connections are refused until a server runs on it.
+
+    Only the first process of a job listens, so the others get a socket without an address.
+    """
+    if job.current().watchdog.is_running and jax.process_index():
+        return socket.socket()
     with contextlib.ExitStack() as failure:
         try:
             family, kind, protocol, _, address = socket.getaddrinfo(
@@ -50,8 +58,8 @@ class Server:
         listener: socket.socket,
         progress: Progress = quietly,
     ) -> None:
-        if jax.process_count() > 1:
-            raise InputError("a server runs in one process; a job's others would hear no request")
+        if jax.process_count() > 1 and not hasattr(model.executor, "placements"):
+            raise InputError("in a job of several processes, a server's model needs their mesh")
         scheduler = Scheduler(
             model.executor,
             sequences=settings.sequences,
@@ -66,8 +74,12 @@ class Server:
         others += ["neurons:1"] * model.has_neurons
         others += read_gates(model.folder)
         gates = [desk.default_gate, *map(model.gate, others)]
+        names = "sequences", "chunk", "cache_tokens", "context", "draft"
+        shared = {name: repr(getattr(settings, name)) for name in names}
+        job.require_agreement(shared | {"gates": " ".join(map(gate_digest, gates))})
         scheduler.warm_up(gates, progress, drafts=bool(settings.draft))
-        self._worker, self._listener = Worker(scheduler, settings.max_queue), listener
+        self._relay = Relay(model, scheduler, desk.default_gate)
+        self._worker, self._listener = Worker(self._relay, settings.max_queue), listener
         config = uvicorn.Config(
             create_app(model, settings, desk, self._worker),
             lifespan="off",
@@ -77,18 +89,24 @@ class Server:
             timeout_keep_alive=75,  # Longer than clients', so that they close first.
         )
         self._uvicorn = Connections(config, settings.grace, self._worker.close)
-        listener.listen(config.backlog)
-        host, port = listener.getsockname()[:2]
+        if not jax.process_index():
+            listener.listen(config.backlog)
+        host, port = job.gather(listener.getsockname()[:2])[0]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     def run(self) -> None:
-        """Serves until `stop` or, in the main thread, a signal. Requests in hand then finish."""
+        """Serves until `stop` or, in the main thread, a signal. Requests in hand then finish.
+
+        A job's other processes run its steps for as long as the first one serves.
+        """
+        if jax.process_index():
+            return self._relay.follow()
 
         async def serve() -> None:
             with self._worker.running():
                 await self._uvicorn.serve([self._listener])
 
-        asyncio.run(serve())
+        return asyncio.run(serve())
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True

@@ -2,25 +2,29 @@
 
 import asyncio
 import contextlib
-import functools
 import logging
 import queue
 import threading
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 
+from moejax.distributed import job
 from moejax.engine.requests import Request, Update
-from moejax.engine.scheduler import Scheduler
 from moejax.serving.errors import ApiError, shutting_down
+from moejax.serving.relay import Command, Relay
+from moejax.serving.settings import PARTING_SECONDS
 
 _log = logging.getLogger("uvicorn.error")
+_IDLE_SECONDS = 0.25  # So often, a job's idle processes find out whether all are still there.
 
 
 class Worker:
     """Its methods are for the event loop. The thread obeys them between steps."""
 
-    def __init__(self, scheduler: Scheduler, max_queue: int) -> None:
-        self.scheduler, self._places = scheduler, scheduler.sequences + max_queue
-        self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+    def __init__(self, relay: Relay, max_queue: int) -> None:
+        self._relay, self.scheduler = relay, relay.scheduler
+        self._places = self.scheduler.places + max_queue
+        self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._listeners: dict[Request, asyncio.Queue[Update]] = {}
         self._has_failed = False
         self.closed = asyncio.Event()
@@ -31,13 +35,21 @@ class Worker:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        thread = threading.Thread(target=self._run, args=[asyncio.get_running_loop()])
-        thread.start()
+        loop, watchdog = asyncio.get_running_loop(), job.current().watchdog
+
+        def farewell(reason: str) -> None:
+            error = ApiError(f"the server is ending, because {reason}", status=503)
+            loop.call_soon_threadsafe(self._fail, error)
+            time.sleep(PARTING_SECONDS)
+
+        (thread := threading.Thread(target=self._run, args=[loop])).start()
+        watchdog.farewell = farewell
         try:
             yield
         finally:
-            self._inbox.put(None)
+            self._inbox.put(Command("stop"))
             thread.join()
+            watchdog.farewell = None
 
     def close(self) -> None:
         """Ends every request with an error, without waiting for the step in progress."""
@@ -64,7 +76,7 @@ class Worker:
         updates: asyncio.Queue[Update] = asyncio.Queue()
         for request in requests:
             self._listeners[request] = updates
-            self._inbox.put(functools.partial(self.scheduler.add, request))
+            self._inbox.put(Command("add", request))
         try:
             yield updates
         finally:
@@ -73,19 +85,25 @@ class Worker:
 
     def cancel(self, request: Request) -> None:
         if self._listeners.pop(request, None):
-            self._inbox.put(functools.partial(self.scheduler.cancel, request))
+            self._inbox.put(Command("cancel", request))
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
-            while True:
-                while self.scheduler.is_idle or not self._inbox.empty():
-                    if (command := self._inbox.get()) is None:
-                        return
-                    command()
-                if updates := self.scheduler.step():
+            while (updates := self._relay.step(self._commands())) is not None:
+                if updates:
                     loop.call_soon_threadsafe(self._deliver, updates)
         except Exception as error:  # Of the scheduler itself: it reports those of steps.
             loop.call_soon_threadsafe(self._fail, error)
+
+    def _commands(self) -> list[Command]:
+        commands = []
+        with contextlib.suppress(queue.Empty):
+            if self.scheduler.is_idle:
+                patience = _IDLE_SECONDS if self._relay.is_shared else None
+                commands.append(self._inbox.get(timeout=patience))
+            while True:
+                commands.append(self._inbox.get_nowait())
+        return commands
 
     def _deliver(self, updates: list[Update]) -> None:
         for error in {update.error for update in updates if update.error}:

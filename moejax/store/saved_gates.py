@@ -107,6 +107,14 @@ def _parsed(path: Path, *_: int) -> dict[str, Gate]:
     return gates
 
 
+def gate_as_json(gate: Gate) -> str:
+    return _written(gate).model_dump_json()
+
+
+def gate_from_json(text: str) -> Gate:
+    return _built(_Rule.model_validate_json(text))
+
+
 def _written(node: Any) -> Any:
     if node is None or isinstance(node, int | float):
         return _number(node)

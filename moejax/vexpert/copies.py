@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from moejax.vexpert.division import MAX_TOKENS, divide, held_experts, level
+from moejax.vexpert.division import MAX_TOKENS, Leveller, divide, held_experts, level, mean_load
 from moejax.vexpert.placement import EMPTY, Placement
 
 
@@ -92,9 +92,14 @@ def fill_slot(copies: Copies, slot: Int[Array, ""] | int, *, margin: bool) -> Co
     )
 
 
-@functools.partial(jax.jit, static_argnames="late_slots")
+@functools.partial(jax.jit, static_argnames=("late_slots", "leveller"))
 def assign(
-    counts: Int[Array, " E"], plan: Placement, pooled: Bool[Array, " E"], *, late_slots: int
+    counts: Int[Array, " E"],
+    plan: Placement,
+    pooled: Bool[Array, " E"],
+    *,
+    late_slots: int,
+    leveller: Leveller = level,
 ) -> tuple[Int[Array, "N C"], Int[Array, "N C"]]:
     """The expert of each copy in one layer of one step, and the tokens that the copy takes.
 
@@ -102,12 +107,13 @@ def assign(
     `late_slots` (the policy `exact`), that many slots are chosen here, in place of the plan's.
     """
     if not late_slots:
-        return held_experts(plan), divide(counts, plan)
+        return held_experts(plan), divide(counts, plan, leveller)
     copies = no_copies(counts, pooled, plan.resident, plan.slots.shape[-1])
     copies = jax.lax.fori_loop(
         0, late_slots, lambda slot, copies: fill_slot(copies, slot, margin=False), copies
     )
     held = held_experts(plan._replace(slots=copies.slots))
-    tokens = level(jnp.concatenate([copies.kept, copies.given], axis=1), held, len(counts))
+    tokens = jnp.concatenate([copies.kept, copies.given], axis=1)
+    tokens = leveller(tokens, held, mean_load(tokens))
     needed = jnp.where(tokens[:, plan.resident.shape[-1] :] > 0, copies.slots, EMPTY)
     return held_experts(plan._replace(slots=needed)), tokens

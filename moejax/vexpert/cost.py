@@ -77,7 +77,7 @@ class Gain(_Settings):
 
 
 class CostModel(_Settings):
-    """One model on one cluster. configs/clusters/paper.toml explains each field."""
+    """One model on one cluster. The profiles in configs/clusters explain each field."""
 
     version: Literal[1]
     expert_bytes: pydantic.PositiveInt
@@ -88,6 +88,8 @@ class CostModel(_Settings):
     contention: NotNegative
     stall_seconds: NotNegative
     batch: Positive | None = None
+    per_token: pydantic.PositiveInt | None = None
+    refinement: Annotated[float, pydantic.Field(ge=0, le=100)] = 0
     host_link: Link
     exchange: Link
     gain: Gain
@@ -99,6 +101,15 @@ class CostModel(_Settings):
 
     def copy_seconds(self, experts: Int[ArrayLike, "*B"]) -> Float[np.ndarray, "*B"]:
         return np.asarray(experts) * self.host_link.seconds(self.expert_bytes)
+
+    def exchange_bytes(
+        self, tokens: Float[ArrayLike, "*B"], devices: int
+    ) -> Float[np.ndarray, "*B"]:
+        """For so many choices on a device, from and to the others."""
+        rows = 1.0
+        if self.per_token:
+            rows = (devices - 1) * reach(self.per_token, devices) / self.per_token
+        return np.asarray(tokens) * (rows * self.token_bytes)
 
     def layer_seconds(
         self,
@@ -117,7 +128,7 @@ class CostModel(_Settings):
         least = self.compute_bound_tokens * topology.experts / topology.devices * (tokens > 0)
         return (
             self.other_seconds
-            + self.exchange.seconds(peak * self.token_bytes)
+            + self.exchange.seconds(self.exchange_bytes(peak, topology.devices))
             + self.token_seconds * np.maximum(peak, least)
             + self.contention * self.copy_seconds(slots)
         )
@@ -140,6 +151,11 @@ class CostModel(_Settings):
         cover = np.roll(topology.by_group(self.layer_seconds(busy, 1, 0, topology)), 1)
         budgets = topology.by_group(np.full(topology.layers, topology.slots))
         return _share_out(seconds, np.minimum(budgets, cover // self.copy_seconds(1)), topology)
+
+
+def reach(per_token: int, devices: int) -> float:
+    """The share of a device's tokens that another computes for, if choices fall at random."""
+    return 1 - (1 - 1 / devices) ** per_token
 
 
 def _share_out(

@@ -1,34 +1,36 @@
 """Where each of a step's choices goes, and where a device keeps the experts in its slots."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 
-def count_choices(experts: Int[Array, "T K"], live: Bool[Array, "T K"], count: int) -> Array:
-    return jnp.zeros(count, jnp.int32).at[experts].add(live.astype(jnp.int32))
+def count_choices(experts: Int[Array, "T K"], work: Int[Array, "T K"], count: int) -> Array:
+    """Each expert's load. A choice's `work` is in whole units, and 0 if it is skipped."""
+    return jnp.zeros(count, jnp.int32).at[experts].add(work.astype(jnp.int32))
 
 
 def destinations(
     experts: Int[Array, "T K"],
-    live: Bool[Array, "T K"],
+    work: Int[Array, "T K"],
     earlier: Int[Array, " E"],
     held: Int[Array, "N C"],
     taken: Int[Array, "N C"],
 ) -> Int[Array, "T K"]:
-    """The device of each live choice, and -1 for the others.
+    """The device of each choice that has work, and -1 for the others.
 
-    An expert's choices queue up, this device's after `earlier` ones from the devices before it.
-    Each copy in `held` then takes its number of them from the front.
+    An expert's units of work queue up, this device's after `earlier` ones from the devices before
+    it. Each copy in `held` takes its number of them from the front, and a choice goes where the
+    middle one of its own does.
     """
-    count, token = len(earlier), jnp.arange(len(experts))[:, None]
-    chosen = jnp.zeros((len(experts), count), jnp.int32).at[token, experts].add(live * 1)
-    place = earlier[experts] + jnp.cumsum(chosen, axis=0)[token, experts] - 1
+    count, token, work = len(earlier), jnp.arange(len(experts))[:, None], work.astype(jnp.int32)
+    chosen = jnp.zeros((len(experts), count), jnp.int32).at[token, experts].add(work)
+    place = earlier[experts] + jnp.cumsum(chosen, axis=0)[token, experts] - (work + 1) // 2
     by_device = jnp.zeros((count, len(held)), jnp.int32)
     by_device = by_device.at[held, jnp.arange(len(held))[:, None]].add(
         jnp.where(held < 0, 0, taken)
     )
     ends = jnp.cumsum(by_device, axis=1)[experts]
-    return jnp.where(live, jnp.sum(place[..., None] >= ends, axis=-1), -1)
+    return jnp.where(work > 0, jnp.sum(place[..., None] >= ends, axis=-1), -1)
 
 
 def pack_slots(

@@ -4,6 +4,8 @@ All sums are of integers, so that every device, and a replay, reaches the same a
 Shapes: E experts, N devices, and C copies on a device: its resident experts, then its slots.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -14,19 +16,22 @@ MAX_TOKENS = 2**28  # Of one layer in one step.
 _WHOLE = 2**15  # A share of 1, in fixed point. Its square fits in 32 bits.
 _FAR = 2**30
 
+Leveller = Callable[[Array, Array, Array], Array]  # `level`, or a GPU's kernel for it.
+
 
 def held_experts(plan: Placement) -> Int[Array, "*L N C"]:
     """The expert of every copy, or -1."""
     return jnp.concatenate([plan.resident, plan.slots], axis=-1)
 
 
-def divide(counts: Int[Array, " E"], plan: Placement) -> Int[Array, "N C"]:
+def divide(counts: Int[Array, " E"], plan: Placement, leveller: Leveller) -> Int[Array, "N C"]:
     """The tokens that each copy takes, under one layer of a checked plan."""
-    counts = jnp.asarray(counts, jnp.int32)
-    tokens = by_shares(counts, plan)
-    return jax.lax.cond(
-        plan.waterfill, lambda: level(tokens, held_experts(plan), len(counts)), lambda: tokens
-    )
+    tokens = by_shares(jnp.asarray(counts, jnp.int32), plan)
+    return leveller(tokens, held_experts(plan), jnp.where(plan.waterfill, mean_load(tokens), _FAR))
+
+
+def mean_load(tokens: Int[Array, "N C"]) -> Int[Array, ""]:
+    return -(-tokens.sum() // len(tokens))
 
 
 def by_shares(counts: Int[Array, " E"], plan: Placement) -> Int[Array, "N C"]:
@@ -58,14 +63,16 @@ def by_shares(counts: Int[Array, " E"], plan: Placement) -> Int[Array, "N C"]:
     return jnp.zeros_like(taken).at[order].set(taken).reshape(held.shape)
 
 
-def level(tokens: Int[Array, "N C"], held: Int[Array, "N C"], experts: int) -> Int[Array, "N C"]:
+def level(
+    tokens: Int[Array, "N C"], held: Int[Array, "N C"], line: Int[Array, ""]
+) -> Int[Array, "N C"]:
     """Moves tokens among copies until the busiest device has the fewest possible.
 
     This is a maximum flow. Devices above a water line pass their excess along shortest paths to
-    devices below it. The line starts at the mean. If some excess has no such path, the devices
-    without one can only trade among themselves, so the line rises to their mean.
+    devices below it. If some excess has no such path, the devices without one can only trade among
+    themselves, so the line rises to their mean. A `line` that starts above all moves nothing.
     """
-    devices, width = held.shape
+    (devices, width), experts = held.shape, held.size
     expert = jnp.where(held < 0, experts, held)
     device, place = jnp.arange(devices), jnp.arange(held.size).reshape(held.shape)
 
@@ -101,5 +108,4 @@ def level(tokens: Int[Array, "N C"], held: Int[Array, "N C"], experts: int) -> I
         moved = tokens.at[device, source].add(-amount)
         return moved.at[target // width, target % width].add(amount), jnp.maximum(line, raised)
 
-    state = (tokens, -(-tokens.sum() // devices))
-    return jax.lax.while_loop(lambda s: s[0].sum(axis=1).max() > s[1], advance, state)[0]
+    return jax.lax.while_loop(lambda s: s[0].sum(axis=1).max() > s[1], advance, (tokens, line))[0]

@@ -52,9 +52,7 @@ def play(
     tokens, slots, seconds, copied, changes = [], [], 0.0, 0, 0
     for step in counts:
         plan = pending.popleft()
-        held, taken = jax.device_get(
-            _assign_layers(step.astype(np.int32), plan, topology.pooled, planner.late_slots)
-        )
+        held, taken = assign_layers(step, plan, planner)
         tokens.append(taken.sum(axis=-1))
         # A layer without tokens is dense, or the step is idle. Neither copies anything.
         filled = (held[..., residents:] >= 0).sum(axis=-1) * step.any(axis=1)[:, None]
@@ -76,6 +74,15 @@ def play(
         filled=np.stack(slots),
         placement=planner.placement,
     )
+
+
+def assign_layers(
+    counts: Int[np.ndarray, "L E"], plan: Placement, planner: Planner
+) -> tuple[Int[np.ndarray, "L N C"], Int[np.ndarray, "L N C"]]:
+    """`assign` for every layer of a step, on the host."""
+    counts = jax.device_put(counts.astype(np.int32), jax.local_devices(backend="cpu")[0])
+    pooled = planner.topology.pooled
+    return jax.device_get(_assign_layers(counts, plan, pooled, planner.late_slots))
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -1,6 +1,7 @@
 """Expert parallelism on two devices of this process. test_processes.py has real processes."""
 
 import json
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,10 @@ from parallel_case import PROMPTS, restless
 
 import moejax
 from host_ffi.exchange import Link
+from moejax.backends.hybrid.slots import empty_buffer
+from moejax.resplit.codebooks import distinct_formats
 from moejax.text.prompt_files import read_prompts
+from moejax.vexpert.cost import CostModel
 from moejax.vexpert.dispatch import count_choices, destinations, pack_slots
 
 IDS = tiny.tokens(30)
@@ -119,6 +123,69 @@ def test_a_users_loop(store, model):
     np.testing.assert_array_equal(decode(divided), expected := decode(model))
     logits, _, _ = divided.step(kept, divided.new_cache(3, 128), jnp.array([1, 2, 3]), "top:2")
     np.testing.assert_array_equal(logits.argmax(axis=-1), expected[0])
+
+
+def test_a_users_loop_can_replan(store, model):
+    def decode(loaded):
+        step = jax.jit(lambda *inputs: loaded.step(*inputs, "top:2"), donate_argnums=1)
+        params, cache, tokens = loaded.params, loaded.new_cache(4, 128), [np.arange(4)]
+        for _ in range(6):
+            logits, cache, routing = step(params, cache, tokens[-1])
+            tokens.append(np.asarray(logits).argmax(axis=-1))
+            params = loaded.replan(routing)
+        return tokens
+
+    divided = parallel(store, policy=restless)
+    np.testing.assert_array_equal(decode(divided), decode(model))
+    assert_loads_as_replayed(divided, restless)
+    assert (np.asarray(divided.params.pool.plan.slots) >= 0).any()
+
+
+def test_a_late_plan_holds_nothing_up_and_serves_when_it_comes(store, model, monkeypatch):
+    def stuck(state, counts, topology, cost):
+        seen.append(state)
+        assert state != 1 or free.wait(300)
+        return restless(state, counts, topology, cost)
+
+    free, seen = threading.Event(), []
+    divided = parallel(store, policy=stuck)
+    placements = divided.executor.placements
+    assert_agree(divided, model, "top:2", steps=3)
+    monkeypatch.setattr("moejax.engine.placements._PATIENCE", 0)
+    old = placements.current
+    with pytest.warns(UserWarning, match="keeping the old placement: the policy of process 0 is"):
+        assert_agree(divided, model, "top:2", steps=3)
+    assert placements.current is old and divided.describe()["steps_with_late_plan"] == 3
+    free.set()
+    placements._queue[-1].result()
+    assert_agree(divided, model, "top:2", steps=1)
+    assert placements.current is not old and seen[:3] == [None, 1, 2]
+
+
+@pytest.mark.parametrize("gate", ["top:1", pytest.param("neurons:1", marks=pytest.mark.exhaustive)])
+def test_refinement_counts_as_load(store, model, gate):
+    def everywhere(state, counts, topology, cost):
+        others = [np.flatnonzero(topology.home_of != device) for device in (0, 1)]
+        slots = [np.pad(each, (0, 4 - len(each)), constant_values=-1) for each in others]
+        return state, moejax.Placement(np.tile(slots, (topology.layers, 1, 1)), waterfill=True)
+
+    def balance(refinement):
+        cost = CostModel.load().model_copy(update={"refinement": refinement})
+        divided = parallel(store, policy=everywhere, slots=4, cluster=cost)
+        assert_agree(divided, model, gate)
+        loads = divided.executor.placements.history[-1][1]
+        return loads.sum(axis=1), loads.mean() / loads.max(axis=1).mean()
+
+    routing, (loads, evenness) = model.routing(IDS, gate), balance(20)
+    expected = routing.experts[0].size + 20 * routing.amounts.sum(axis=(1, 2))
+    np.testing.assert_allclose(loads, expected, atol=1)
+    assert evenness >= expected.min() / (expected.min() + 2 * 21)  # Within one refined choice.
+
+
+def test_each_devices_buffer_is_made_on_it():
+    layout = moejax.resplit.formats.Layout(16, 128, distinct_formats()["4"])
+    with jax.transfer_guard_device_to_device("disallow_explicit"):
+        assert empty_buffer(layout, 2, device := jax.devices()[1]).devices() == {device}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -69,6 +70,76 @@ def test_a_hung_process_ends_the_job_and_is_named(tmp_path, how, message):
     assert job.returncode == 1 and f"process 1 {message}, after a wait of 5 s" in job.stderr
     pids = [path.name for path in tmp_path.iterdir()]
     assert len(pids) == 2 and not any(map(is_running, pids))
+
+
+def test_a_users_loop_survives_a_hung_policy_and_times_out(store):
+    job = launch("-n 2", "own_loop", store)
+    assert job.stdout.count("replanned") == 2, job.stderr
+    assert "keeping the old placement: the policy of process 1 is late" in job.stderr
+    assert job.returncode == 1 and "process 1 has not joined the step, after a" in job.stderr
+
+
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+def test_joining_under_mpirun():
+    options = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", "2"]
+    command = ["mpirun", *options, sys.executable, parallel_case.__file__, "count"]
+    printed = subprocess.check_output(command, text=True, timeout=200)
+    assert sorted(printed.splitlines()) == ["0 of 2: [0, 7]", "1 of 2: [0, 7]"]
+
+
+SLURM = {
+    "JOB_ID": 5,
+    "STEP_ID": 0,
+    "STEP_NUM_TASKS": 3,
+    "PROCID": 2,
+    "STEP_NODELIST": "g[07-09,12]-ib,h",
+}
+MPI = {"SIZE": 4, "RANK": 3, "LOCAL_SIZE": 2, "LOCAL_RANK": 1}
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "more", "expected"),
+    [
+        (
+            "slurm",
+            "SLURM_STEP_TASKS_PER_NODE=1(x3) SLURM_NODEID=2 SLURM_LOCALID=0",
+            ("g07-ib", 3, 2, None),
+        ),
+        (
+            "slurm",
+            "SLURM_STEP_TASKS_PER_NODE=1,2 SLURM_NODEID=1 SLURM_LOCALID=1",
+            ("g07-ib", 3, 2, 1),
+        ),
+        (
+            "slurm",
+            "SLURM_STEP_TASKS_PER_NODE=3 SLURM_NODEID=0 SLURM_LOCALID=2 CUDA_VISIBLE_DEVICES=2",
+            ("127.0.0.1", 3, 2, None),
+        ),
+        ("mpi", "PMIX_NAMESPACE=prterun-node-1-4711@1 SLURM_STEP_NUM_TASKS=2", ("node-1", 4, 3, 1)),
+        ("mpi", "OMPI_MCA_orte_hnp_uri=15.0;tcp://10.0.0.1,10.1.0.1:34911", ("10.0.0.1", 4, 3, 1)),
+    ],
+)
+def test_what_jax_is_told_under_a_scheduler(monkeypatch, scheduler, more, expected):
+    def initialize(coordinator, processes, process, *, local_device_ids, **options):
+        assert options["cluster_detection_method"] == "deactivate"
+        raise LookupError(coordinator.rpartition(":")[0], processes, process, local_device_ids)
+
+    prefix, settings = ("SLURM_", SLURM) if scheduler == "slurm" else ("OMPI_COMM_WORLD_", MPI)
+    for name, value in settings.items():
+        monkeypatch.setenv(prefix + name, str(value))
+    for each in more.split():
+        monkeypatch.setenv(*each.split("="))
+    monkeypatch.setattr("jax.distributed.initialize", initialize)
+    monkeypatch.setattr("jax._src.xla_bridge.backends_are_initialized", lambda: False)
+    with pytest.raises(LookupError) as told:
+        moejax.distributed.init()
+    assert told.value.args == expected
+
+
+def test_a_job_of_one_process_prints_json_alone(store):
+    options = ["--processes", "1", "--max-tokens", "2", "--gate", "all", "--json"]
+    printed = subprocess.check_output([*COMMAND, "generate", store, "Hi", *options])
+    assert json.loads(printed)["processes"] == 1
 
 
 def test_no_pulse_is_under_way_when_python_shuts_down():

@@ -226,8 +226,12 @@ def test_balance_reports_draws_and_writes_for_sglang(run, tmp_path):
 
     ((key, rows),) = json.loads((tmp_path / "a.json").read_text()).items()
     assert key == "physical_to_logical_map" and result["ep_num_redundant_experts"] == 4
-    assert np.shape(rows) == (3, 12) and all(set(row) == set(range(8)) for row in rows)
-    assert rows[2].count(COUNTS[:, 1].sum(axis=0).argmax()) > 1
+    assert result["dense_layers"] == 1  # The dump has that one already.
+    assert np.shape(rows) == (2, 12) and all(set(row) == set(range(8)) for row in rows)
+    assert rows[1].count(COUNTS[:, 1].sum(axis=0).argmax()) > 1
+    assert run(*command, "--json")["dense_layers"] == 1
+    run(*command, "--sglang", tmp_path / "a.json", "--dense-layers", 3)
+    assert len(json.loads((tmp_path / "a.json").read_text())[key]) == 4
 
 
 @pytest.mark.parametrize(

@@ -201,6 +201,15 @@ class ParallelPrograms(Programs):
         weights = unloaded(architecture, stored_layouts(architecture, load_recipe("default")))
         sides = Kernels("pallas", blocks_for(capability)), Link(Host.choose(), 60)
         self._backend, params = mesh_parts(architecture, *weights, sides, planner, settings.overlap)
+        size, stacks = mesh.size * planner.topology.buffer, params.pool.stacks
+        first = {
+            name: jax.ShapeDtypeStruct(words_shape(stacks[name].layout, size), jnp.uint32)
+            for name in held_stacks(stacks)
+        }
+        usual = np.zeros(params.location.shape, np.float32)
+        params.pool = dataclasses.replace(
+            params.pool, first=Held(lambda: first), usually_refined=usual
+        )
         self._describe(params, planner.placement.resident.size // mesh.size)
         self.cache = self._cache(architecture, Division(architecture.depth, 1), program.ENTRIES, 16)
 

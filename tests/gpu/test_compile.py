@@ -343,9 +343,14 @@ def test_expert_parallelism_on_four_gpus(capability):
     steps = re.findall(r'"moejax_(start|finish)_fetch"| (while)\(', group)
     assert [max(step) for step in steps][-1] == "while" and len(steps) == 5
     [layer] = [part for part in text.split("\n}\n") if "moejax_wait" in part]
-    # One that nothing runs beside is not split into a start and an end.
-    assert len(re.findall(r" all-to-all(?:-start)?\(", layer)) == 4
-    during = re.findall(r" all-to-all-start\((.*?) all-to-all-done\(", layer, re.DOTALL)
-    # XLA's scheduler for older GPUs overlaps only the shared expert.
-    wanted = {"multiply_grouped", "wait"} if capability == 90 else {"multiply_grouped"}
-    assert any(wanted <= {*calls_in(each.splitlines())} for each in during)
+    assert (
+        len(
+            re.findall(
+                r" ragged-all-to-all(?:-start)?\(|ragged.all.to.all\S* = .* async-start", layer
+            )
+        )
+        == 4
+    )
+    assert "level" in calls_in(layer.splitlines())
+    assert all("known_trip_count" in line for line in re.findall(r" while\(.*", text))
+    assert " conditional(" not in text

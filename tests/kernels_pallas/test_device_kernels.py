@@ -24,6 +24,7 @@ from moejax.resplit.codebooks import distinct_formats
 from moejax.resplit.formats import Format, Layout, Packed, Plane, decode
 from moejax.resplit.rotation import rotate
 from moejax.resplit.synthetic import random_matrices
+from moejax.vexpert.division import level, mean_load
 
 # Small, so that small arrays take several blocks and parts.
 BLOCKS = Blocks(VectorBlock(32, 8, 4), GroupedBlock(16, 8, 4, 2), AttentionBlock(128, 32, 6, 4, 2))
@@ -248,3 +249,17 @@ def test_where_top_k_and_top_p_cut(kernels, width):
     for each in (kernels, TWIN):
         least = np.asarray(each.least_kept(odds, top_k, top_p))
         np.testing.assert_array_equal(odds >= least[:, None], odds >= np.c_[expected])
+
+
+@pytest.mark.parametrize("devices", [3, 37])
+def test_levelling_makes_the_same_moves(kernels, devices):
+    for seed in range(3):
+        random = np.random.default_rng(seed)
+        homes = np.arange(2 * devices).reshape(devices, 2)
+        away = (homes[:, :1] + random.integers(2, 2 * devices, (devices, 1))) % (2 * devices)
+        held = np.int32(np.c_[homes, np.where(random.random(away.shape) < 0.8, away, -1)])
+        tokens = np.int32(random.exponential(50 * 1000**seed / devices, held.shape) * (held >= 0))
+        expected = level(tokens, held, line := mean_load(tokens))
+        np.testing.assert_array_equal(kernels.level(tokens, held, line), expected)
+        assert seed or (expected != tokens).any()
+    np.testing.assert_array_equal(kernels.level(tokens, held, np.int32(2**30)), tokens)

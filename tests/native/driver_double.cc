@@ -193,8 +193,10 @@ int cuMemcpyHtoDAsync_v2(uint64_t device, const void* host, size_t bytes, void* 
 }
 
 int cuMemsetD32Async(uint64_t device, unsigned value, size_t count, void* stream) {
-  enqueue(stream,
-          [=] { std::fill_n(static_cast<unsigned*>(resolve(device, 4 * count)), count, value); });
+  enqueue(stream, [=] {
+    auto* words = static_cast<unsigned*>(resolve(device, 4 * count));
+    for (size_t i = 0; i < count; ++i) std::atomic_ref(words[i]).store(value);
+  });
   return may_call();
 }
 

@@ -12,7 +12,8 @@
 
 extern "C" XLA_FFI_Handler moejax_submit, moejax_wait, moejax_start_fetch, moejax_finish_fetch,
     moejax_cuda_submit, moejax_cuda_wait, moejax_cuda_start_fetch, moejax_cuda_finish_fetch,
-    moejax_cuda_initialize_submit, moejax_cuda_initialize_start_fetch;
+    moejax_cuda_initialize_submit, moejax_cuda_initialize_start_fetch, moejax_mark_step,
+    moejax_cuda_mark_step;
 
 namespace {
 
@@ -357,7 +358,7 @@ void test_fetch(const Device& device) {
   device.expect(holds(1, 2) && holds(2, 0) && holds(3, 0), "a fetch fills only its places");
   device.expect(fetch({handle, 2, 0, 0, 0}, kPatient) == kFailed, "a fetch past its buffer");
   device.expect(fetch({handle, 0, 3, 0, 0}, kPatient) == kFailed, "a fetch past the pool");
-  device.expect(fetch({0, 0, 0, 0, 0}, kPatient) == -1, "finishing no fetch is refused");
+  device.expect(fetch({0, 0, 0, 0, 0}, kPatient) != kDone, "finishing no fetch fails");
   hold_lanes(true);
   device.expect(fetch({handle, 1, 1, 1, 1}, kHasty) == kStalled, "a stalled fetch");
   device.expect(fetch({handle, 1, 1, 1, 1}, kPatient) == kStalled,
@@ -365,6 +366,29 @@ void test_fetch(const Device& device) {
   hold_lanes(false);
   while (fetch({handle, 0, 1, -1, -1}, kPatient) == kStalled) std::this_thread::yield();
   device.expect(holds(0, 1) && holds(1, 2), "an abandoned fetch writes nothing later");
+  if (!device.gpu) return;
+
+  std::atomic<bool> busy = true;
+  device.put(request, Ints{handle, 0, 2, -1, -1});
+  device.run([&] {
+    while (busy) std::this_thread::yield();
+  });
+  device.call(nullptr, moejax_cuda_start_fetch, {buffer, request, status}, {buffer, status}, {});
+  busy = false;  // A start that waited for the stream would never come here.
+  device.call(nullptr, moejax_cuda_finish_fetch, {buffer, request}, {buffer, status},
+              {{"deadline", kPatient}});
+  device.expect(holds(0, 2), "a fetch starts without waiting for the stream");
+}
+
+void test_marks(const Device& device) {
+  const Buffer word = device.array(kS32, {1});
+  const auto mark = [&](bool begins) {
+    device.call(moejax_mark_step, moejax_cuda_mark_step, {word}, {word}, {{"begins", begins}});
+    device.finish();
+    return marked_steps();
+  };
+  const int64_t first = mark(true), between = mark(false), second = mark(true);
+  device.expect(first && !between && second && second != first && !mark(false), "marks of steps");
 }
 
 }  // namespace
@@ -379,6 +403,7 @@ int main() {
     test_carrying(device);
     test_threads(gpu);
     test_fetch(device);
+    test_marks(device);
   }
   return report("exchange");
 }

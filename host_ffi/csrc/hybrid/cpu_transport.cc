@@ -83,7 +83,10 @@ class CpuTransport final : public Transport {
   void read(Stream, void* host, const void* device, uint64_t bytes) override {
     std::memcpy(host, device, bytes);
   }
-  void write(Stream, int32_t* device, int32_t value) override { *device = value; }
+  void write(Stream, int32_t* device, int32_t value) override {
+    std::atomic_ref(*device).store(value);
+  }
+  void drain(Stream) override {}
   void upload(void* device, const std::byte* host, uint64_t bytes) override {
     std::memcpy(device, host, bytes);
   }

@@ -72,6 +72,10 @@ class CudaTransport final : public Transport {
   void read(Stream stream, void* host, const void* device, uint64_t bytes) override {
     const Scope scope(context_);
     driver_.copy_to_host(host, reinterpret_cast<uint64_t>(device), bytes, stream);
+  }
+
+  void drain(Stream stream) override {
+    const Scope scope(context_);
     driver_.synchronize(stream);
   }
 

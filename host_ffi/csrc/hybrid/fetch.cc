@@ -3,6 +3,7 @@
 #include <cstring>
 #include <future>
 #include <map>
+#include <utility>
 
 #include "../check.h"
 #include "../mapping.h"
@@ -17,6 +18,38 @@ struct Fetch {
   std::promise<Status> outcome;
   std::mutex uploading;
   bool abandoned = false, ended = false;
+};
+
+// A fetch's words, on their way from the device. Only one too long for a note holds up its caller.
+class Request {
+ public:
+  Request(Lane& lane, Transport::Stream stream, std::span<const int32_t> on_device)
+      : note_(on_device.size() <= Note::kWords ? lane.take_note() : nullptr),
+        words_(on_device.size()) {
+    lane.transport().read(stream, note_ ? note_->words : words_.data(), on_device.data(),
+                          on_device.size_bytes());
+    note_ ? lane.set_mark(stream, *note_, 1) : lane.transport().drain(stream);
+  }
+
+  bool has_arrived() const { return !note_ || note_->mark; }
+
+  // Once they have arrived, nothing reads the places that are about to be filled either.
+  std::span<const int32_t> await() {
+    while (!has_arrived()) std::this_thread::sleep_for(std::chrono::microseconds(20));
+    if (Note* note = std::exchange(note_, nullptr)) {
+      std::copy_n(note->words, words_.size(), words_.begin());
+      note->taken = 0;
+    }
+    return words_;
+  }
+
+  bool is_empty() {
+    return std::ranges::all_of(await().subspan(2), [](int index) { return index < 0; });
+  }
+
+ private:
+  Note* note_;
+  std::vector<int32_t> words_;
 };
 
 struct Pending {
@@ -76,25 +109,25 @@ void copy_matrices(Lane& lane, Fetch& fetch, std::span<const int32_t> request,
 
 }  // namespace
 
-void start_fetch(Lane& lane, std::vector<int32_t> request, std::span<std::byte> buffer,
-                 uint64_t matrix_bytes) {
-  check(request.size() >= 2 && matrix_bytes > 0, "a fetch's request is too short");
-  if (request[0] == 0) return;
+void start_fetch(Lane& lane, Transport::Stream stream, std::span<const int32_t> on_device,
+                 std::span<std::byte> buffer, uint64_t matrix_bytes) {
+  check(on_device.size() >= 2 && matrix_bytes > 0, "a fetch's request is too short");
+  Request request(lane, stream, on_device);
+  const bool known = request.has_arrived(), stalled = lane.stalled_fetches;
+  if (known && request.await()[0] == 0) return;
   const auto fetch = std::make_shared<Fetch>();
   {
     const std::lock_guard lock(pending().mutex);
     pending().by_buffer[buffer.data()] = fetch;
   }
-  const bool empty =
-      std::all_of(request.begin() + 2, request.end(), [](int index) { return index < 0; });
-  if (empty || lane.stalled_fetches) {
-    fetch->ended = true;
-    return fetch->outcome.set_value(empty ? kDone : kStalled);
-  }
-  std::thread([&lane, fetch, request = std::move(request), buffer, matrix_bytes] {
-    Status status = kDone;
+  const bool quick = known && (stalled || request.is_empty());
+  auto run = [&lane, fetch, request = std::move(request), buffer, matrix_bytes, stalled]() mutable {
+    Status status = request.await()[0] == 0 ? kFailed : kDone;
     try {
-      copy_matrices(lane, *fetch, request, buffer, matrix_bytes);
+      if (status == kDone && !request.is_empty()) {
+        if (stalled) status = kStalled;
+        if (!stalled) copy_matrices(lane, *fetch, request.await(), buffer, matrix_bytes);
+      }
     } catch (const std::exception& error) {
       record_failure(error.what());
       status = kFailed;
@@ -103,7 +136,8 @@ void start_fetch(Lane& lane, std::vector<int32_t> request, std::span<std::byte> 
     fetch->ended = true;
     lane.stalled_fetches -= fetch->abandoned;
     fetch->outcome.set_value(status);
-  }).detach();
+  };
+  quick ? run() : std::thread(std::move(run)).detach();
 }
 
 Status finish_fetch(Lane& lane, const void* buffer, uint64_t nanoseconds) {

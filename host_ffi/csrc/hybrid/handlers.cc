@@ -96,14 +96,10 @@ std::span<std::byte> in_place(const Words& buffer, Out<Words>& result) {
 }
 
 // The unnamed operand passes through, for the work that must come after this.
-void StartFetch(Link link, Words buffer, Ints<1> request_buffer, ffi::AnyBuffer, Out<Words> result,
+void StartFetch(Link link, Words buffer, Ints<1> request, ffi::AnyBuffer, Out<Words> result,
                 Out<ffi::AnyBuffer>) {
   if (!link.initialized) link.lane.reserve_staging();
-  std::vector<int32_t> request(size(request_buffer, 0));
-  // This also waits for whatever still reads the places that are about to be filled.
-  link.lane.transport().read(link.stream, request.data(), request_buffer.typed_data(),
-                             request_buffer.size_bytes());
-  start_fetch(link.lane, std::move(request), in_place(buffer, result),
+  start_fetch(link.lane, link.stream, span(request), in_place(buffer, result),
               uint64_t{4} * size(buffer, 1) * size(buffer, 2));
 }
 
@@ -112,6 +108,12 @@ void FinishFetch(Link link, Words buffer, ffi::AnyBuffer, Out<Words> result, Out
   const Status outcome =
       finish_fetch(link.lane, in_place(buffer, result).data(), nanoseconds(deadline));
   link.lane.transport().write(link.stream, status->typed_data(), outcome);
+}
+
+// The operand passes through, so that this keeps its place among a step's collectives.
+void MarkStep(Link link, ffi::AnyBuffer, Out<ffi::AnyBuffer>, bool begins) {
+  if (!link.initialized) link.lane.reserve_staging();
+  link.lane.mark_step(link.stream, begins);
 }
 
 // Makes a handler from an operation's signature. Each also takes `isa` and `threads`.
@@ -149,7 +151,7 @@ void InitializeSubmit(Lane& lane, const ffi::Dictionary& attributes) {
   lane.reserve_mailbox(shape_of(attribute<Sizes>(attributes, "shape")).bytes());
 }
 
-void InitializeStartFetch(Lane& lane, const ffi::Dictionary&) { lane.reserve_staging(); }
+void InitializeStaging(Lane& lane, const ffi::Dictionary&) { lane.reserve_staging(); }
 
 // XLA runs all of these on a GPU before it launches or records any of the program.
 ffi::Ffi* make_initializer(void (*reserve)(Lane&, const ffi::Dictionary&)) {
@@ -180,5 +182,7 @@ MOEJAX_HANDLERS(submit, Submit, kReplayable, "shape", "even_if_empty")
 MOEJAX_HANDLERS(wait, Wait, kReplayable, "shape", "finished", "deadline")
 MOEJAX_HANDLERS(start_fetch, StartFetch, {})
 MOEJAX_HANDLERS(finish_fetch, FinishFetch, {}, "deadline")
+MOEJAX_HANDLERS(mark_step, MarkStep, {}, "begins")
 MOEJAX_HANDLER(moejax_cuda_initialize_submit, make_initializer(InitializeSubmit))
-MOEJAX_HANDLER(moejax_cuda_initialize_start_fetch, make_initializer(InitializeStartFetch))
+MOEJAX_HANDLER(moejax_cuda_initialize_start_fetch, make_initializer(InitializeStaging))
+MOEJAX_HANDLER(moejax_cuda_initialize_mark_step, make_initializer(InitializeStaging))

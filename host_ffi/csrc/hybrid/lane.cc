@@ -16,6 +16,7 @@ using namespace std::chrono_literals;
 
 // Exchanges of one size that may be under way at once, from as many threads or independent steps.
 constexpr uint64_t kFewestSlots = 2, kMostSlots = 32, kMailboxBytes = 64 << 20;
+constexpr int kNotes = 64;
 // A GPU leaves the host's cores free, so its threads spin through the device's part of a layer.
 constexpr auto kSpinForGpu = 2ms;
 
@@ -87,10 +88,36 @@ const Mailbox& Lane::mailbox(uint64_t bytes) const {
 
 void Lane::reserve_staging() {
   const std::lock_guard lock(allocating_);
-  if (!staging_) staging_ = transport_->allocate(kStagingBytes).host;
+  if (staging_) return;
+  notes_ = transport_->allocate(kNotes * sizeof(Note));
+  std::uninitialized_value_construct_n(reinterpret_cast<Note*>(notes_.host), kNotes);
+  staging_ = transport_->allocate(kStagingBytes).host;
 }
 
 std::byte* Lane::staging() const { return reserved(staging_.load()); }
+
+Note* Lane::take_note() {
+  staging();
+  for (int index = 1; index < kNotes; ++index) {
+    Note& note = reinterpret_cast<Note*>(notes_.host)[index];
+    if (!note.taken.exchange(1)) return note.mark = 0, &note;
+  }
+  return nullptr;
+}
+
+void Lane::set_mark(Transport::Stream stream, Note& note, int32_t value) {
+  const uint64_t offset = reinterpret_cast<std::byte*>(&note.mark) - notes_.host;
+  transport_->write(stream, reinterpret_cast<int32_t*>(notes_.device + offset), value);
+}
+
+void Lane::mark_step(Transport::Stream stream, bool begins) {
+  staging();
+  set_mark(stream, *reinterpret_cast<Note*>(notes_.host), begins ? 1 + steps_++ % INT32_MAX : 0);
+}
+
+int32_t Lane::step() const {
+  return staging_ ? reinterpret_cast<Note*>(notes_.host)->mark.load() : 0;
+}
 
 void Lane::wake() {
   const std::lock_guard lock(sleeping_);
@@ -151,6 +178,13 @@ int outstanding_jobs() {
     for (uint32_t i = 0; i < box->slots; ++i) count += box->slot(i).posted != box->slot(i).finished;
   }
   return count;
+}
+
+int64_t marked_steps() {
+  const std::lock_guard lock(globals().listing);
+  int64_t sum = 0;
+  for (const auto& [name, lane] : globals().lanes) sum += lane->step();
+  return sum;
 }
 
 void record_failure(const char* reason) {

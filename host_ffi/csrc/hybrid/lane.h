@@ -20,6 +20,13 @@ struct LaneName {
   auto operator<=>(const LaneName&) const = default;
 };
 
+// Words that a stream leaves for the host, and a mark that it sets after them.
+struct Note {
+  static constexpr size_t kWords = 4094;
+  std::atomic<int32_t> taken, mark;
+  int32_t words[kWords];
+};
+
 // Loading a GPU's kernels or allocating its pinned memory can wait for the kernels that are
 // running, and keep other threads from launching theirs. So only `open` and `reserve_*` do either,
 // and for a GPU they are called before a program runs. The others throw at what is missing.
@@ -40,9 +47,14 @@ class Lane {
   // Says that a job has been posted, or soon will be.
   void wake();
 
-  // Pinned memory for fetches, which one of them uses at a time.
+  // Pinned memory for notes, and for fetches, of which one uses it at a time.
   void reserve_staging();
   std::byte* staging() const;
+  Note* take_note();  // Null if none is free.
+  void set_mark(Transport::Stream stream, Note& note, int32_t value);
+  // Once the stream gets there, `step` is the number of the step that it is in, or else zero.
+  void mark_step(Transport::Stream stream, bool begins);
+  int32_t step() const;
   std::mutex staging_turn;
   std::atomic<int> stalled_fetches{0};  // While there is one, no other starts.
 
@@ -60,6 +72,8 @@ class Lane {
   std::mutex allocating_;
   std::array<std::atomic<const Mailbox*>, 33> mailboxes_{};
   std::atomic<std::byte*> staging_{nullptr};
+  SharedMemory notes_{};  // It is set before `staging_`. The first note is for `mark_step`.
+  std::atomic<uint32_t> steps_{0};
   std::mutex sleeping_;
   std::condition_variable alarm_;
   bool woken_ = false;
@@ -71,6 +85,8 @@ void hold_lanes(bool held);
 bool lanes_are_held();
 // Jobs that have been posted and not finished.
 int outstanding_jobs();
+// Zero while no device is in a marked step. It changes as they go on to other steps.
+int64_t marked_steps();
 
 // Why the last job or fetch that failed did so.
 void record_failure(const char* reason);

@@ -79,9 +79,10 @@ class Transport {
   virtual void wait(Stream, const Mailbox&, Ticket*, uint64_t nanoseconds, const Parcel& reply,
                     int32_t* status) = 0;
 
-  // For fetches, which are never recorded in a graph. `read` returns once the stream has run dry.
+  // The rest are never recorded in a graph. A read that is not to shared memory needs a `drain`.
   virtual void read(Stream, void* host, const void* device, uint64_t bytes) = 0;
   virtual void write(Stream, int32_t* device, int32_t value) = 0;
+  virtual void drain(Stream) = 0;
   // Uploads come from shared memory, and run beside every stream.
   virtual void upload(void* device, const std::byte* host, uint64_t bytes) = 0;
   virtual void finish_uploads() = 0;

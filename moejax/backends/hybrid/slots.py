@@ -1,5 +1,6 @@
 """The experts that this process's devices hold. A budget and a mesh's plan both fill them here."""
 
+import contextlib
 import dataclasses
 import functools
 import threading
@@ -24,7 +25,9 @@ _BATCH_BYTES = 2**29  # Copied at a time, so that a refill does not push the res
 def empty_buffer(layout: Layout, count: int, device: jax.Device | None = None) -> Buffer:
     """Its scales are NaN, so that reading a place that was never filled cannot go unnoticed."""
     shape = count, layout.tiles, layout.tile_bytes // 4
-    return jnp.full(shape, 0xFFFFFFFF, jnp.uint32, device=device)
+    # `jnp.full` makes it on the default device and then moves it, whichever one it is given.
+    with jax.default_device(device) if device else contextlib.nullcontext():
+        return jnp.full(shape, 0xFFFFFFFF, jnp.uint32, device=device)
 
 
 @jax.tree_util.register_pytree_node_class

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jaxtyping import Array, Bool, UInt32
+from jaxtyping import Array, Bool, Float, UInt32
 
 from moejax.backends.hybrid.memory import Division
 from moejax.backends.hybrid.slots import DIVIDED, WHOLE, Held
@@ -39,6 +39,8 @@ class DevicePool(ExpertPool):
     held: Any = None  # `Held`, once the slots are made.
     complete: bool = dataclasses.field(default=False, metadata={"static": True})  # All are held.
     plan: Placement | None = None
+    first: Any = None  # `Held`: each device's slots for the plan's first group of layers.
+    usually_refined: Float[Array, "L E"] | None = None  # Of an expert, for a token that takes it.
     pooled: Bool[Array, "L E"] | None = None  # The experts that a plan may copy.
 
 

@@ -4,6 +4,7 @@ Each collective depends on the one before: on CPUs they are matched only by thei
 be free to overtake another.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -56,7 +57,8 @@ def forward(
 def _on_device(
     backend: Any, most: int, params: Decoder, cache: Cache, batch: Batch, gate: Gate
 ) -> tuple[Array, Cache, Routing, Report]:
-    me, tokens = jax.lax.axis_index(AXIS), len(batch.ids)
+    me, tokens, link = jax.lax.axis_index(AXIS), len(batch.ids), backend.experts.link
+    batch = dataclasses.replace(batch, ids=link.mark_step(batch.ids, begins=True))
     counts = {params.architecture.state(n).window: x.shape[2] for n, x in cache.arrays.items()}
     is_mine = cache.tables[min(counts)][:, 0] // counts[min(counts)] == me
     mine = (batch.sequence >= 0) & is_mine[batch.sequence]
@@ -82,6 +84,7 @@ def _on_device(
         Report(flows[0].staging.loads, flows[0].staging.copy_status, local.status),
     )
     hidden, routing, lengths, report = merged((hidden, routing, lengths, report))
+    hidden = link.mark_step(hidden, begins=False)
     cache = cache.replace(arrays=local.arrays, lengths=lengths, status=report.status.max())
     return jnp.where(cache.status == 0, hidden, jnp.nan), cache, routing, report
 
