@@ -16,6 +16,7 @@ from moejax.backends.hybrid.settings import Hybrid, host_beside
 from moejax.backends.hybrid.support import default_platform
 from moejax.backends.reference import ReferenceBackend
 from moejax.distributed import job
+from moejax.distributed.programs import write_from_this_process
 from moejax.engine.caches import CacheAllocator, host_cache_tokens
 from moejax.engine.executor import Executor, Limits
 from moejax.errors import InputError
@@ -109,9 +110,12 @@ def default_backend() -> str:
 
 def cache_programs_on_disk() -> None:
     """Turns on JAX's persistent cache, unless the user has configured it."""
-    # Not in a job: processes can hang when some take a program from it and others compile.
-    if jax.config.values["jax_compilation_cache_dir"] is None and jax.process_count() == 1:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "programs"))
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        folder = cache_folder() / "programs"
+        if process := jax.process_index():
+            folder /= f"process-{process}"
+            write_from_this_process()
+        jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 

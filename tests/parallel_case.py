@@ -90,6 +90,10 @@ def own_loop(mesh, store):
     jax.block_until_ready(step(params, cache, ids))
 
 
+def one_step(mesh, store):
+    moejax.load(store, mesh=mesh).logits([1], gate="all")
+
+
 def count(mesh):
     print(f"{jax.process_index()} of {mesh.size}: {job.gather_number(7 * jax.process_index())}")
 

@@ -21,7 +21,7 @@ from moejax.evaluation.traces import common_experts
 from moejax.vexpert.copies import fill_slot, no_copies
 from moejax.vexpert.division import divide, level
 from moejax.vexpert.placement import Placement, Topology, balance_of
-from moejax.vexpert.planner import LAG
+from moejax.vexpert.policies import LAG
 
 TOKENS, STEPS, RIDGE = 1024, 20, 10.0
 

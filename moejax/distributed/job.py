@@ -28,6 +28,7 @@ from moejax.distributed.launch import (
     TIMEOUT,
     checked_timeout,
 )
+from moejax.distributed.programs import compile_apart
 from moejax.distributed.schedulers import LOOPBACK, scheduled_seat
 from moejax.distributed.watchdog import Watchdog, abandon
 from moejax.errors import InputError
@@ -116,6 +117,7 @@ def _join(
     if processes == 1:
         return
     loopback = coordinator.startswith(f"{LOOPBACK}:")
+    compile_apart()
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
     jax.distributed.initialize(
         coordinator,

@@ -17,7 +17,8 @@ from jaxtyping import Float, Int
 
 from moejax.distributed import job
 from moejax.vexpert.placement import Placement, balance_of
-from moejax.vexpert.planner import LAG, Planner
+from moejax.vexpert.planner import Planner
+from moejax.vexpert.policies import LAG
 
 _PATIENCE = 0.5  # Seconds that steps may wait for plans in all,
 _REFUND = 0.01  # of which they earn back this share of their own time.

@@ -13,8 +13,8 @@ from moejax.evaluation.traces import Order, Trace, make_steps
 from moejax.progress import Progress, quietly
 from moejax.vexpert.cost import CostModel
 from moejax.vexpert.placement import Topology
-from moejax.vexpert.planner import LAG, Planner
-from moejax.vexpert.policies import PolicyFunction
+from moejax.vexpert.planner import Planner
+from moejax.vexpert.policies import LAG, PolicyFunction
 from moejax.vexpert.replay import Replay, play
 
 if TYPE_CHECKING:

@@ -12,8 +12,6 @@ from moejax.vexpert.placement import Placement, Topology, checked
 from moejax.vexpert.policies import Counts, Eplb, Exact, Offload, Policy, PolicyFunction, VExpert
 from moejax.vexpert.waterfill import Waterfill
 
-# The counts of step t are planned for while step t + 1 runs, and that plan serves step t + LAG.
-LAG = 2
 _PLAIN = {"vanilla": Policy, "waterfill": Waterfill, "exact": Exact}
 _PERIODIC = {"eplb": Eplb, "offload": Offload, "vexpert": VExpert}
 

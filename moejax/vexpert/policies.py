@@ -18,6 +18,8 @@ Load = Float[np.ndarray, "L E"]
 # Called after every step, with that step's counts. The first state is None.
 PolicyFunction = Callable[[Any, Counts, Topology, CostModel], tuple[Any, Placement]]
 MAX_PERIOD = 10_000
+# The counts of step t are planned for while step t + 1 runs, and that plan serves step t + LAG.
+LAG = 2
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from moejax.progress import Progress, quietly
 from moejax.vexpert.copies import assign
 from moejax.vexpert.placement import Placement, Topology, balance_of, require_whole
-from moejax.vexpert.planner import LAG, Planner
+from moejax.vexpert.planner import Planner
+from moejax.vexpert.policies import LAG
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,9 +10,11 @@ from jaxtyping import Array, Float, Int
 from moejax.vexpert.copies import Copies, fill_slot, no_copies
 from moejax.vexpert.cost import CostModel
 from moejax.vexpert.placement import EMPTY, Placement, Topology, at_copies, balance_of
-from moejax.vexpert.policies import Counts, Policy
+from moejax.vexpert.policies import LAG, Counts, Policy
+from moejax.vexpert.spares import with_spares
 
 _RESOLUTION = 2**24  # Whole tokens that stand for a layer's estimated load.
+_HORIZON = 256  # Steps over which changes of workload are counted.
 _ENOUGH = 128  # Tokens on a device from which its load is known to within a tenth.
 
 
@@ -34,6 +36,10 @@ class Estimate(NamedTuple):
     def step_size(self) -> Float[np.ndarray, "L 1"]:
         return self.tokens / np.maximum(self.steps, 1)
 
+    def unaided(self, devices: int) -> Float[np.ndarray, " L"]:
+        """The balance without copies."""
+        return np.where(self.tokens > 0, self.tokens / devices / np.maximum(self.peaks, 1), 1)[:, 0]
+
     def distance(self, other: "Estimate") -> Float[np.ndarray, "L 1"]:
         """Chi-squared between two distributions, for each token and degree of freedom."""
         mine, theirs = np.maximum(self.tokens, 1), np.maximum(other.tokens, 1)
@@ -52,7 +58,9 @@ class Tracking(NamedTuple):
     recent: Estimate
     basis: Estimate  # What each layer's copies were chosen for.
     noise: float  # The usual surprise of one step after another.
-    plan: Placement
+    plan: Placement  # For `basis`, without spare copies.
+    changes: float = 1  # Of workload, in about so many recent steps. The start counts as one.
+    steps: float = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +70,8 @@ class Waterfill(Policy):
     A step that is `drift` times as surprising as usual is a change of workload, and the estimate
     starts again from it. Otherwise the estimate averages about `memory` steps, and a layer keeps
     its copies until that has moved by `tolerance` times the sampling variance of a step. Copies
-    chosen from very few tokens are chosen again whenever the evidence has doubled.
+    chosen from very few tokens are chosen again whenever the evidence has doubled. The more
+    often the workload changes, the more of the other slots get spare copies.
     """
 
     memory: float = 16
@@ -78,13 +87,22 @@ class Waterfill(Policy):
     def __call__(
         self, state: Tracking | None, counts: Counts, topology: Topology, cost: CostModel
     ) -> tuple[Tracking, Placement]:
-        step = Estimate.of_step(counts, topology)
+        state = self._follow(state, Estimate.of_step(counts, topology), topology, cost)
+        tokens = state.basis.step_size[:, 0] / topology.devices
+        risk, unaided = (
+            min(LAG * state.changes / state.steps, 1),
+            state.basis.unaided(topology.devices),
+        )
+        return state, with_spares(state.plan, tokens, unaided, risk, topology, cost)
+
+    def _follow(
+        self, state: Tracking | None, step: Estimate, topology: Topology, cost: CostModel
+    ) -> Tracking:
         if state is None:
-            state = Tracking(step, step, step, 1.0, levelling_plan(step, topology, cost))
-            return state, state.plan
+            return Tracking(step, step, step, 1.0, levelling_plan(step, topology, cost))
         busy = step.tokens > 0
         if not busy.any():
-            return state, state.plan
+            return state
 
         surprise, limit = step.surprise(state.recent), self.drift * state.noise
         # One layer is a smaller sample than all of them, so alone it needs more evidence.
@@ -105,7 +123,9 @@ class Waterfill(Policy):
         if stale.any():
             basis = Estimate(*(np.where(stale, a, b) for a, b in zip(recent, basis, strict=True)))
             plan = levelling_plan(basis, topology, cost)
-        return Tracking(step, recent, basis, noise, plan), plan
+        kept = 1 - 1 / _HORIZON
+        changes, steps = kept * state.changes + float(drifted[busy].mean()), kept * state.steps + 1
+        return Tracking(step, recent, basis, noise, plan, changes, steps)
 
 
 def levelling_plan(estimate: Estimate, topology: Topology, cost: CostModel) -> Placement:
@@ -113,8 +133,7 @@ def levelling_plan(estimate: Estimate, topology: Topology, cost: CostModel) -> P
     tokens = estimate.step_size[:, 0] / topology.devices
     whole = np.rint(estimate.counts * (_RESOLUTION / np.maximum(estimate.tokens, 1)))
     copies = _no_copies(whole.astype(np.int32), topology)
-    unaided = estimate.tokens / topology.devices / np.maximum(estimate.peaks, 1)
-    balances = [np.where(tokens > 0, unaided[:, 0], 1)]
+    balances = [estimate.unaided(topology.devices)]
     for slot in range(topology.buffer):
         now = cost.layer_seconds(tokens, balances[-1], slot, topology)
         if (cost.layer_seconds(tokens, 1, slot + 1, topology) >= now).all():

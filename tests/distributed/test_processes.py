@@ -142,6 +142,15 @@ def test_a_job_of_one_process_prints_json_alone(store):
     assert json.loads(printed)["processes"] == 1
 
 
+@pytest.mark.exhaustive
+def test_a_second_job_compiles_no_step(store, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEJAX_CACHE", str(tmp_path))
+    monkeypatch.setenv("JAX_LOG_COMPILES", "1")
+    command = [*COMMAND, "launch", "-n", "2", parallel_case.__file__, "one_step", store]
+    logs = [subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)]
+    assert [each.stderr.count("cache hit for 'jit_forward'") for each in logs] == [0, 2]
+
+
 def test_no_pulse_is_under_way_when_python_shuts_down():
     script = """
 import atexit, threading, time, types

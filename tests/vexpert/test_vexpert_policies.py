@@ -202,3 +202,13 @@ def test_a_failed_plan_stops_a_replay_but_a_run_keeps_the_old_one(failure, messa
 def test_bad_settings_are_refused(policy, settings, message):
     with pytest.raises(InputError, match=message):
         replay(workload(0, 1), policy, devices=8, **settings)
+
+
+def test_spare_copies_soften_changes_of_workload_and_go_when_those_end():
+    random = np.random.default_rng(0)
+    loads = random.dirichlet(np.full(32, 0.7), (4, 2))
+    changing = random.multinomial(8192, np.repeat(loads, [10, 10, 10, 600], axis=0))
+    one, four = (replay(changing, devices=16, slots=n, cost="bases") for n in (1, 4))
+    after = [10, 11, 20, 21, 30, 31]
+    assert four.balance_by_step[after].mean() > one.balance_by_step[after].mean() + 0.2
+    assert four.filled[30].min() >= 3 and four.filled[-1].max() <= 2
