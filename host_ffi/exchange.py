@@ -140,10 +140,11 @@ class Link:
         )
 
     def mark_step(self, through: Array, *, begins: bool) -> Array:
-        """Tells `marked_steps` that the device is in a step, or no longer is."""
-        return self.host.call(
-            "mark_step", through, through, aliases={0: 0}, has_effect=True, begins=begins
-        )
+        """Tells `marked_steps` that the device is in a step, or no longer is.
+
+        It has no effect that JAX knows of, since a program with one is slower to call.
+        """
+        return self.host.call("mark_step", through, through, aliases={0: 0}, begins=begins)
 
     def explain(self, status: int) -> str:
         return {

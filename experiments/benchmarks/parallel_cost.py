@@ -36,7 +36,8 @@ def decode_seconds(model: moejax.Model, sequences: int, options: argparse.Namesp
     """For a step in which every prompt is decoding."""
     prompts = np.random.default_rng(0).integers(model.architecture.vocabulary, size=(sequences, 1))
     requests = [Request(prompt, model.gate(options.gate), options.tokens) for prompt in prompts]
-    sizes = {"sequences": sequences // model.executor.caches.partitions, "context": 256}
+    own = sequences // model.executor.caches.partitions
+    sizes = {"sequences": own, "context": 256, "cache_tokens": 256 * own, "grows": False}
     updates = Context(model.executor, requests[0].gate, **sizes).run(requests)
     times = [time.perf_counter() for index, _ in updates if index == 0]
     return (times[-1] - times[0]) / (len(times) - 1)

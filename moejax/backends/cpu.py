@@ -254,16 +254,10 @@ class CpuExperts(SingleProcessorExperts):
 
     open = staticmethod(Mapped.open)
 
-    # These three are as the GPU's `Kernels`, for a CPU that is one device of a mesh.
-    def round(self, x: Array) -> Array:
-        return x
-
-    def activate(self, activation: Activation, gate_up: Array) -> Array:
-        return activation(gate_up)
-
     def multiply(
         self, tiling: Tiling, stack: Array, matrices: Array, x: Array, *, distinct: int
     ) -> Array:
+        """As the GPU's `Kernels.multiply`, for a stack that XLA holds."""
         chosen = matrices if x.ndim == 2 else matrices.reshape(-1, 1)
         operands = stack, *_ints(chosen), x.reshape(-1, x.shape[-1])
         products = self.host.call(

@@ -9,6 +9,7 @@ import os
 import socket
 import sys
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -130,11 +131,22 @@ def _join(
         shutdown_timeout_seconds=86400,  # One process may go on to save or plot.
         coordinator_bind_address=coordinator if loopback else None,
     )
-    if loopback:  # Gloo would listen at the address of the machine's name.
-        client = distributed.global_state.client
-        collectives = _jax.make_gloo_tcp_collectives(client, hostname=LOOPBACK)
+    if loopback or jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        with ThreadPoolExecutor(1) as thread:
+            collectives = thread.submit(_start_gloo, LOOPBACK if loopback else None).result()
         factory = functools.partial(xla_bridge.make_cpu_client, collectives)
         xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def _start_gloo(address: str | None) -> Any:
+    """By default it listens at the address of the machine's name.
+
+    Its thread inherits this one's policy. If it could preempt the thread that woke it, it would
+    spin on that one's lock for a whole time slice, in every collective.
+    """
+    if sys.platform == "linux":
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    return _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
 
 
 def _connect() -> None:

@@ -38,7 +38,7 @@ _MOST_ROWS = 8192  # Every device's buffers have a row for each token of every d
 class MeshExecutor(Executor):
     """Every process must make the same calls in the same order.
 
-    `params` are in host memory, and `files` has the pool's stacks of bases, as bytes.
+    `params` are in host memory, and `files` has the bytes of the stacks that are copied.
     """
 
     def __init__(
@@ -57,12 +57,13 @@ class MeshExecutor(Executor):
         )
         self.mesh, self._link, self._turn = mesh, link, threading.Lock()
         stacks = {name: params.pool.stacks[name] for name in BASE_STACKS}
-        count = self._residents(planner.placement).shape[1]
+        count = self._residents(planner.placement).shape[1] if files else 0
         self.slots = Slots(link, stacks, mesh, count, params.location.shape)
         self.params.pool = dataclasses.replace(self.params.pool, held=self.slots.held)
         bases = {
             name: files[name].view(np.uint32).reshape(params.location.size, each.layout.tiles, -1)
             for name, each in stacks.items()
+            if name in files
         }
         self.placements = Replanner(planner, _Stager(mesh, planner.topology, bases))
         self._staged: Staged | None = None
@@ -165,7 +166,7 @@ class MeshExecutor(Executor):
         if (staged := self.placements.upcoming()) is not self._staged:
             self._staged, self._wanted = staged, self._residents(staged.plan)
             self.params.pool = dataclasses.replace(self.params.pool, **staged.fields)
-        if self.slots.refill(self._wanted):
+        if self.slots.contents.size and self.slots.refill(self._wanted):
             _warn_of_copy("a device's resident experts")
 
 

@@ -67,10 +67,8 @@ def mesh_parts(
     if kernels:
         whole = Division(architecture.depth, 1)
         ops, dense = DeviceOps(kernels, link, whole), arrange(architecture, dense, whole)
-    multiplier = kernels or CpuExperts(link.host)
-    ragged = kernels is not None and kernels.mode == "pallas"
     slots = planner.topology.group, planner.late_slots
-    experts = MeshExperts(multiplier, link, *slots, overlap, planner.cost.refinement, ragged)
+    experts = MeshExperts(kernels, link, *slots, overlap, planner.cost.refinement)
     pool = DevicePool(**vars(pool), plan=planner.placement, pooled=planner.topology.pooled)  # type: ignore[arg-type]
     return Backend("hybrid" if kernels else "cpu", ops, experts), Decoder(architecture, dense, pool)
 
@@ -119,7 +117,7 @@ def load_on_mesh(
     dense, resident = store.read_dense(for_gpu=bool(hybrid)), planner.placement.resident
     # Two groups' slots, and the first group's under this plan and the two that may follow it.
     experts = len(resident) * resident.shape[2] + 5 * planner.topology.buffer
-    needed = experts * sum(layouts[name].nbytes for name in BASE_STACKS) + sum(
+    needed = experts * sum(layouts[name].nbytes for name in BASE_STACKS if kernels) + sum(
         leaf.nbytes for leaf in jax.tree.leaves(dense)
     )
     if needed > (free := min(map(free_bytes, mesh.local_devices))):
@@ -129,7 +127,7 @@ def load_on_mesh(
 
     link, pool = Link(host, (hybrid or Hybrid).deadline), store.map_experts(CpuExperts(host))
     parts = mesh_parts(architecture, dense, pool, (kernels, link), planner, settings.overlap)
-    files = {name: store.expert_bytes(name) for name in BASE_STACKS}
+    files = {name: store.expert_bytes(name) for name in BASE_STACKS if kernels}
     return MeshExecutor(parts[0], link, mesh, parts[1], planner, files)
 
 

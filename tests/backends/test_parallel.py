@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tiny
 import tiny_families
-from by_layer import FLOAT32, assert_layers_agree
+from by_layer import FLOAT32, INT8, assert_layers_agree
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from parallel_case import PROMPTS, restless
@@ -23,6 +23,7 @@ from moejax.vexpert.cost import CostModel
 from moejax.vexpert.dispatch import count_choices, destinations, pack_slots
 
 IDS = tiny.tokens(30)
+TWIN = moejax.Hybrid(device="cpu", kernels="twin")  # Unlike `cpu`, it copies experts to its slots.
 IMPACT = moejax.Impact(gains=np.ones((3, 7), np.float32), level=0.1)
 
 
@@ -50,6 +51,11 @@ class Alternating(moejax.Gate):
         return heard & ((jnp.arange(33)[None, None] + candidates.experts[..., None]) % 3 == 0)
 
 
+@pytest.fixture(scope="module")
+def hybrid(store):
+    return moejax.load(store, TWIN)
+
+
 def parallel(store, **options):
     loaded = moejax.load(store, mesh=moejax.distributed.init(), threads=1, **options)
     loaded.executor.placements.history = []
@@ -59,7 +65,9 @@ def parallel(store, **options):
 def assert_agree(divided, single, gate, steps=3):
     """Only the order of a sum differs. The placement may change from each step to the next."""
     for _ in range(steps):
-        assert_layers_agree(divided, single, IDS, gate, FLOAT32)
+        assert_layers_agree(
+            divided, single, IDS, gate, FLOAT32 if single.backend == "cpu" else INT8
+        )
 
 
 def assert_loads_as_replayed(divided, policy, **options):
@@ -89,8 +97,8 @@ def test_dense_layers_between_the_layers_of_a_group(tmp_path):
     tiny_families.save(
         tmp_path / "source", "qwen3_moe", num_hidden_layers=6, mlp_only_layers=[0, 3, 4]
     )
-    single = moejax.load(tmp_path / "source", "cpu")
-    assert_agree(parallel(single.folder, policy=restless, group=3), single, "top:2")
+    single = moejax.load(tmp_path / "source", TWIN)
+    assert_agree(parallel(single.folder, backend=TWIN, policy=restless, group=3), single, "top:2")
 
 
 @pytest.mark.exhaustive
@@ -226,8 +234,16 @@ def test_each_collective_waits_for_the_one_before(store):
     assert assert_collectives_form_a_chain(step(divided.new_cache(4)).jaxpr)
 
 
-def test_the_host_computes_nothing_that_a_device_was_to_hold(store, model, monkeypatch):
-    """So the agreement above is of the slots' contents, not of the fallback for a failed copy."""
+@pytest.mark.parametrize(
+    "policy",
+    [
+        restless,
+        pytest.param("exact", marks=pytest.mark.exhaustive),
+        pytest.param("eplb:1", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_host_computes_nothing_that_a_device_was_to_hold(store, hybrid, monkeypatch, policy):
+    """So they agree by the slots' contents, and not by the fallback for a failed copy."""
     submit = Link.submit
 
     def refining_only(link, job, *arguments, **options):
@@ -235,21 +251,21 @@ def test_the_host_computes_nothing_that_a_device_was_to_hold(store, model, monke
         return submit(link, job._replace(mixing=lost), *arguments, **options)
 
     monkeypatch.setattr(Link, "submit", refining_only)
-    assert_agree(parallel(store, policy=restless), model, "top:2", steps=6)
+    assert_agree(parallel(store, backend=TWIN, policy=policy), hybrid, "top:2", steps=6)
 
 
-def test_a_failed_copy_or_plan_gives_a_warning_and_the_right_result(store, model, monkeypatch):
+def test_a_failed_copy_or_plan_gives_a_warning_and_the_right_result(store, hybrid, monkeypatch):
     def failing(state, counts, topology, cost):
         return restless(state, counts, topology, cost) if state is None else 1 / 0
 
-    divided, start = parallel(store, policy=failing), Link.start_fetch
+    divided, start = parallel(store, backend=TWIN, policy=failing, group=1), Link.start_fetch
 
     def out_of_range(link, buffer, handle, first, matrices, x):
         return start(link, buffer, handle, first, jnp.where(matrices < 0, -1, 10**6), x)
 
     monkeypatch.setattr(Link, "start_fetch", out_of_range)
     with pytest.warns(UserWarning) as caught:
-        assert_agree(divided, model, "top:2", steps=4)
+        assert_agree(divided, hybrid, "top:2", steps=4)
         divided.executor.placements.upcoming()
     messages = " ".join(str(each.message) for each in caught)
     assert "keeping the old placement: ZeroDivisionError" in messages

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import tiny
-from by_layer import FLOAT32, INT8, assert_layers_agree
+from by_layer import FLOAT32, assert_layers_agree
 from parallel_case import restless
 
 import moejax
@@ -69,13 +69,6 @@ def test_codes_arrive_as_they_were():
     np.testing.assert_array_equal(arrived.factors, x.factors)
     for each in (arrived, round_plainly(arrived.values)):
         np.testing.assert_array_equal(each.codes, x.codes)
-
-
-def test_the_gpus_kernels_on_a_mesh(store):
-    twin = moejax.Hybrid(device="cpu", kernels="twin")
-    divided, single = on_mesh(store, twin, policy=restless), moejax.load(store, twin)
-    for _ in range(3):
-        assert_layers_agree(divided, single, IDS, "top:2", INT8)
 
 
 def sent_at_32_devices(tokens=256, width=7168, per_token=8, experts=256):

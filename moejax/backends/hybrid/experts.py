@@ -9,19 +9,17 @@ host, and of an expert that is refined in part, the device runs the other neuron
 """
 
 import dataclasses
-from typing import Any, Protocol
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from host_ffi.exchange import Buffer, Job, Link, Pending
 from kernels_pallas.activations import Inputs, Rounded, values_of
-from kernels_pallas.layout import Tiling
+from kernels_pallas.kernels import Kernels
 from moejax.backends.cpu import Mapped, host_stacks
 from moejax.backends.hybrid.memory import Division
 from moejax.backends.hybrid.slots import empty_buffer
 from moejax.backends.hybrid.weights import DevicePool
-from moejax.models.activation import Activation
 from moejax.models.backend import Choices, ExpertResult, ExpertTask
 from moejax.models.batch import Index
 from moejax.models.shapes import Layers
@@ -31,23 +29,11 @@ Mask = Bool[Array, "T K"]
 Staging = dict[str, Buffer]  # For each stack, two layers' experts: even layers, then odd ones.
 
 
-class Multiplier(Protocol):
-    """See `Kernels`."""
-
-    def round(self, x: Any) -> Inputs: ...
-
-    def activate(self, activation: Activation, gate_up: Array) -> Inputs: ...
-
-    def multiply(
-        self, tiling: Tiling, stack: Buffer, matrices: Array, x: Any, *, distinct: int
-    ) -> Array: ...
-
-
 @dataclasses.dataclass(frozen=True)
 class HybridExperts:
     """`Experts`, as one device sees them."""
 
-    kernels: Multiplier
+    kernels: Kernels
     link: Link
     division: Division
     layers: Layers  # That have experts.
@@ -100,7 +86,7 @@ class ExpertLayer:
 
     def __init__(
         self,
-        kernels: Multiplier,
+        kernels: Kernels,
         link: Link,
         pool: DevicePool,
         choices: Choices,

@@ -1,6 +1,8 @@
 """One device's view of a step: its own sequences' attention, and any device's tokens' experts.
 
-route ─ count ─ divide ─ all-to-all ─ a hybrid layer over what arrived ─ all-to-all ─ add
+route ─ count ─ divide ─ all-to-all ─ the experts, over what arrived ─ all-to-all ─ add
+
+A CPU reads every expert from the pool where it is, so its slots need no copies.
 """
 
 import dataclasses
@@ -13,8 +15,8 @@ from jaxtyping import Array, Int
 
 from host_ffi.exchange import Link
 from kernels_pallas.kernels import Kernels
-from moejax.backends.cpu import Mapped
-from moejax.backends.hybrid.experts import ExpertLayer, Multiplier, Staging
+from moejax.backends.cpu import CpuExperts, Mapped
+from moejax.backends.hybrid.experts import ExpertLayer, Staging
 from moejax.backends.hybrid.slots import empty_buffer
 from moejax.backends.parallel.trip import Trip
 from moejax.backends.parallel.wire import Wire
@@ -47,23 +49,22 @@ class Copies(NamedTuple):
 class MeshExperts:
     """`Experts`, inside `shard_map`."""
 
-    kernels: Multiplier
+    kernels: Kernels | None  # None for CPUs.
     link: Link
     group: int
     late_slots: int  # Slots that are filled from each layer's own routing, and not ahead of it.
     overlap: bool
     refinement: float  # What refining a whole expert adds to a choice's load of 1.
-    ragged: bool  # Whether the devices have `ragged_all_to_all`.
 
     open = staticmethod(Mapped.open)
 
     def begin_step(self, pool: Any, location: Array, tokens: int) -> Copies:
         own = pool.plan.slots[:, jax.lax.axis_index(AXIS)]
-        names, size = BASE_STACKS if own.size else (), own.shape[1]
+        names, size = BASE_STACKS if own.size and self.kernels else (), own.shape[1]
         buffers = {name: empty_buffer(pool.stacks[name].layout, 2 * size) for name in names}
         places, matrices = pack_slots(own, location, self.group) if own.size else (own, own)
         slots = Copies(buffers, places, matrices, jnp.int32(0), jnp.zeros(len(own), jnp.int32))
-        if self.late_slots:
+        if self.late_slots or not buffers:
             return slots
         # The first group's slots came with the plan, so its copy is of nothing.
         first = pool.first.arrays()
@@ -78,7 +79,7 @@ class MeshExperts:
         items: list[tuple[LayerKind | None, int]] = []  # A layer, or None and the next group.
         for number, kind in enumerate(kinds):
             group, place = divmod(sum(each.sparse for each in kinds[:number]), self.group)
-            if kind.sparse and not place and not self.late_slots:
+            if kind.sparse and not place and flow.staging.buffers and not self.late_slots:
                 items.append((None, group + 1))
             items.append((kind, number))
         numbers = jnp.array([number for _, number in items], jnp.int32)
@@ -97,10 +98,7 @@ class MeshExperts:
         me, work = jax.lax.axis_index(AXIS), self._work(pool, task)
         counts = jax.lax.all_gather(count_choices(experts, work, location.shape[1]), AXIS)
         plan = jax.tree.map(lambda table: table[layer], pool.plan)
-        kernels = self.kernels
-        leveller = (
-            kernels.level if isinstance(kernels, Kernels) and kernels.mode != "twin" else level
-        )
+        leveller = self.kernels.level if self.kernels and self.kernels.mode != "twin" else level
         held, taken = assign(
             counts.sum(0), plan, pool.pooled[layer], late_slots=self.late_slots, leveller=leveller
         )
@@ -118,17 +116,21 @@ class MeshExperts:
         asks_source = task.late and not task.late.apart
         middle = len(experts) // 2 if self.overlap and not asks_source else 0
         halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
-        task, wire = task._replace(x=kernels.round(task.x)), Wire(ragged=self.ragged)
+        task = task._replace(x=self.kernels.round(task.x)) if self.kernels else task
+        wire = Wire(ragged=self.kernels is not None and self.kernels.mode == "pallas")
         trips = [Trip(task, target, tokens, wire) for tokens in halves]
         status, load, results = jnp.int32(0), jnp.int32(0), []
         for trip in trips:
             arrived = trip.arrived
-            here = ExpertLayer(kernels, self.link, pool, arrived.choices, "host")
-            for name, buffer in slots.buffers.items():
-                here.add_source(name, buffer, places_of(arrived.choices.experts, own, places))
-            result = here.run(arrived)
-            assert result.status is not None
-            status = jnp.where(status, status, result.status)
+            if self.kernels:
+                here = ExpertLayer(self.kernels, self.link, pool, arrived.choices, "host")
+                for name, buffer in slots.buffers.items():
+                    here.add_source(name, buffer, places_of(arrived.choices.experts, own, places))
+                result = here.run(arrived)
+                assert result.status is not None
+                status = jnp.where(status, status, result.status)
+            else:
+                result, _ = CpuExperts(self.link.host).run(pool, arrived, None)
             refined = result.actions == REFINE if result.shares is None else result.shares
             load += jnp.sum(arrived.choices.actions != SKIP)
             load += jnp.rint(self.refinement * jnp.sum(refined)).astype(jnp.int32)

@@ -83,9 +83,12 @@ def _on_device(
         lambda own: jnp.zeros((jax.lax.axis_size(AXIS), *own.shape), own.dtype).at[me].set(own),
         Report(flows[0].staging.loads, flows[0].staging.copy_status, local.status),
     )
-    hidden, routing, lengths, report = merged((hidden, routing, lengths, report))
-    hidden = link.mark_step(hidden, begins=False)
-    cache = cache.replace(arrays=local.arrays, lengths=lengths, status=report.status.max())
+    # Whichever of these is used, the step is seen to end.
+    ended = link.mark_step((results := merged((hidden, routing, lengths, report)))[2], begins=False)
+    (hidden, routing, _, report), lengths, arrays = jax.lax.optimization_barrier(
+        (results, ended, local.arrays)
+    )
+    cache = cache.replace(arrays=arrays, lengths=lengths, status=report.status.max())
     return jnp.where(cache.status == 0, hidden, jnp.nan), cache, routing, report
 
 
