@@ -23,7 +23,7 @@ _MODULES = {
     "model": ["Model"],
     "store.random_store": ["synthesize"],
     "umia.base": ["BASE", "DECODE", "PREFILL", "REFINE", "SKIP", "Candidates", "Gate"],
-    "umia.gates": ["Averaged", "Impact", "Neurons", "Threshold", "Top"],
+    "umia.gates": ["Averaged", "Impact", "Neurons", "Paced", "Threshold", "Top"],
     "umia.modulators": ["Spatial", "Temporal"],
     "vexpert.cost": ["CostModel"],
     "vexpert.eplb": ["rebalance_experts"],

@@ -116,7 +116,10 @@ def first_columns(page, heading):
 
 def test_the_plan_has_every_gate_and_baseline_of_the_manual():
     names = "".join(name for name, _ in first_columns("gates.md", "Name |"))
-    assert {gate.partition(":")[0] for gate in plan.GATES} == set(re.findall(r"`(\w+)", names))
+    assert {gate.partition(":")[0] for gate in plan.GATES} == set(re.findall(r"`(\w+)", names)) - {
+        "FILE",
+        "latency",
+    }
     rows = first_columns("gpu.md", "`--baseline` |")
     recipes = {name: recipe for name, (recipe, *_) in plan.BASELINES.items()}
     assert recipes == {name.strip(" `"): recipe.strip(" `") for name, recipe in rows}

@@ -73,7 +73,11 @@ class _Bookkeeper:
     def __init__(self, model: str) -> None:
         self.architecture = shipped(model)
         self.limits = Limits(cache_tokens=MOST_CACHE_TOKENS)
-        self.caches = SimpleNamespace(partitions=1, allocate=lambda *_: {}, copy=lambda *_: None)
+        arrays = dict.fromkeys(self.architecture.states)
+        self.caches = SimpleNamespace(
+            partitions=1, allocate=lambda *_: arrays, copy=lambda *_: None
+        )
+        self.caches.name_for = lambda _: None
         self.refill_slots, self.steering = lambda: None, lambda _: None
         self._generator, self.sizes_run = np.random.default_rng(0), set[int]()
 
@@ -104,6 +108,8 @@ def converse(scheduler: Scheduler, agents: list[Agent], turns: int, others: int)
             scheduler.add(request)
         while not scheduler.is_idle:
             for update in scheduler.step():
+                if update.error:
+                    raise update.error
                 updates[update.request].append(update)
         for agent, request in zip(agents, own, strict=True):
             if agent in earlier:

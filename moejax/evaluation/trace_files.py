@@ -120,7 +120,9 @@ def _holds_counts(array: np.ndarray, path: Path, name: str) -> bool:
     repeats = np.any(ordered[..., 1:] == ordered[..., :-1])
     if conserved and (repeats or highest >= MAX_SIZE or np.any(rows % 1)):
         return True
-    if array.ndim == 3 and not conserved and 2 * len(np.unique(rows)) > highest:
+    could_be_few_counts = width >= 8 and rows.size < 2 * highest
+    reaches_most = 2 * len(np.unique(rows)) > highest and not could_be_few_counts
+    if array.ndim == 3 and not conserved and reaches_most:
         if not repeats:
             return False
         if width < min(_FEWEST_EXPERTS, highest):

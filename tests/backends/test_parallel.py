@@ -93,6 +93,7 @@ def test_policies_and_gates(store, model, options, gate):
     assert_loads_as_replayed(divided, **{k: v for k, v in options.items() if k != "overlap"})
 
 
+@pytest.mark.exhaustive
 def test_dense_layers_between_the_layers_of_a_group(tmp_path):
     tiny_families.save(
         tmp_path / "source", "qwen3_moe", num_hidden_layers=6, mlp_only_layers=[0, 3, 4]

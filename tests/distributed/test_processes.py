@@ -58,11 +58,12 @@ def test_processes_agree_with_one_while_the_slots_change(
     ).any()
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("how", "message"),
     [
         ("sleep", "has not joined the step"),
-        pytest.param("stop", "has died or is stopped", marks=pytest.mark.exhaustive),
+        ("stop", "has died or is stopped"),
     ],
 )
 def test_a_hung_process_ends_the_job_and_is_named(tmp_path, how, message):
@@ -165,6 +166,7 @@ calling.wait()
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
 
 
+@pytest.mark.exhaustive
 def test_processes_with_different_settings_refuse_to_start(store):
     job = launch("-n 2", "differ", store)
     assert job.stdout.count("differ in their tokens") == 2

@@ -37,4 +37,4 @@ def test_what_cannot_have_it_is_refused(store, backend, bits, message):
 
 
 def test_the_command_line_passes_it_on(store, run):
-    assert '"cache_bits": 8' in run("bench", store, "--cache-bits", 8, "--repeats", 1, "--json")
+    assert run("bench", store, "--cache-bits", 8, "--repeats", 1, "--json")["cache_bits"] == 8

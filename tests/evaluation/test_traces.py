@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from moejax import InputError
@@ -60,6 +60,8 @@ def test_an_archive_of_several_arrays_is_several_workloads(tmp_path):
     assert [(t.name, len(t.topk_ids)) for t in traces] == [("maths", 50), ("code", 9), ("b", 4)]
 
 
+@pytest.mark.filterwarnings("error:.*is read as topk_ids")
+@example(seed=592, sizes=(8, 2), tokens=101)
 @given(st.integers(0, 999), st.sampled_from([(8, 2), (64, 6), (256, 8)]), st.integers(1, 4096))
 def test_an_array_without_a_name_is_read_rightly_or_refused(tmp_path_factory, seed, sizes, tokens):
     path, random, (experts, top_k) = (

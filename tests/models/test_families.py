@@ -19,14 +19,15 @@ from tiny_families import CONFIGS, YARN
 
 import moejax
 from moejax import Batch, InputError
-from moejax.backends.reference import ReferenceBackend
+from moejax.backends.reference import ReferenceBackend, ReferenceOps
 from moejax.models.architecture import Router
 from moejax.models.backend import ExpertPool
 from moejax.models.cache import empty_cache
 from moejax.models.decoder import Decoder
 from moejax.models.families import family_of
 from moejax.models.router import route
-from moejax.store import convert
+from moejax.resplit import calibrated
+from moejax.store import activations, convert
 from moejax.store.checkpoint import Checkpoint
 
 IDS = tiny.tokens(32)
@@ -286,11 +287,24 @@ def test_routers_keep_their_promises_to_gates(seed, size, score):
     "family",
     [name if name == "gpt_oss" else pytest.param(name, marks=exhaustive) for name in CONFIGS],
 )
-def test_calibration_follows_the_original_through_every_layer(saved, tmp_path, monkeypatch, family):
+def test_calibration_follows_the_original_through_every_layer(
+    saved, tmp_path, monkeypatch, request, family
+):
+    """With exact arithmetic in place of the host's coarse kernels, which have their own tests."""
+    for module in ("store.activations", "resplit.calibrated"):
+        monkeypatch.setattr(
+            f"moejax.{module}.coarse_product", lambda _, a, b: ReferenceOps().linear(b[None], 0, a)
+        )
+    for name, member in vars(ReferenceOps).items():
+        if not name.startswith(("__", "_abc", "_is_")) and name != "linear":
+            monkeypatch.setattr(activations._Recorder, name, member, raising=False)
+    for program in (activations._begin_window, activations._finish_window, calibrated._run):
+        program.clear_cache()
+        request.addfinalizer(program.clear_cache)
     ids, seen = tiny.tokens(400), []
     (tmp_path / "ids.txt").write_text(",".join(map(str, ids)))
     observe = convert.observe_head
-    monkeypatch.setattr(convert, "observe_head", lambda *a: seen.append(a[2].copy()) or observe(*a))
+    monkeypatch.setattr(convert, "observe_head", lambda *a: seen.append(list(a[3])) or observe(*a))
     moejax.convert(saved(family), tmp_path / "store", calibration=tmp_path / "ids.txt")
     theirs = moejax.load(saved(family))
     hidden = theirs.params.final(ReferenceBackend(), jnp.asarray(seen[0][0]))

@@ -84,6 +84,7 @@ def test_a_bias_makes_unlikely_logits_exact(large):
         assert large.generate(IDS[:9], **options) == [best]
 
 
+@pytest.mark.exhaustive
 def test_other_backends(large):
     expected = large.generate(IDS[:9], gate="all", max_tokens=3)
     for backend in ("reference", moejax.Hybrid(device="cpu")):

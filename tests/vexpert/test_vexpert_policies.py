@@ -196,7 +196,7 @@ def test_a_failed_plan_stops_a_replay_but_a_run_keeps_the_old_one(failure, messa
         ("eplb:0", {}, "period must be"),
         ("offload", {"slots": 0}, "needs a slot"),
         ("vanilla", {"lag": 0}, "lag must be"),
-        ("vanilla", {"cost": "h100"}, "nor one of paper"),
+        ("vanilla", {"cost": "h100"}, "nor one of bases, paper"),
     ],
 )
 def test_bad_settings_are_refused(policy, settings, message):
