@@ -1,5 +1,6 @@
 """This process's place in a job, and what the job's processes tell each other outside programs."""
 
+import contextlib
 import ctypes
 import dataclasses
 import functools
@@ -113,10 +114,10 @@ def _join(
         )
     if coordinator is None or processes is None or process is None or not 0 <= process < processes:
         raise InputError("with a coordinator, give the number of processes and this one's, from 0")
-    if xla_bridge.backends_are_initialized():
-        raise InputError("join the job before JAX computes anything")
     if processes == 1:
         return
+    if xla_bridge.backends_are_initialized():
+        raise InputError("join the job before JAX computes anything")
     loopback = coordinator.startswith(f"{LOOPBACK}:")
     compile_apart()
     jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
@@ -145,7 +146,8 @@ def _start_gloo(address: str | None) -> Any:
     spin on that one's lock for a whole time slice, in every collective.
     """
     if sys.platform == "linux":
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        with contextlib.suppress(OSError):  # Then it is only slower.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     return _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=address)
 
 

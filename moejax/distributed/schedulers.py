@@ -21,8 +21,9 @@ class Seat(NamedTuple):
     def gpu(self) -> int | None:
         """None for all that it sees: it is alone on its machine, or was given a share of them."""
         seen = os.environ.get("CUDA_VISIBLE_DEVICES")
-        was_given_one = seen is not None and "," not in seen
-        return None if self.neighbours == 1 or was_given_one else self.local_rank
+        sees_few = seen is not None and len(seen.split(",")) < self.neighbours
+        has_share = sees_few or "SLURM_GPUS_PER_TASK" in os.environ
+        return None if self.neighbours == 1 or has_share else self.local_rank
 
     def coordinator(self) -> str:
         """Every process finds the same. The port lies above those that Linux hands out."""

@@ -111,18 +111,18 @@ class Replanner:
     def _plan(
         self, before: Future[Staged], future: Future[Staged], counts: np.ndarray, refined: Refined
     ) -> None:
+        staged, started = before.result(), time.perf_counter()
         try:
-            earlier, started = before.result(), time.perf_counter()
             self._recent = self._recent * (1 - 1 / _MEMORY) + np.stack([refined, counts])
-            plan = self.planner.observe(counts + np.rint(self.planner.cost.refinement * refined))
-            is_new = self.planner.cost.refinement or not all(
-                map(np.array_equal, plan, earlier.plan)
-            )
-            staged = self._staged(plan) if is_new else earlier
+            refinement = self.planner.cost.refinement
+            plan = self.planner.observe(counts + np.rint(refinement * refined))
+            if refinement or not all(map(np.array_equal, plan, staged.plan)):
+                staged = self._staged(plan)
+        except Exception as error:  # Such as a device without room for the first group's slots.
+            _keep(repr(error))
+        finally:
             self._totals.update({"planning": time.perf_counter() - started})
             future.set_result(staged)
-        except BaseException as error:
-            future.set_exception(error)
 
     def _staged(self, plan: Placement) -> Staged:
         usual = (self._recent[0] / np.maximum(self._recent[1], 1e-9)).astype(np.float32)

@@ -210,26 +210,29 @@ class Scheduler:
                     return True
         return False
 
-    def _partition_for(self, sequence: Sequence) -> int:
-        """The least busy device, unless one with a free place has much more of the prompt."""
+    def _partitions_for(self, sequence: Sequence) -> list[int]:
+        """Those with a free place: the least busy first, unless one has much more of the prompt."""
         if len(self._partitions) == 1:
-            return 0
+            return [0]
         loads = collections.Counter(each.partition for each in self.running.values())
 
         def cost(index: int) -> int:
             known = self._partitions[index].resumes_at(sequence.lease, sequence.first_output)
             return loads[index] * _NEIGHBOUR - known
 
-        return min((i for i in range(len(self._partitions)) if loads[i] < self.sequences), key=cost)
+        return sorted(
+            (i for i in range(len(self._partitions)) if loads[i] < self.sequences), key=cost
+        )
 
     def _start(self, sequence: Sequence) -> bool:
-        index, reusable = self._partition_for(sequence), sequence.first_output
         self._runner.reserve(capacity_for(len(sequence.ids)) * self._grows)
         sequence.lease.marks = _likely_forks(sequence.request) if self._turns else set()
         sequence.takes_snapshots = self._has_snapshots and FIXED in sequence.lease.windows
-        if not (
-            opened := self._partitions[index].open(sequence.lease, reusable, len(sequence.ids))
-        ):
+        for index in self._partitions_for(sequence):
+            partition = self._partitions[index]
+            if opened := partition.open(sequence.lease, sequence.first_output, len(sequence.ids)):
+                break
+        else:
             return False
         copies, fork = opened
         self._runner.copy(index, *copies)

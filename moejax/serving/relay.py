@@ -39,7 +39,7 @@ class Relay:
                 return None
             if verb == "add":
                 self.scheduler.add(request)
-            elif request:
+            elif request in self._numbers or not self.is_shared:  # The others forget ended ones.
                 self.scheduler.cancel(request)
                 self._numbers.pop(request, None)
         updates = [] if self.scheduler.is_idle else self.scheduler.step()

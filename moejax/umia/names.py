@@ -109,7 +109,9 @@ def parse_gate(name: str, per_token: int, measured: Measured) -> Gate:
     if kind == "latency":
         if measured.has_neurons:
             return measured.neuron_levels.paced(budget / 1000)
-        return Paced(Top(per_token), np.linspace(0, 1, per_token + 1), budget / 1000)
+        return Paced(
+            Top(per_token), np.linspace(0, 1, per_token + 1, dtype=np.float32), budget / 1000
+        )
     if budget > per_token:
         raise InputError(f"gate {name!r} is above the model's {per_token} experts per token")
     if kind in ("top", "skip"):

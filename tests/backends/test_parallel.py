@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from parallel_case import PROMPTS, restless
 
 import moejax
-from host_ffi.exchange import Link
+from host_ffi.exchange import Link, marked_steps
 from moejax.backends.hybrid.slots import empty_buffer
 from moejax.resplit.codebooks import distinct_formats
 from moejax.text.prompt_files import read_prompts
@@ -148,6 +148,13 @@ def test_a_users_loop_can_replan(store, model):
     np.testing.assert_array_equal(decode(divided), decode(model))
     assert_loads_as_replayed(divided, restless)
     assert (np.asarray(divided.params.pool.plan.slots) >= 0).any()
+
+
+def test_a_step_is_seen_to_end_even_if_its_cache_is_dropped(store):
+    divided = parallel(store, policy="vanilla")
+    step = jax.jit(lambda *inputs: divided.step(*inputs, "all")[0])
+    step(divided.params, divided.new_cache(), jnp.array([1])).block_until_ready()
+    assert marked_steps() == 0
 
 
 def test_a_late_plan_holds_nothing_up_and_serves_when_it_comes(store, model, monkeypatch):

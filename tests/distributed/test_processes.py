@@ -141,6 +141,8 @@ def test_a_job_of_one_process_prints_json_alone(store):
     options = ["--processes", "1", "--max-tokens", "2", "--gate", "all", "--json"]
     printed = subprocess.check_output([*COMMAND, "generate", store, "Hi", *options])
     assert json.loads(printed)["processes"] == 1
+    for _ in range(2):  # JAX has started by the second time.
+        assert moejax.distributed.init("127.0.0.1:1", 1, 0).size == 2
 
 
 @pytest.mark.exhaustive

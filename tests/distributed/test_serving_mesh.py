@@ -9,6 +9,7 @@ import subprocess
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import openai
 import pytest
 import tiny
@@ -103,3 +104,10 @@ def test_a_prompt_goes_to_the_device_that_has_its_start(store):
     first, second = tiny.tokens(20), tiny.tokens(20)[::-1]
     assert cached(first, second) == [0, 0]
     assert cached(second) == [19] and cached(second, first) == [19, 19]
+
+    scheduler = Scheduler(divided.executor, sequences=4, cache_tokens=384)
+    cached(long := tiny.tokens(300))
+    for last in range(2):  # Its device has pages for only one of them.
+        scheduler.add(Request(np.append(long, last), gate, 9))
+    scheduler.step()
+    assert sorted(each.partition for each in scheduler.running.values()) == [0, 1]

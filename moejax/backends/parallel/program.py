@@ -83,24 +83,24 @@ def _on_device(
         lambda own: jnp.zeros((jax.lax.axis_size(AXIS), *own.shape), own.dtype).at[me].set(own),
         Report(flows[0].staging.loads, flows[0].staging.copy_status, local.status),
     )
-    # Whichever of these is used, the step is seen to end.
-    ended = link.mark_step((results := merged((hidden, routing, lengths, report)))[2], begins=False)
-    (hidden, routing, _, report), lengths, arrays = jax.lax.optimization_barrier(
-        (results, ended, local.arrays)
-    )
-    cache = cache.replace(arrays=arrays, lengths=lengths, status=report.status.max())
+    end = functools.partial(link.mark_step, begins=False)  # Whichever of these is then used.
+    hidden, routing, lengths, report = merged((hidden, routing, lengths, report), end)
+    cache = cache.replace(arrays=local.arrays, lengths=lengths, status=report.status.max())
     return jnp.where(cache.status == 0, hidden, jnp.nan), cache, routing, report
 
 
-def merged(tree: Any) -> Any:
-    """Joins arrays of which each entry is zero on all devices but one, in a single collective."""
+def merged(tree: Any, then: Callable[[Array], Array] = lambda words: words) -> Any:
+    """Joins arrays of which each entry is zero on all devices but one, in a single collective.
+
+    All of them pass through `then`, as one array.
+    """
     leaves, structure = jax.tree.flatten(tree)
     words = [
         leaf.view(jnp.int32) if leaf.dtype == jnp.float32 else leaf.astype(jnp.int32)
         for leaf in leaves
     ]
     flat, unflatten = ravel_pytree(words)
-    merged = zip(unflatten(jax.lax.psum(flat, AXIS)), leaves, strict=True)
+    merged = zip(unflatten(then(jax.lax.psum(flat, AXIS))), leaves, strict=True)
     return jax.tree.unflatten(
         structure,
         [
