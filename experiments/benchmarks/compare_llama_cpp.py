@@ -123,7 +123,7 @@ def plot(rows: list[dict[str, Any]], title: str, path: Path) -> None:
     axes.set(title=title, xlim=(0, 1.05 * max(row["most"] for row in points)))
     axes.set(ylim=(0, 1.15 * max(row["kl"] for row in points)))
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper right")
+    axes.legend(loc="lower left")
     figure.savefig(path, dpi=110)
 
 
