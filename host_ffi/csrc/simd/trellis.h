@@ -248,7 +248,7 @@ inline void round_tile(const Rounding& job, int tile, void* scratch) {
     for (int group = 0; group < job.groups; ++group) {
       const int start = group * kGroup;
       F32 targets[2][kGroup];
-      for (int track = 0; track < search.tracks(); ++track) {
+      for (int track = 0; track < smaller(search.tracks(), 2); ++track) {
         std::memcpy(targets[track], weights + start, sizeof targets[0]);
         for (int i = 0; job.feedback && i < kGroup; i += kFeedbackBlock) {
           feed_back(job, errors[track], 0, start, (start + i) / kFeedbackBlock, targets[track] + i);
