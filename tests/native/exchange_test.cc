@@ -358,7 +358,9 @@ void test_fetch(const Device& device) {
   device.expect(holds(1, 2) && holds(2, 0) && holds(3, 0), "a fetch fills only its places");
   device.expect(fetch({handle, 2, 0, 0, 0}, kPatient) == kFailed, "a fetch past its buffer");
   device.expect(fetch({handle, 0, 3, 0, 0}, kPatient) == kFailed, "a fetch past the pool");
-  device.expect(fetch({0, 0, 0, 0, 0}, kPatient) != kDone, "finishing no fetch fails");
+  // On a GPU the start may return before its handle is known, and then the fetch itself fails.
+  const int none = fetch({0, 0, 0, 0, 0}, kPatient);
+  device.expect(none == -1 || (device.gpu && none == kFailed), "finishing no fetch is refused");
   hold_lanes(true);
   device.expect(fetch({handle, 1, 1, 1, 1}, kHasty) == kStalled, "a stalled fetch");
   device.expect(fetch({handle, 1, 1, 1, 1}, kPatient) == kStalled,
