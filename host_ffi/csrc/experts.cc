@@ -141,7 +141,7 @@ void finish_experts(Workspace& workspace, const FinishingWeights& weights, Choic
   workspace.stopwatch.begin("SwiGLU");
   Activations* hidden =
       workspace.allocate<Activations>(size_t(choices.count()) * low.groups).data();
-  workspace.for_each(choices.count(), 2 * low.columns, [&](int64_t choice) {
+  workspace.for_each(choices.count(), 4 * low.columns, [&](int64_t choice) {
     if (choices.actions[choice] == kSkip) return;
     workspace.kernels.activate(weights.activation, gate_up + choice * 2 * low.columns, low.columns,
                                hidden + choice * low.groups);

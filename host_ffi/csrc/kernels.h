@@ -27,7 +27,7 @@ constexpr int kMostSlabs = 8;      // That a kernel sums at once.
 constexpr int kCoarsePeak = 63;    // Of inputs that may also serve as a matrix's levels.
 constexpr int kFloatRows = 24, kFloatTokens = 4;
 constexpr int kGatheredTiles = 4, kSpareBytes = 1024;
-constexpr int kGatherAhead = 32768;  // Bytes of scattered entries that are asked for in advance.
+constexpr int kGatherAhead = 16384;  // Bytes of scattered entries that are asked for in advance.
 constexpr int kUnpackedPairBytes = 2 * (kGroup + sizeof(float));  // For one group of two rows.
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -116,7 +116,8 @@ struct Picked {
 struct GatheredProduct {
   const Format* format;
   Picked picked, upcoming;
-  int prefetched;  // Bytes of each later entry, for one token. They may be more than its rows.
+  int prefetched;  // Bytes of each later entry, for one token: its rows, and what shares their
+                   // lines.
   int rows_per_entry, groups;
   const Operand* operands;
   int operand_count;

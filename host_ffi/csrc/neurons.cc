@@ -16,7 +16,6 @@ constexpr int kPieceNeurons = kGatheredTiles * kTileRows / 2, kSharedPieceNeuron
 constexpr int kLeastSharing = 2;
 // Up to so many floats, each block has outputs of its own, so that threads can divide the blocks.
 constexpr int64_t kMostApart = 1 << 20;
-constexpr int64_t kKeptBytes = 1 << 20;  // About what a core's caches hold.
 
 // Up to kColumnBlock neurons of one expert, and the choices that refine exactly those, by token.
 struct Block {
@@ -149,10 +148,7 @@ class Refinement {
     int count = 0;
     const auto order = by_node();
     const Picked all = line_up(order, false);
-    // If they will stay in the cache, the columns come along: whole records arrive faster.
-    const bool few = all.count * records_.record_bytes <= threads * kKeptBytes;
-    const int prefetched = few ? records_.record_bytes : records_.columns_offset;
-    const Gathering gathering(workspace_, all, prefetched);
+    const Gathering gathering(workspace_, all, records_.columns_offset);
     for (const int index : order) {
       if (blocks_[index].shared) continue;
       for (int first = 0; first < blocks_[index].picked.count; first += kPieceNeurons) {
@@ -177,7 +173,7 @@ class Refinement {
           .picked = picked_of(task),
           .upcoming =
               gathering.after(thread, block.in_line + pieces[task].second, picked_of(task).count),
-          .prefetched = prefetched,
+          .prefetched = int(records_.columns_offset),
           .rows_per_entry = 2,
           .groups = groups,
           .operands = own,
@@ -232,7 +228,6 @@ class Refinement {
           pickers[n * most + counts[n]++] = {
               input, &products[((thread * most + b) * kPiece + i) * 2], 1.0f};
         }
-        if (part.count) prefetch_neurons(gate_up + int64_t{block.choices[0]} * 2 * width_, part);
       }
       for (int n = 0; n < kPiece; ++n) {
         if (counts[n] == 0) continue;
@@ -247,7 +242,15 @@ class Refinement {
             .scratch = &scratch[thread * padded * kUnpackedPairBytes],
         });
       }
-      for (size_t b = 0; b < run->partial.size(); ++b) {
+      // Rows of gate and up share few cache sets, so they would not stay if asked for earlier.
+      constexpr size_t kAhead = 4;
+      for (size_t next = 0; next < run->partial.size() + kAhead; ++next) {
+        if (next < run->partial.size() && parts[thread * most + next].count) {
+          prefetch_neurons(gate_up + int64_t{run->partial[next].choices[0]} * 2 * width_,
+                           parts[thread * most + next]);
+        }
+        if (next < kAhead) continue;
+        const size_t b = next - kAhead;
         const Block& block = run->partial[b];
         const Picked& part = parts[thread * most + b];
         const int64_t row = int64_t{block.choices[0]} * width_;

@@ -114,20 +114,25 @@ MOEJAX_INLINE void score(const PageAttention& job, int first, Visible seen, Pref
 MOEJAX_INLINE void exponentiate(float* scores, Visible own, Visible used,
                                 PartialAttention& result) {
   const F32 hidden = splat(-__builtin_inff());
-  const int first = used.first / kLanes * kLanes;
+  constexpr int kStep = kAbreast * kLanes;
+  const int first = used.first / kStep * kStep;
   F32 peaks = hidden, totals{};
-  for (int start = first; start < used.end; start += kLanes) {
+  for (int start = first; start < round_up(used.end, kStep); start += kLanes) {
     const I32 position = lane_numbers() + start;
     const F32 masked =
         (position >= own.first) & (position < own.end) ? load(scores + start) : hidden;
     store(scores + start, masked);
     peaks = max(peaks, masked);
   }
-  result.maximum = max_lanes(peaks);
-  for (int start = first; start < used.end; start += kLanes) {
-    const F32 weights = exp(load(scores + start) - result.maximum);
-    store(scores + start, weights);
-    totals += weights;
+  const float maximum = result.maximum = max_lanes(peaks);
+  for (int start = first; start < used.end; start += kStep) {
+    F32 weights[kAbreast];
+    for_each<kAbreast>([&](int v) { weights[v] = load(scores + start + v * kLanes) - maximum; });
+    exp_each(weights);
+    for_each<kAbreast>([&](int v) {
+      store(scores + start + v * kLanes, weights[v]);
+      totals += weights[v];
+    });
   }
   result.total = sum_lanes(totals);
 }

@@ -79,9 +79,9 @@ __attribute__((noinline)) void multiply_strip(const int16_t* rows, int64_t strid
   I32 sums[Rows][kAttendVectors] = {};
 #pragma GCC unroll 1
   for (int64_t pair = first; pair < end; ++pair) {
-    each([&](int row, int v) {
-      const I32 own = splat(load<int32_t>(ahead(rows, row * stride + 4 * pair)));
-      sums[row][v] = add_pairs(sums[row][v], strip[pair][v], own);
+    unroll<Rows>([&]<int Row>() __attribute__((always_inline)) {
+      const I32 own = splat(load<int32_t>(ahead(rows, Row * stride + 4 * pair)));
+      add_each<ShortDot>(sums[Row], strip[pair], own);
     });
   }
   each([&](int row, int v) { use(row, v, to_float(sums[row][v])); });

@@ -187,10 +187,8 @@ __attribute__((noinline)) void sum_unpacked(const ColumnSum& job, const Weighing
     });
 #pragma GCC unroll 1
     for (int quad = 0; quad < quads; ++quad) {
-      each([&](int t, int v) {
-        dots[t][v] =
-            settled(Dot<Limit>::add(dots[t][v], levels[block][quad][v], factors[t].of(quad)));
-      });
+      for_each<Tokens>(
+          [&](int t) { add_each<Dot<Limit>>(dots[t], levels[block][quad], factors[t].of(quad)); });
     }
     each([&](int t, int v) { emit(job, operands[t], place + v, dots[t][v], factors[t].step); });
   }

@@ -20,25 +20,27 @@ inline void list_entries(const Picked& picked, const Picked& upcoming, int count
   for (int i = own + later; i < count; ++i) entries[i] = entries[i - 1];
 }
 
-// Each call asks for the next line of some entries.
+// Each call asks for one line of some entries, which take turns. Each entry is on another page, so
+// the core then looks up those pages together, and does not wait for one after the other.
 class EntryPrefetcher {
  public:
+  // `count` is a power of two.
   EntryPrefetcher(const uint8_t* const* entries, int count, int bytes)
-      : entry_(entries), end_(entries + count), bytes_(bytes) {}
+      : entries_(entries), count_(count), bytes_(bytes), step_(64 / count) {}
 
   MOEJAX_INLINE void operator()(int = 0) {
-    if (entry_ == end_) return;
-    __builtin_prefetch(ahead(*entry_, offset_), 0, 2);
-    if ((offset_ += 64) >= bytes_) offset_ = 0, ++entry_;
+    if (offset_ >= bytes_) return;
+    __builtin_prefetch(ahead(entries_[asked_++ & (count_ - 1)], offset_ & -64), 0, 2);
+    offset_ += step_;
   }
 
   MOEJAX_INLINE void finish() {
-    while (entry_ < end_) (*this)();
+    while (offset_ < bytes_) (*this)();
   }
 
  private:
-  const uint8_t *const *entry_, *const *end_;
-  int offset_ = 0, bytes_;
+  const uint8_t* const* entries_;
+  uint64_t count_, bytes_, step_, asked_ = 0, offset_ = 0;
 };
 
 // Makes lines of a tile from kLanes words of each row, and prefetches the same part of later rows
@@ -91,8 +93,8 @@ __attribute__((noinline)) void multiply_one(const GatheredProduct& job, const ui
     }
     for (int group = 0; group < groups; ++group) {
       const Activations* const inputs[] = {job.operands[0].input + first + group};
-      add_products<2 * kLines + 2>(decoder, codes[group * kLines],
-                                   scales[(first + group) % (2 * kLanes)], inputs, sums, later);
+      add_products<kLines + 1>(decoder, codes[group * kLines],
+                               scales[(first + group) % (2 * kLanes)], inputs, sums, later);
     }
   }
   prefetcher = later;

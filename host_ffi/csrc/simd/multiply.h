@@ -135,7 +135,7 @@ __attribute__((noinline)) void multiply_panel(const Panel& panel, const Operand*
       body(I / kBlockVectors, I % kBlockVectors);
     });
   };
-  for (int t = 0; t < Tokens; ++t) inputs[t] = operands[t].input + panel.group;
+  for (int t = 0; t < Tokens; ++t) inputs[t] = settled_address(operands[t].input) + panel.group;
   each([&](int t, int v) { dots[t][v] = splat(-panel.zero * inputs[t]->sum); });
   for (int first = 0; first < kSteps; first += Dot::kDepth) {
     I32 partial[Tokens][kBlockVectors];
@@ -145,9 +145,8 @@ __attribute__((noinline)) void multiply_panel(const Panel& panel, const Operand*
 #pragma GCC unroll 1
     for (int step = first; step < first + Dot::kDepth; step += kUnrolled) {
       unroll<kUnrolled>([&]<int I>() __attribute__((always_inline)) {
-        each([&](int t, int v) {
-          const I32 codes = splat(inputs[t]->codes[step + I]);
-          partial[t][v] = Dot::add(partial[t][v], panel.levels[step + I][v], codes);
+        unroll<Tokens>([&]<int T>() __attribute__((always_inline)) {
+          add_each<Dot>(partial[T], panel.levels[step + I], splat(inputs[T]->codes[step + I]));
         });
       });
     }

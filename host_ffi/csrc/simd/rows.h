@@ -81,26 +81,56 @@ void quantize(const float* input, int width, Activations* output) {
   }
 }
 
-MOEJAX_INLINE F32 activated(const Nonlinearity& function, F32 gate, F32 up) {
-  const F32 limit = splat(function.limit);
-  gate = min(limit, gate), up = max(-limit, min(limit, up));
-  const F32 slope = fma(function.cubic * gate, gate, splat(function.slope));
-  return gate / (1.0f + exp(-slope * gate)) * (up + function.offset);
+// kAbreast vectors of neurons, on the way to their activations.
+struct Neurons {
+  // Loads at most `count`, and zeros for the others.
+  MOEJAX_INLINE Neurons(const Nonlinearity& function, const float* gates, const float* ups,
+                        int count) {
+    const F32 limit = splat(function.limit);
+    for_each<kAbreast>([&](int v) {
+      const int place = smaller(v * kLanes, count);
+      gate[v] = min(limit, load_up_to(gates + place, count - place));
+      up[v] = max(-limit, min(limit, load_up_to(ups + place, count - place))) + function.offset;
+      slope[v] = fma(function.cubic * gate[v], gate[v], splat(function.slope));
+      odds[v] = -slope[v] * gate[v];
+    });
+    exp_each(odds);
+  }
+
+  MOEJAX_INLINE F32 activation(int v) const { return gate[v] / (1.0f + odds[v]) * up[v]; }
+
+  static constexpr int kCount = kAbreast * kLanes;
+  F32 gate[kAbreast], up[kAbreast], slope[kAbreast], odds[kAbreast];
+};
+
+// Calls body(first, count) for each kCount neurons of a row that holds gate, then up.
+template <typename Body>
+MOEJAX_INLINE void for_neurons(const float* gate_up, int width, int first, int end, Body body) {
+  for (; first + Neurons::kCount <= end; first += Neurons::kCount) {
+    for (int line = 0; line < Neurons::kCount; line += 16) {
+      // In prefill the next row comes next, from memory.
+      __builtin_prefetch(ahead(gate_up + first + line, 2 * width * sizeof(float)));
+      __builtin_prefetch(ahead(gate_up + first + line, 3 * width * sizeof(float)));
+    }
+    body(first, Neurons::kCount);
+  }
+  if (first < end) body(first, end - first);
 }
 
 inline float activate(Nonlinearity function, const float* gate_up, int width, Activations* output) {
   F32 squares{};
   for (int start = 0; start < width; start += kGroup) {
     F32 x[kGroupVectors];
-    for (int v = 0; v < kGroupVectors; ++v) {
-      const int column = smaller(start + v * kLanes, width);
-      // In prefill the next row comes next, from memory.
-      __builtin_prefetch(ahead(gate_up + column, 2 * width * sizeof(float)));
-      __builtin_prefetch(ahead(gate_up + column, 3 * width * sizeof(float)));
-      x[v] = activated(function, load_up_to(gate_up + column, width - column),
-                       load_up_to(gate_up + width + column, width - column));
-      squares = fma(x[v], x[v], squares);
-    }
+    const int end = smaller(start + kGroup, width);
+    if (end < start + kGroup) std::memset(x, 0, sizeof x);
+    for_neurons(gate_up, width, start, end,
+                [&](int first, int count) __attribute__((always_inline)) {
+                  const Neurons neurons(function, gate_up + first, gate_up + width + first, count);
+                  for_each<kAbreast>([&](int v) {
+                    const F32 own = x[(first - start) / kLanes + v] = neurons.activation(v);
+                    squares = fma(own, own, squares);
+                  });
+                });
     if (output) quantize_group(x, *output++);
   }
   return __builtin_sqrtf(sum_lanes(squares));

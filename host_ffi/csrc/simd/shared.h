@@ -70,23 +70,22 @@ __attribute__((noinline)) void multiply_unpacked_pair(const PairProduct& job,
   for (int group = 0; group < job.groups; group += kLanes, ++pair) {
     const Stretch* inputs[Tokens];
     for (int t = 0; t < Tokens; ++t) {
-      inputs[t] = static_cast<const Stretch*>(ahead(operands[t].input + group, 0));
+      inputs[t] = static_cast<const Stretch*>(ahead(settled_address(operands[t].input) + group, 0));
     }
     U32 dots[kLanes] = {}, scales[kLanes] = {};
     each([&](int i, int t, int) { dots[i] = U32(inputs[t]->sums * -job.format->zero); });
     constexpr int kDepth = Dot::kDepth < kSteps ? Dot::kDepth : 1;
 #pragma GCC unroll 1
     for (int first = 0; first < kSteps; first += kDepth) {
-      I32 partial[2 * Tokens];
-      each([&](int i, int, int) { partial[i] = kDepth == 1 ? I32(dots[i]) : I32{}; });
+      I32 partial[Tokens][2];
+      each([&](int i, int t, int row) { partial[t][row] = kDepth == 1 ? I32(dots[i]) : I32{}; });
       unroll<kDepth>([&]<int I>() __attribute__((always_inline)) {
-        each([&](int i, int t, int row) {
-          partial[i] =
-              Dot::add(partial[i], pair->levels[first + I][row], inputs[t]->codes[first + I]);
+        for_each<Tokens>([&](int t) {
+          add_each<Dot>(partial[t], pair->levels[first + I], inputs[t]->codes[first + I]);
         });
       });
-      each([&](int i, int, int) {
-        dots[i] = kDepth == 1 ? U32(partial[i]) : dots[i] + U32(Dot::total(partial[i]));
+      each([&](int i, int t, int row) {
+        dots[i] = kDepth == 1 ? U32(partial[t][row]) : dots[i] + U32(Dot::total(partial[t][row]));
       });
     }
     each([&](int i, int t, int row) { scales[i] = U32(pair->scales[row] * inputs[t]->scales); });

@@ -22,7 +22,7 @@ constexpr int kLanes = 16, kBlockVectors = 4, kBlockTokens = 6;
 #elif defined(__AVXVNNI__)
 constexpr int kLanes = 8, kBlockVectors = 2, kBlockTokens = 6;
 #elif defined(__AVX2__)
-constexpr int kLanes = 8, kBlockVectors = 2, kBlockTokens = 4;
+constexpr int kLanes = 8, kBlockVectors = 2, kBlockTokens = 5;
 #elif defined(__ARM_FEATURE_DOTPROD)
 constexpr int kLanes = 4, kBlockVectors = 4, kBlockTokens = 5;
 #else
@@ -56,8 +56,9 @@ MOEJAX_INLINE void keep_order([[maybe_unused]] Vector& v) {
 #endif
 }
 
-// A loop of these stays scalar, which is faster than the 64-bit products of its vector form.
-MOEJAX_INLINE const uint8_t* settled_address(const uint8_t* address) {
+// A loop of these stays scalar. In vectors, addresses need 64-bit products and arrive late.
+template <typename T>
+MOEJAX_INLINE const T* settled_address(const T* address) {
   asm("" : "+r"(address));
   return address;
 }
@@ -80,12 +81,13 @@ MOEJAX_INLINE F32 look_up(const float* table, I32 index) {
 //   widen(p)               kLanes 16-bit integers, zero-extended
 //   load_halves, to_halves float16 conversions, for values within its range
 //   load_bytes(p)          kLanes signed bytes, widened
-//   add_pairs(sum, a, b)   adds two products of signed 16-bit integers to each lane
+//   ShortDot::add          adds two products of signed 16-bit integers to each lane
 //   load_table, lookup     a 16-entry table, applied to each byte
 //   wide_lookup            if it has one: a 64-entry table, applied to each byte's low six bits
 //   Dot<Limit>             adds four products of unsigned bytes up to Limit with signed bytes to
 //                          each lane. After kDepth additions, total() must take the partial sum.
 //                          kChains independent sums hide the latency of an addition.
+//   terms, plus            the two halves of either `add`, if they are separate instructions
 
 #if defined(__AVX512VNNI__)
 
@@ -103,9 +105,11 @@ MOEJAX_INLINE U16 to_halves(F32 x) {
 MOEJAX_INLINE I32 load_bytes(const void* p) {
   return I32(_mm512_maskz_cvtepi8_epi32(0xffff, _mm_loadu_si128((const __m128i*)p)));
 }
-MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
-  return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
-}
+struct ShortDot {
+  static MOEJAX_INLINE I32 add(I32 sum, I32 a, I32 b) {
+    return I32(_mm512_dpwssd_epi32(__m512i(sum), __m512i(a), __m512i(b)));
+  }
+};
 MOEJAX_INLINE U32 load_table(const uint8_t* p) {
   return U32(_mm512_maskz_broadcast_i32x4(0xffff, _mm_loadu_si128((const __m128i*)p)));
 }
@@ -147,9 +151,11 @@ MOEJAX_INLINE I32 load_bytes(const void* p) {
   return I32(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)));
 }
 #if defined(__AVXVNNI__)
-MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
-  return I32(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
-}
+struct ShortDot {
+  static MOEJAX_INLINE I32 add(I32 sum, I32 a, I32 b) {
+    return I32(_mm256_dpwssd_avx_epi32(__m256i(sum), __m256i(a), __m256i(b)));
+  }
+};
 template <int Limit>
 struct Dot {
   static constexpr int kDepth = 32, kChains = 4;
@@ -159,9 +165,12 @@ struct Dot {
   static MOEJAX_INLINE I32 total(I32 sum) { return sum; }
 };
 #else
-MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
-  return settled(sum + I32(_mm256_madd_epi16(__m256i(a), __m256i(b))));
-}
+struct ShortDot {
+  static MOEJAX_INLINE I32 terms(I32 a, I32 b) {
+    return I32(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  }
+  static MOEJAX_INLINE I32 plus(I32 sum, I32 terms) { return sum + terms; }
+};
 // The byte multiply adds pairs in 16 bits and saturates, so the levels' range decides how many
 // pairs may be added there: four for 5-bit levels, one for 7-bit, and half of one for 8-bit.
 template <int Limit>
@@ -173,13 +182,16 @@ struct Dot {
   static MOEJAX_INLINE I32 quads(__m256i x) {
     return I32(_mm256_madd_epi16(x, _mm256_set1_epi16(1)));
   }
+  static MOEJAX_INLINE I32 terms(U32 levels, I32 inputs) {
+    if constexpr (Limit <= 31) return I32(pairs(levels, inputs));
+    if constexpr (Limit <= 127) return quads(pairs(levels, inputs));
+    return quads(pairs(levels & 0x00ff00ffu, inputs)) + quads(pairs(levels & 0xff00ff00u, inputs));
+  }
+  static MOEJAX_INLINE I32 plus(I32 sum, I32 terms) {
+    return Limit <= 31 ? I32(_mm256_add_epi16(__m256i(sum), __m256i(terms))) : sum + terms;
+  }
   static MOEJAX_INLINE I32 add(I32 sum, U32 levels, I32 inputs) {
-    if constexpr (Limit <= 31) {
-      return settled(I32(_mm256_add_epi16(__m256i(sum), pairs(levels, inputs))));
-    }
-    if constexpr (Limit <= 127) return settled(sum + quads(pairs(levels, inputs)));
-    return settled(sum + quads(pairs(levels & 0x00ff00ffu, inputs)) +
-                   quads(pairs(levels & 0xff00ff00u, inputs)));
+    return settled(plus(sum, terms(levels, inputs)));
   }
   static MOEJAX_INLINE I32 total(I32 sum) { return Limit <= 31 ? quads(__m256i(sum)) : sum; }
 };
@@ -198,10 +210,12 @@ MOEJAX_INLINE I32 load_bytes(const void* p) {
   std::memcpy(&bytes, p, sizeof bytes);
   return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes))));
 }
-MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
-  sum = vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b));
-  return vmlal_s16(sum, vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
-}
+struct ShortDot {
+  static MOEJAX_INLINE I32 add(I32 sum, I32 a, I32 b) {
+    sum = vmlal_s16(sum, vmovn_s32(a), vmovn_s32(b));
+    return vmlal_s16(sum, vshrn_n_s32(a, 16), vshrn_n_s32(b, 16));
+  }
+};
 MOEJAX_INLINE U32 load_table(const uint8_t* p) { return U32(vld1q_u8(p)); }
 MOEJAX_INLINE U32 lookup(U32 table, U32 index) {
   return U32(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
@@ -240,9 +254,11 @@ MOEJAX_INLINE I32 load_bytes(const void* p) {
   const auto* bytes = static_cast<const int8_t*>(p);
   return I32{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
-MOEJAX_INLINE I32 add_pairs(I32 sum, I32 a, I32 b) {
-  return sum + (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (a >> 16) * (b >> 16);
-}
+struct ShortDot {
+  static MOEJAX_INLINE I32 add(I32 sum, I32 a, I32 b) {
+    return sum + (I32(U32(a) << 16) >> 16) * (I32(U32(b) << 16) >> 16) + (a >> 16) * (b >> 16);
+  }
+};
 MOEJAX_INLINE U32 load_table(const uint8_t* p) {
   U32 table;
   std::memcpy(&table, p, 16);

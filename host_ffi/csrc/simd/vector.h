@@ -25,6 +25,12 @@ MOEJAX_INLINE void unroll(Body body) {
   }(std::make_integer_sequence<int, Count>{});
 }
 
+// The same for body(0) up to body(Count - 1).
+template <int Count, typename Body>
+MOEJAX_INLINE void for_each(Body body) {
+  unroll<Count>([&]<int I>() __attribute__((always_inline, flatten)) { body(I); });
+}
+
 // Calls body.operator()<value>() for a value from 1 to Limit that is known only at run time.
 template <int Limit, typename Body>
 MOEJAX_INLINE void with_constant(int value, Body body) {
@@ -106,20 +112,49 @@ MOEJAX_INLINE float max_lanes(F32 v) {
   }
 }
 
+// Adds the products of several vectors with the same inputs. Zen's ports are best used if the
+// multiplications come together, and then the additions.
+template <typename Dot, int Count, typename Vector>
+MOEJAX_INLINE void add_each(I32 (&sums)[Count], const Vector (&vectors)[Count], I32 inputs) {
+  if constexpr (requires { Dot::plus(inputs, inputs); }) {
+    I32 terms[Count];
+    for_each<Count>([&](int i) { keep_order(terms[i] = Dot::terms(vectors[i], inputs)); });
+    for_each<Count>([&](int i) { keep_order(sums[i] = Dot::plus(sums[i], terms[i])); });
+  } else {
+    for_each<Count>([&](int i) { sums[i] = Dot::add(sums[i], vectors[i], inputs); });
+  }
+}
+
 // Adding 1.5 * 2^23 leaves the nearest integer, ties to even, in the low bits of a float.
 constexpr float kRounder = 0x1.8p23f;
 MOEJAX_INLINE I32 round_to_int(F32 x) { return I32(U32(x + kRounder) - U32(splat(kRounder))); }
 
-// e^x to about 2e-7 relative; exactly 0 below -87, and saturating above 88.
-MOEJAX_INLINE F32 exp(F32 x) {
-  const F32 clamped = min(splat(88.0f), max(splat(-87.0f), x));
-  const I32 twos = round_to_int(clamped * 1.44269504f);
-  F32 rest = fma(to_float(twos), splat(-0.693359375f), clamped);
-  rest = fma(to_float(twos), splat(2.12194440e-4f), rest);
-  F32 series = splat(1.0f / 720);
+// e^x to about 2e-7 relative; exactly 0 below -87, and saturating above 88. Each step waits for the
+// one before, so a core is kept busy only if kAbreast vectors take the steps together.
+constexpr int kAbreast = 4;
+template <int Count>
+MOEJAX_INLINE void exp_each(F32 (&x)[Count]) {
+  F32 rest[Count], series[Count];
+  I32 twos[Count];
+  for_each<Count>([&](int i) { rest[i] = settled(min(splat(88.0f), max(splat(-87.0f), x[i]))); });
+  for_each<Count>([&](int i) { twos[i] = settled(round_to_int(rest[i] * 1.44269504f)); });
+  for_each<Count>([&](int i) {
+    rest[i] = fma(to_float(twos[i]), splat(-0.693359375f), rest[i]);
+    rest[i] = settled(fma(to_float(twos[i]), splat(2.12194440e-4f), rest[i]));
+    series[i] = splat(1.0f / 720);
+  });
   constexpr float kTerms[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f};
-  for (float term : kTerms) series = fma(series, rest, splat(term));
-  return x < -87.0f ? F32{} : series * F32(U32(twos + 127) << 23);
+  for_each<6 * Count>([&](int i) {
+    series[i % Count] = settled(fma(series[i % Count], rest[i % Count], splat(kTerms[i / Count])));
+  });
+  for_each<Count>(
+      [&](int i) { x[i] = x[i] < -87.0f ? F32{} : series[i] * F32(U32(twos[i] + 127) << 23); });
+}
+
+MOEJAX_INLINE F32 exp(F32 x) {
+  F32 one[] = {x};
+  exp_each(one);
+  return one[0];
 }
 
 MOEJAX_INLINE F32 sigmoid(F32 x) { return 1.0f / (1.0f + exp(-x)); }
