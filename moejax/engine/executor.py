@@ -24,6 +24,9 @@ from moejax.models.head import Marks
 from moejax.umia.base import Gate
 
 HEAD_SIZES = [1, 4, 16]
+# For so few sequences, XLA must not divide its operations among its own threads. Waking those takes
+# longer than the work, and they then spin on the cores that the kernels' threads need.
+_FEW, _UNDIVIDED = 4, {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
 
 
 class Limits(NamedTuple):
@@ -51,7 +54,9 @@ class Executor:
         self._head = jax.jit(self.head, static_argnums=2)
         self._draw: Callable[..., Array] = self.draw  # On a CPU, all models share its program.
         loop = functools.partial(decode_loop, self.forward, self.head, self.draw)
-        self._decode = jax.jit(loop, donate_argnums=1)
+        self._decode = self._decode_few = jax.jit(loop, donate_argnums=1)
+        if backend.name == "cpu":
+            self._decode_few = jax.jit(loop, donate_argnums=1, compiler_options=_UNDIVIDED)
         self.sizes_run: set[int] = set()  # Of the steps that schedulers have had compiled.
         self._zeros: dict[tuple[int, Any], Array] = {}
 
@@ -94,7 +99,8 @@ class Executor:
 
     def decode(self, cache: Cache, rows: LoopInputs, gate: Gate) -> LoopState:
         """`decode_loop`, consuming the cache. Tokens and counts are cut to the steps that ran."""
-        run = self._decode(self.params, cache, rows, gate)
+        program = self._decode_few if len(rows.first) <= _FEW else self._decode
+        run = program(self.params, cache, rows, gate)
         steps, tokens, refined, experts = map(np.asarray, run[2:6])
         self.check(run.cache)
         self._observe(np.concatenate(experts[:steps, :, rows.first >= 0], axis=1))
@@ -145,14 +151,14 @@ class Executor:
 
     def check(self, cache: Cache) -> None:
         """Raises if a step that led to this cache failed."""
-        if (status := int(cache.status)) in MISTAKES:
+        if (status := int(np.asarray(cache.status))) in MISTAKES:
             raise InputError(MISTAKES[status])
         if status:
             raise self._failure(status)
 
     def describe(self) -> dict[str, Any]:
         """What ran, for a report."""
-        bits = getattr(self.backend.ops, "cache_bits", 16)
+        bits = self.backend.ops.cache_bits
         return {"backend": self.backend.name} | ({"cache_bits": bits} if bits != 16 else {})
 
     def _observe(self, experts: Int[np.ndarray, "L T K"]) -> None:

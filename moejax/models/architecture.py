@@ -53,6 +53,10 @@ class Architecture:
     hashed_layers: tuple[int, ...] = ()
     ngrams: tuple[tuple[int, Ngrams], ...] = ()  # Each with the layer that it comes before.
 
+    def __hash__(self) -> int:
+        """Leaves out the layers, since caches ask for it at every step."""
+        return hash((self.vocabulary, self.width, self.depth))
+
     @property
     def depth(self) -> int:
         return len(self.mixers)

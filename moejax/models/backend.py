@@ -48,6 +48,7 @@ class Ops(Protocol):
     """
 
     is_exact: ClassVar[bool] = False  # Whether a token's results have the same bits in any batch.
+    cache_bits: int = 16  # For each value of the key-value cache.
 
     def entry(self, state: StateShape) -> jax.ShapeDtypeStruct:
         """How one head's page, or its fixed-size value, is laid out."""

@@ -16,7 +16,7 @@ from moejax.models.layer import Layer
 from moejax.models.router import Routed, Router, weigh
 from moejax.models.shapes import StackShape, vectors
 from moejax.models.streams import Reading
-from moejax.models.sums import plain_product, sum_in_turn
+from moejax.models.sums import plain_product
 from moejax.umia.base import SKIP, Candidates, decide
 from moejax.umia.gates import Top
 
@@ -141,11 +141,14 @@ class RoutedExperts:
         """What the block adds to the stream, once a backend has run its task."""
         mixed = result.mixed
         if self.bias:
-            biases = layer.weights["down_bias"][
-                task.choices.layer * self.count + task.choices.experts
-            ]
+            biases, choices = layer.weights["down_bias"], task.choices
+            rows = choices.layer * self.count + choices.experts
             mixing = jnp.where(result.actions == SKIP, 0, task.mixing)
-            mixed += sum_in_turn(plain_product(biases, mixing[..., None]), 1)[:, 0]
+            # XLA's CPU backend vectorises a lookup for each choice, but not slices of one for all.
+            first, *rest = (
+                plain_product(biases[rows[:, k]], mixing[:, k, None]) for k in range(self.per_token)
+            )
+            mixed += sum(rest, first)
         if not self.apart:
             return mixed
         shared = self._shared(layer, layer.normed_inputs("shared_norm", stream)[0])
