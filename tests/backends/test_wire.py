@@ -38,15 +38,13 @@ def ragged_plainly(rows, output, starts, sent, targets, received, *, axis_name):
     return jnp.where((everyone[2][:, me] == received).all(), output, 2**31 - 1)
 
 
-@pytest.mark.parametrize("how", ["rounds", "ragged"])
+@pytest.mark.parametrize("how", ["rounds", "ragged", "whole"])
 def test_no_token_is_lost(store, model, monkeypatch, how):
     if how == "rounds":
         monkeypatch.setattr(wire, "round_rows", lambda *_: 5)
     else:
         monkeypatch.setattr(jax.lax, "ragged_all_to_all", ragged_plainly)
-        monkeypatch.setattr(
-            "moejax.backends.parallel.experts.Wire", lambda **_: wire.Wire(ragged=True)
-        )
+        monkeypatch.setattr("moejax.backends.parallel.experts.Wire", lambda _: wire.Wire(how))
     divided = on_mesh(store, policy=restless, overlap=True)
     for _ in range(4):
         assert_layers_agree(divided, model, IDS, "neurons:1", FLOAT32)
@@ -83,7 +81,7 @@ def sent_at_32_devices(tokens=256, width=7168, per_token=8, experts=256):
     def layer(x):
         choices = Choices(None, 0, jnp.int32(chosen), jnp.ones(chosen.shape, jnp.int8))
         task = ExpertTask(choices, round_plainly(x), x[:, :per_token])
-        own = trip.Trip(task, jnp.asarray(target), slice(None), wire.Wire(ragged=False))
+        own = trip.Trip(task, jnp.asarray(target), slice(None), wire.Wire("rounds"))
         return own.bring_back(ExpertResult(own.arrived.x.values, None, None)).mixed
 
     mesh = moejax.distributed.init()

@@ -331,26 +331,34 @@ def test_fetching_misses_and_refilling_slots(capability):
     assert refill.memory_analysis().temp_size_in_bytes < 2**20
 
 
+def decode_on_four_gpus(capability, parallel):
+    """The compiled program, and its part for a layer of experts."""
+    programs = ParallelPrograms(DEEPSEEK, parallel, gpu_mesh(capability, devices=4), capability)
+    text = compile_for(programs._mesh, *programs.decode(moejax.Top(2))).executable.as_text()
+    [layer] = [part for part in text.split("\n}\n") if "moejax_wait" in part]
+    return text, layer
+
+
+def test_halves_travel_while_experts_run(capability):
+    _, layer = decode_on_four_gpus(capability, Parallel(overlap=True))
+    # One that nothing runs beside is not split into a start and an end.
+    assert len(re.findall(r" all-to-all(?:-start)?\(", layer)) == 4
+    during = re.findall(r" all-to-all-start\((.*?) all-to-all-done\(", layer, re.DOTALL)
+    # XLA's scheduler for older GPUs overlaps only the shared expert.
+    wanted = {"multiply_grouped", "wait"} if capability == 90 else {"multiply_grouped"}
+    assert any(wanted <= {*calls_in(each.splitlines())} for each in during)
+
+
 def test_expert_parallelism_on_four_gpus(capability):
-    mesh = gpu_mesh(capability, devices=4)
-    programs = ParallelPrograms(DEEPSEEK, Parallel(overlap=True), mesh, capability)
-    compiled = compile_for(programs._mesh, *programs.decode(moejax.Top(2)))
-    text = compiled.executable.as_text()
+    text, layer = decode_on_four_gpus(capability, Parallel())
     assert_nothing_large_is_copied(text)
     assert "callback" not in text
     # A group's body waits for its slots and starts the next copy, and only then runs its layers.
     [group] = [part for part in text.split("\n}\n") if "moejax_finish_fetch" in part]
     steps = re.findall(r'"moejax_(start|finish)_fetch"| (while)\(', group)
     assert [max(step) for step in steps][-1] == "while" and len(steps) == 5
-    [layer] = [part for part in text.split("\n}\n") if "moejax_wait" in part]
-    assert (
-        len(
-            re.findall(
-                r" ragged-all-to-all(?:-start)?\(|ragged.all.to.all\S* = .* async-start", layer
-            )
-        )
-        == 4
-    )
+    exchanges = r" ragged-all-to-all(?:-start)?\(|ragged.all.to.all\S* = .* async-start"
+    assert len(re.findall(exchanges, layer)) == 2
     assert "level" in calls_in(layer.splitlines())
     assert all("known_trip_count" in line for line in re.findall(r" while\(.*", text))
     assert " conditional(" not in text

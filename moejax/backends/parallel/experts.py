@@ -117,7 +117,9 @@ class MeshExperts:
         middle = len(experts) // 2 if self.overlap and not asks_source else 0
         halves = [slice(middle), slice(middle, None)] if middle else [slice(None)]
         task = task._replace(x=self.kernels.round(task.x)) if self.kernels else task
-        wire = Wire(ragged=self.kernels is not None and self.kernels.mode == "pallas")
+        # XLA schedules nothing beside a ragged exchange, so halves travel as whole blocks.
+        on_gpus = self.kernels is not None and self.kernels.mode == "pallas"
+        wire = Wire("rounds" if not on_gpus else "whole" if middle else "ragged")
         trips = [Trip(task, target, tokens, wire) for tokens in halves]
         status, load, results = jnp.int32(0), jnp.int32(0), []
         for trip in trips:

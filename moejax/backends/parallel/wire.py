@@ -1,12 +1,12 @@
 """Carries rows among a mesh's devices. A device has a block for each, and sends its first rows.
 
 GPUs send exactly those. CPUs have no such collective, so they send in rounds of a size that even
-routing fits into, until the longest run has arrived.
+routing fits into, until the longest run has arrived. Either can also send whole blocks.
 """
 
 import itertools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,17 +40,17 @@ def round_rows(tokens: int, per_token: int, devices: int) -> int:
 class Wire:
     """A layer's collectives. Each carries a word from the last, which fixes their order."""
 
-    def __init__(self, *, ragged: bool) -> None:
-        self._ragged, self._last = ragged, jnp.uint32(0)
+    def __init__(self, way: Literal["ragged", "rounds", "whole"]) -> None:
+        self._way, self._last = way, jnp.uint32(0)
 
     def announce(self, sent: Int[Array, " N"], tokens: int, per_token: int) -> Traffic:
         """Tells the other devices what they must know of the rows that this one has for them."""
         told = jnp.stack([sent, jnp.full_like(sent, self._last.view(jnp.int32))], axis=1)
-        if self._ragged:
+        if self._way == "ragged":
             heard = jax.lax.all_to_all(told, AXIS, 0, 0)
             self._last = heard[0, 1].view(jnp.uint32)
             return Traffic(sent, heard[:, 0])
-        if (rows := round_rows(tokens, per_token, len(sent))) == tokens:
+        if self._way == "whole" or (rows := round_rows(tokens, per_token, len(sent))) == tokens:
             return Traffic()
         heard = jax.lax.pmax(told.max(axis=0), AXIS)
         self._last = heard[1].view(jnp.uint32)
@@ -59,7 +59,7 @@ class Wire:
     def swap(self, traffic: Traffic, *fields: Array) -> list[Array]:
         """From arrays [N, T, n] by receiver to the same by sender. Rows not sent may be zeros."""
         parts = [*map(_words, fields), jnp.full((*fields[0].shape[:2], 1), self._last)]
-        send = _ragged if self._ragged else _in_rounds
+        send = _ragged if self._way == "ragged" else _in_rounds
         arrived = send(traffic, jnp.concatenate(parts, axis=2))
         self._last = arrived[0, 0, -1]
         ends = list(itertools.accumulate(part.shape[2] for part in parts[:-1]))
