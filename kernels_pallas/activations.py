@@ -103,8 +103,13 @@ def restored(words: Int[Array, "R words"], width: int) -> Rounded:
     """From `carried`. Its values are those that the codes stand for, and round to them again."""
     groups = jnp.pad(words.reshape(len(words), -1, WORDS + 2), [(0, 0), (0, 1), (0, 0)])
     x = Rounded(words, groups[..., :WORDS], groups[..., WORDS:], jnp.zeros(len(words), jnp.int32))
-    plain = jnp.matmul(stood_for(x).reshape(-1, GROUP), rotation().T, precision="highest")
-    return dataclasses.replace(x, values=plain.reshape(len(words), -1)[:, :width])
+    return dataclasses.replace(x, values=unrotated(stood_for(x), len(words), width))
+
+
+def unrotated(groups: Array, rows: int, width: int) -> Float[Array, "rows width"]:
+    """Undoes the rotation of each group, and drops the padding."""
+    plain = jnp.matmul(groups.reshape(-1, GROUP), rotation().T, precision="highest")
+    return plain.reshape(rows, -1)[:, :width]
 
 
 def round_made(

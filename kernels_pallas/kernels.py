@@ -24,9 +24,9 @@ from kernels_pallas import (
     sinkhorn,
     vectors,
 )
-from kernels_pallas.activations import Activation, Inputs, Rounded, values_of
+from kernels_pallas.activations import Activation, Inputs, Rounded, unrotated, values_of
 from kernels_pallas.blocks import Blocks, Mode
-from kernels_pallas.layout import GROUP, Tiling, rotation
+from kernels_pallas.layout import Tiling
 from kernels_pallas.products import Product, multiply_plainly
 from kernels_pallas.threads import Runner
 
@@ -211,6 +211,5 @@ class Kernels:
         self, tiling: Tiling, stack: decoder.Stack, rows: Int[Array, " T"]
     ) -> Float[Array, "T N"]:
         """Some rows of the first matrix, with the rotation undone. So few need no kernel."""
-        groups = decoder.decode(tiling, *decoder.rows_of(tiling, stack[0], rows)).reshape(-1, GROUP)
-        plain = jnp.matmul(groups, rotation().T, precision="highest")
-        return plain.reshape(len(rows), -1)[:, : tiling.columns]
+        groups = decoder.decode(tiling, *decoder.rows_of(tiling, stack[0], rows))
+        return unrotated(groups, len(rows), tiling.columns)
