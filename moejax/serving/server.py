@@ -58,7 +58,7 @@ class Server:
         listener: socket.socket,
         progress: Progress = quietly,
     ) -> None:
-        if jax.process_count() > 1 and not hasattr(model.executor, "placements"):
+        if jax.process_count() > 1 and model.executor.caches.partitions == 1:
             raise InputError("in a job of several processes, a server's model needs their mesh")
         scheduler = Scheduler(
             model.executor,
