@@ -1,4 +1,5 @@
 import functools
+import gc
 import io
 import json
 import os
@@ -31,6 +32,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 placements._PATIENCE = 300  # Or on a busy machine, the clock would choose a mesh's plans.
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and the collector would scan all of JAX and torch for them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
