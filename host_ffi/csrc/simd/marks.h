@@ -11,8 +11,8 @@ inline int mark_neurons(Nonlinearity function, const float* gate_up, int width,
   const F32 least = splat(bound > 0 ? bound * bound : 0.0f);
   I32 total{};
   for_neurons(gate_up, width, 0, width, [&](int first, int count) __attribute__((always_inline)) {
-    const Neurons own(function, gate_up + first, gate_up + width + first, count);
-    int32_t marked[Neurons::kCount];
+    const Neurons<> own(function, gate_up + first, gate_up + width + first, count);
+    int32_t marked[Neurons<>::kCount];
     for_each<kAbreast>([&](int v) {
       const int place = first + v * kLanes, left = count - v * kLanes;
       const auto factor = [&](int row) {
@@ -55,17 +55,19 @@ inline int list_marked(const bool* marks, int size, int first, int32_t* indices)
 
 inline void refine_activations(Nonlinearity function, const Picked& picked, const float* residuals,
                                int width, float* gate_up, float* output) {
-  for (int first = 0; first < picked.count; first += Neurons::kCount) {
-    const int count = smaller(Neurons::kCount, picked.count - first);
-    float gates[Neurons::kCount] = {}, ups[Neurons::kCount] = {};
+  constexpr int kVectors = 16 / kLanes;  // In prefill, a call has few neurons.
+  using Few = Neurons<kVectors>;
+  for (int first = 0; first < picked.count; first += Few::kCount) {
+    const int count = smaller(Few::kCount, picked.count - first);
+    float gates[Few::kCount] = {}, ups[Few::kCount] = {};
     for (int i = 0; i < count; ++i) {
       float* const own = gate_up + picked.indices[first + i];
       gates[i] = own[0] + residuals[2 * (first + i)];
       ups[i] = own[width] + residuals[2 * (first + i) + 1];
       own[0] = 0;
     }
-    const Neurons neurons(function, gates, ups, Neurons::kCount);
-    for_each<kAbreast>([&](int v) { store(gates + v * kLanes, neurons.activation(v)); });
+    const Few neurons(function, gates, ups, Few::kCount);
+    for_each<kVectors>([&](int v) { store(gates + v * kLanes, neurons.activation(v)); });
     std::memcpy(output + first, gates, count * sizeof(float));
   }
 }

@@ -81,13 +81,14 @@ void quantize(const float* input, int width, Activations* output) {
   }
 }
 
-// kAbreast vectors of neurons, on the way to their activations.
+// Some vectors of neurons, on the way to their activations.
+template <int Vectors = kAbreast>
 struct Neurons {
   // Loads at most `count`, and zeros for the others.
   MOEJAX_INLINE Neurons(const Nonlinearity& function, const float* gates, const float* ups,
                         int count) {
     const F32 limit = splat(function.limit);
-    for_each<kAbreast>([&](int v) {
+    for_each<Vectors>([&](int v) {
       const int place = smaller(v * kLanes, count);
       gate[v] = min(limit, load_up_to(gates + place, count - place));
       up[v] = max(-limit, min(limit, load_up_to(ups + place, count - place))) + function.offset;
@@ -99,20 +100,20 @@ struct Neurons {
 
   MOEJAX_INLINE F32 activation(int v) const { return gate[v] / (1.0f + odds[v]) * up[v]; }
 
-  static constexpr int kCount = kAbreast * kLanes;
-  F32 gate[kAbreast], up[kAbreast], slope[kAbreast], odds[kAbreast];
+  static constexpr int kCount = Vectors * kLanes;
+  F32 gate[Vectors], up[Vectors], slope[Vectors], odds[Vectors];
 };
 
 // Calls body(first, count) for each kCount neurons of a row that holds gate, then up.
 template <typename Body>
 MOEJAX_INLINE void for_neurons(const float* gate_up, int width, int first, int end, Body body) {
-  for (; first + Neurons::kCount <= end; first += Neurons::kCount) {
-    for (int line = 0; line < Neurons::kCount; line += 16) {
+  for (; first + Neurons<>::kCount <= end; first += Neurons<>::kCount) {
+    for (int line = 0; line < Neurons<>::kCount; line += 16) {
       // In prefill the next row comes next, from memory.
       __builtin_prefetch(ahead(gate_up + first + line, 2 * width * sizeof(float)));
       __builtin_prefetch(ahead(gate_up + first + line, 3 * width * sizeof(float)));
     }
-    body(first, Neurons::kCount);
+    body(first, Neurons<>::kCount);
   }
   if (first < end) body(first, end - first);
 }
@@ -123,14 +124,14 @@ inline float activate(Nonlinearity function, const float* gate_up, int width, Ac
     F32 x[kGroupVectors];
     const int end = smaller(start + kGroup, width);
     if (end < start + kGroup) std::memset(x, 0, sizeof x);
-    for_neurons(gate_up, width, start, end,
-                [&](int first, int count) __attribute__((always_inline)) {
-                  const Neurons neurons(function, gate_up + first, gate_up + width + first, count);
-                  for_each<kAbreast>([&](int v) {
-                    const F32 own = x[(first - start) / kLanes + v] = neurons.activation(v);
-                    squares = fma(own, own, squares);
-                  });
-                });
+    for_neurons(
+        gate_up, width, start, end, [&](int first, int count) __attribute__((always_inline)) {
+          const Neurons<> neurons(function, gate_up + first, gate_up + width + first, count);
+          for_each<kAbreast>([&](int v) {
+            const F32 own = x[(first - start) / kLanes + v] = neurons.activation(v);
+            squares = fma(own, own, squares);
+          });
+        });
     if (output) quantize_group(x, *output++);
   }
   return __builtin_sqrtf(sum_lanes(squares));
