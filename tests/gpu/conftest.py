@@ -3,6 +3,7 @@
 Mosaic compiles for only one architecture in a process, which `--gpu` names.
 """
 
+import gc
 import os
 import tempfile
 
@@ -15,6 +16,12 @@ os.environ["MOSAIC_GPU_DUMP_TO"] = f"{_dump.name}/dump"
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", type=int, default=90, help="The compute capability, such as 89.")
+
+
+def pytest_collection_finish():
+    """As in the folder above, whose fixtures these environments cannot import."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")
