@@ -1,6 +1,6 @@
 """The time per token that a running server gives under each gate, to one client and to several.
 
-Start it with `moejax serve STORE --gate latency:20`, and leave it otherwise idle.
+Start it with `moejax serve STORE`, and leave it otherwise idle.
 """
 
 import argparse
@@ -50,10 +50,12 @@ def main() -> None:
     options = parser.parse_args()
     for gate in options.gates:
         for clients in options.clients:
-            before = counters(options.url)
-            with concurrent.futures.ThreadPoolExecutor(clients) as pool:
-                one = functools.partial(ask, options.url, gate, options.tokens)
-                list(pool.map(one, range(clients)))
+            for length in (8, options.tokens):  # The first replies wait for the compiler.
+                before = counters(options.url)
+                with concurrent.futures.ThreadPoolExecutor(clients) as pool:
+                    list(
+                        pool.map(functools.partial(ask, options.url, gate, length), range(clients))
+                    )
             seconds, replies, refined, tokens = counters(options.url) - before
             print(
                 f"{gate}, {clients} at once: {1e3 * seconds / replies:.1f} ms a token, refining"
