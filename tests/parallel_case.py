@@ -95,7 +95,8 @@ def one_step(mesh, store):
 
 
 def count(mesh):
-    print(f"{jax.process_index()} of {mesh.size}: {job.gather_number(7 * jax.process_index())}")
+    line = f"{jax.process_index()} of {mesh.size}: {job.gather_number(7 * jax.process_index())}\n"
+    print(line, end="")  # In one write, which the other process's cannot split.
 
 
 def differ(mesh, store):
