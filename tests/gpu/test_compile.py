@@ -332,33 +332,34 @@ def test_fetching_misses_and_refilling_slots(capability):
 
 
 def decode_on_four_gpus(capability, parallel):
-    """The compiled program, and its part for a layer of experts."""
+    """Checks what holds with any settings, and returns the part for a layer of experts."""
     programs = ParallelPrograms(DEEPSEEK, parallel, gpu_mesh(capability, devices=4), capability)
     text = compile_for(programs._mesh, *programs.decode(moejax.Top(2))).executable.as_text()
     [layer] = [part for part in text.split("\n}\n") if "moejax_wait" in part]
-    return text, layer
-
-
-def test_halves_travel_while_experts_run(capability):
-    _, layer = decode_on_four_gpus(capability, Parallel(overlap=True))
-    # One that nothing runs beside is not split into a start and an end.
-    assert len(re.findall(r" all-to-all(?:-start)?\(", layer)) == 4
-    during = re.findall(r" all-to-all-start\((.*?) all-to-all-done\(", layer, re.DOTALL)
-    # XLA's scheduler for older GPUs overlaps only the shared expert.
-    wanted = {"multiply_grouped", "wait"} if capability == 90 else {"multiply_grouped"}
-    assert any(wanted <= {*calls_in(each.splitlines())} for each in during)
-
-
-def test_expert_parallelism_on_four_gpus(capability):
-    text, layer = decode_on_four_gpus(capability, Parallel())
     assert_nothing_large_is_copied(text)
     assert "callback" not in text
     # A group's body waits for its slots and starts the next copy, and only then runs its layers.
     [group] = [part for part in text.split("\n}\n") if "moejax_finish_fetch" in part]
     steps = re.findall(r'"moejax_(start|finish)_fetch"| (while)\(', group)
     assert [max(step) for step in steps][-1] == "while" and len(steps) == 5
-    exchanges = r" ragged-all-to-all(?:-start)?\(|ragged.all.to.all\S* = .* async-start"
-    assert len(re.findall(exchanges, layer)) == 2
     assert "level" in calls_in(layer.splitlines())
     assert all("known_trip_count" in line for line in re.findall(r" while\(.*", text))
     assert " conditional(" not in text
+    return layer
+
+
+def test_halves_travel_while_experts_run(capability, request):
+    layer = decode_on_four_gpus(capability, Parallel(overlap=True))
+    # One that nothing runs beside is not split into a start and an end.
+    assert len(re.findall(r" all-to-all(?:-start)?\(", layer)) == 4
+    during = re.findall(r" all-to-all-start\((.*?) all-to-all-done\(", layer, re.DOTALL)
+    reason = "for sm_89, XLA overlaps nothing, though it could at least overlap the shared expert"
+    request.applymarker(pytest.mark.xfail(capability == 89, reason=reason, strict=True))
+    wanted = {"multiply_grouped", "wait"} if capability == 90 else {"multiply_grouped"}
+    assert any(wanted <= {*calls_in(each.splitlines())} for each in during)
+
+
+def test_expert_parallelism_on_four_gpus(capability):
+    layer = decode_on_four_gpus(capability, Parallel())
+    exchanges = r" ragged-all-to-all(?:-start)?\(|ragged.all.to.all\S* = .* async-start"
+    assert len(re.findall(exchanges, layer)) == 2
