@@ -41,6 +41,11 @@ def ask(url: str, gate: str, tokens: int, client: int) -> None:
         response.read()
 
 
+def ask_together(url: str, gate: str, tokens: int, clients: int) -> None:
+    with concurrent.futures.ThreadPoolExecutor(clients) as pool:
+        list(pool.map(functools.partial(ask, url, gate, tokens), range(clients)))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("url", help="such as http://127.0.0.1:8000")
@@ -50,12 +55,9 @@ def main() -> None:
     options = parser.parse_args()
     for gate in options.gates:
         for clients in options.clients:
-            for length in (8, options.tokens):  # The first replies wait for the compiler.
-                before = counters(options.url)
-                with concurrent.futures.ThreadPoolExecutor(clients) as pool:
-                    list(
-                        pool.map(functools.partial(ask, options.url, gate, length), range(clients))
-                    )
+            ask_together(options.url, gate, 8, clients)  # These wait for the compiler.
+            before = counters(options.url)
+            ask_together(options.url, gate, options.tokens, clients)
             seconds, replies, refined, tokens = counters(options.url) - before
             print(
                 f"{gate}, {clients} at once: {1e3 * seconds / replies:.1f} ms a token, refining"
